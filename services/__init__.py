@@ -1,0 +1,1 @@
+"""Baton serves language models with prefill and decode on separate workers."""

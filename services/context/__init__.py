@@ -1,0 +1,1 @@
+"""The context service: Prefill, and the leases on its KV handles."""

@@ -1,0 +1,1 @@
+"""The HTTP and gRPC fronts, the request flow and placement."""

@@ -1,0 +1,1 @@
+"""What both worker services share: lifecycle, jobs and reports."""
