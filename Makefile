@@ -1,0 +1,51 @@
+# `make up` and `make test` install all that they need, into .venv and .tools.
+EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+PROTOC = python -m grpc_tools.protoc -Iproto proto/baton/v1/*.proto \
+	--python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1)
+
+.PHONY: up install test test-fast test-tools lint proto pins
+
+up: install
+	@baton up $(ARGS)
+
+install: .venv/installed-$(EXTRA)
+	@scripts/install-tools redis-server || echo "Going on without redis-server."
+
+.venv/installed-%: pyproject.toml constraints.txt overrides.txt
+	@scripts/install-tools uv
+	test -x .venv/bin/python || uv venv --quiet --python 3.11 .venv
+	uv pip install --python .venv --compile-bytecode --constraints constraints.txt --overrides overrides.txt \
+		--editable ".[$*]" --group dev
+	@touch $@
+
+test: test-tools
+	pytest $(ARGS)
+
+test-fast: test-tools
+	pytest tests/fast $(ARGS)
+
+test-tools: install
+	@scripts/install-tools redis-server redis-sentinel grpcurl prometheus promtool helm kubectl kube-apiserver etcd ip
+
+# mypy and import-linter find a package by its folder's name, hence the link.
+lint: install
+	@scripts/install-tools buf
+	ruff check .
+	ruff format --check .
+	@mkdir -p build/import && ln -sfn ../../services build/import/baton
+	mypy
+	PYTHONPATH=build/import lint-imports
+	buf lint proto
+	buf format --diff --exit-code proto
+	@rm -rf build/proto && mkdir -p build/proto
+	$(call PROTOC,build/proto)
+	@diff -r -x __init__.py -x __pycache__ build/proto/baton/v1 services/v1 || (echo "Stale code: run make proto"; exit 1)
+
+proto:
+	@mkdir -p build/import && ln -sfn ../../services build/import/baton
+	$(call PROTOC,build/import)
+
+pins:
+	uv pip compile --quiet pyproject.toml --extra cpu --group dev --overrides overrides.txt \
+		--no-header --no-annotate --python-version 3.11 --output-file constraints.txt

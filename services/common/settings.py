@@ -1,0 +1,92 @@
+"""Every setting, with its flag's help. `cli.flags` turns each field into a flag and a BATON_* variable."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["context", "generation"]
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def setting(default: Any, help: str, **hints: Any) -> Any:
+    """`hints` are `size` for a number of bytes, `choices`, `minimum` and `maximum`."""
+    return field(default=default, metadata={"help": help, **hints})
+
+
+def port_setting(default: int | None, help: str) -> Any:
+    return setting(default, help, minimum=0, maximum=65535)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings:
+    model: str = setting(DEFAULT_MODEL, "Hugging Face name or local folder of the model")
+    host: str = setting("127.0.0.1", "address to listen on; :: is every IPv4 and IPv6 address")
+    advertise_host: str | None = setting(None, "address at which other services reach this one (default: --host)")
+    id: str | None = setting(None, "name in the cluster (default: role, host name and port)")
+    redis: str | None = setting(None, "redis://, rediss:// or redis+sentinel://HOST:PORT,.../SERVICE URL")
+    cluster: str = setting("baton", "prefix of the Redis keys; clusters that share a Redis need different ones")
+    worker_token: str | None = setting(None, "shared secret that workers require on every call")
+    hang_seconds: float = setting(5.0, "silence after which a worker or engine counts as hung", minimum=1.0)
+    drain_seconds: float = setting(25.0, "time that SIGTERM allows for live requests")
+    log_format: str = setting("text", "form of log lines", choices=("text", "json"))
+    log_level: str = setting("info", "debug includes vLLM's own lines", choices=("debug", "info", "warning"))
+    otlp_traces_endpoint: str | None = setting(None, "OTLP gRPC collector to send traces to")
+    vllm_args: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ServiceSettings):
+    port: int = port_setting(9000, "gRPC port")
+    http_port: int = port_setting(9001, "port of /health, /live and /metrics")
+    kv_port: int = port_setting(9002, "port on which other workers fetch NIXL's connection details")
+    kv_cache_size: int | None = setting(
+        None,
+        "cache size, such as 4GB; 0 commits memory as it is used, on CPUs only, as a GPU's cache is static "
+        "(default: 0 on CPUs, vLLM's --gpu-memory-utilization on GPUs)",
+        size=True,
+    )
+    kv_cache_cap: int = setting(4 << 30, "most memory that a dynamic cache commits", size=True, minimum=1)
+    cpus: str | None = setting(None, "cores to run on, such as 0-3,8 (default: all)")
+    gap_target: float | None = setting(
+        None, "longest wanted gap between tokens, in seconds (default: 8 unloaded gaps)", minimum=0.001
+    )
+    lease_seconds: float = setting(10.0, "how long a handle's blocks stay after its last renewal", minimum=1.0)
+    sleep_idle_seconds: float | None = setting(None, "give back model and cache memory after this long idle")
+    status_seconds: float = setting(10.0, "interval of a busy worker's status line", minimum=0.1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_body_size: int = setting(32 << 20, "largest request body", size=True, minimum=1)
+    max_json_depth: int = setting(64, "deepest nesting of a request's JSON", minimum=1)
+    max_json_values: int = setting(1_000_000, "most values in a request's JSON", minimum=1)
+    max_prompts: int = setting(256, "most prompts in one request", minimum=1)
+    max_n: int = setting(128, "most choices for one prompt", minimum=1)
+    max_stop_strings: int = setting(64, "most stop strings", minimum=1)
+    max_stop_length: int = setting(1024, "most characters in a stop string", minimum=1)
+    max_schema_size: int = setting(256 << 10, "largest grammar, schema or list of tools", size=True, minimum=1)
+    max_images: int = setting(16, "most images in one request")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(ServiceSettings, Limits):
+    port: int = port_setting(8000, "HTTP port")
+    grpc_port: int = port_setting(8001, "gRPC port")
+    processes: int = setting(1, "router processes that share the ports", minimum=1)
+    metrics_port: int | None = port_setting(None, "first of one /metrics port for each process")
+    workers: tuple[str, ...] = setting((), "HOST:PORT of workers to use besides those in Redis")
+    api_key: tuple[str, ...] = setting((), "keys that clients may use; each is a separate caller")
+    admin_key: str | None = setting(None, "key for the admin routes (default: any API key)")
+    ssl_certfile: str | None = setting(None, "PEM certificate chain, for TLS on both fronts")
+    ssl_keyfile: str | None = setting(None, "PEM private key of the certificate")
+    disaggregate: str = setting("auto", "when to prefill on a context worker", choices=("auto", "always"))
+    first_token_target: float | None = setting(
+        None, "wanted time to first token, in seconds (default: 5 times each prompt's unloaded time)", minimum=0.001
+    )
+    max_queued: int = setting(1024, "most requests that wait for room; more get 429")
+    queue_seconds: float = setting(300.0, "longest wait for room, or for a sleeping worker to wake")
+    no_worker_seconds: float = setting(60.0, "longest wait while there is no worker at all")
+    max_retries: int = setting(8, "most moves of a request that makes no progress")
+    max_crashes: int = setting(2, "engine crashes after which a request that was in all of them fails", minimum=1)
+    resume_grace_seconds: float = setting(30.0, "how long a resumable request runs on after its client has gone")
+    retention_seconds: int = setting(3600, "lifetime of records, token logs and stored responses", minimum=1)

@@ -1,0 +1,76 @@
+"""Which workers hold which prefix blocks."""
+
+from collections.abc import Iterable, Sequence
+
+
+class PrefixIndex:
+    """Maps a block's hash to a bit mask of its holders. Workers are named by small integer slots.
+
+    A hash covers the block's whole prefix, adapter and salt. An entry goes with its last holder, so the size is
+    bounded by the fleet's blocks.
+    """
+
+    def __init__(self) -> None:
+        self._holders: dict[int, int] = {}
+        self._blocks: dict[int, set[int]] = {}
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def store(self, slot: int, hashes: Iterable[int]) -> None:
+        bit, holders, blocks = 1 << slot, self._holders, self._blocks.setdefault(slot, set())
+        for block in hashes:
+            holders[block] = holders.get(block, 0) | bit
+            blocks.add(block)
+
+    def remove(self, slot: int, hashes: Iterable[int]) -> None:
+        bit, blocks = 1 << slot, self._blocks.get(slot, set())
+        for block in blocks.intersection(hashes):
+            blocks.remove(block)
+            if others := self._holders[block] ^ bit:
+                self._holders[block] = others
+            else:
+                del self._holders[block]
+
+    def clear(self, slot: int) -> None:
+        self.remove(slot, self._blocks.get(slot, ()))
+        self._blocks.pop(slot, None)
+
+    def match(self, hashes: Sequence[int]) -> "Match":
+        levels: list[tuple[int, int]] = []
+        holders, mask, depth = self._holders, -1, 0
+        for block in hashes:
+            deeper = mask & holders.get(block, 0)
+            if not deeper:
+                break
+            if depth and deeper != mask:
+                levels.append((depth, mask))
+            mask = deeper
+            depth += 1
+        if depth:
+            levels.append((depth, mask))
+        return Match(levels[::-1])
+
+
+class Match:
+    """How many leading blocks of one prompt each worker holds."""
+
+    def __init__(self, levels: Sequence[tuple[int, int]] = ()) -> None:
+        self._levels = levels  # (blocks, mask of the workers with at least that many), deepest first
+
+    def blocks(self, slot: int) -> int:
+        for depth, mask in self._levels:
+            if mask >> slot & 1:
+                return depth
+        return 0
+
+    def best_slots(self, limit: int) -> list[int]:
+        """Up to `limit` holders, deepest first."""
+        slots: list[int] = []
+        seen = 0
+        for _, mask in self._levels:
+            fresh, seen = mask & ~seen, mask
+            while fresh and len(slots) < limit:
+                slots.append(fresh.bit_length() - 1)
+                fresh ^= 1 << slots[-1]
+        return slots

@@ -1,0 +1,42 @@
+"""A worker's Prometheus series. vLLM's own follow them on /metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from baton.common.metrics import SECONDS_BUCKETS
+
+
+class WorkerMetrics:
+    """Every series has the label `role`."""
+
+    def __init__(self, role: str) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.role = role
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, help: str) -> Counter:
+            return Counter(name, help, ["role"], registry=registry).labels(role)
+
+        def gauge(name: str, help: str) -> Gauge:
+            return Gauge(name, help, ["role"], registry=registry).labels(role)
+
+        self.kv_used = gauge("baton_kv_cache_used_bytes", "Cache that requests and handles hold")
+        self.kv_total = gauge("baton_kv_cache_total_bytes", "Size of a static cache, or the cap of a dynamic one")
+        self.kv_committed = gauge("baton_kv_cache_committed_bytes", "Memory that the cache really takes")
+        self.kv_held = gauge("baton_kv_cache_held_bytes", "Cache held for transfer")
+        self.kv_dynamic = gauge("baton_kv_cache_dynamic", "1 for a dynamic cache, 0 for a static one")
+        self.held_handles = gauge("baton_held_handles", "Handles that wait to be read")
+        self.running = gauge("baton_running_requests", "Choices that the engine is running")
+        self.waiting = gauge("baton_waiting_requests", "Choices in the engine's queue")
+        self.queued_prefill = gauge("baton_queued_prefill_seconds", "Predicted time of the prefill still to do")
+        self.sleeping = gauge("baton_sleeping", "1 while the worker sleeps")
+        self.prefix_queries = counter("baton_prefix_cache_query_tokens", "Prompt tokens looked up in the prefix cache")
+        self.prefix_hits = counter("baton_prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache")
+        self.transfer_bytes = counter("baton_kv_transfer_bytes", "KV read from other workers")
+        self.expired_handles = counter("baton_expired_handles", "Handles whose lease ran out")
+        self.transfer_seconds = Histogram(
+            "baton_kv_transfer_seconds", "Time of one KV read", ["role"], buckets=SECONDS_BUCKETS, registry=registry
+        ).labels(role)
+        self._jobs = Counter("baton_jobs", "Jobs by how they ended", ["role", "phase", "outcome"], registry=registry)
+
+    def count_job(self, phase: str, outcome: str) -> None:
+        self._jobs.labels(self.role, phase, outcome).inc()
