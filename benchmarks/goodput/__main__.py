@@ -1,0 +1,117 @@
+"""`python -m benchmarks.goodput`: calibrate, sweep the peers, compare and report."""
+
+import argparse
+import os
+import signal
+import sys
+from pathlib import Path
+
+from baton.bench.arguments import natural_int, positive_int
+from baton.bench.errors import BenchError
+from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
+from benchmarks.goodput import stages
+from benchmarks.goodput.plan import Plan, parse_entry, parse_load
+from benchmarks.goodput.processes import StartError
+from benchmarks.goodput.sweep import CANDIDATES
+from benchmarks.goodput.systems import DEFAULT_MODEL, SYSTEMS, Setup
+from benchmarks.tools import ROOT
+
+SYSTEMS_COMPARED = ("vllm", "replicas", "pd-shipped", "pd-fixed", "baton")
+LOADS_COMPARED = (
+    "mixed=0.4,0.8,0.2,0.6,1,0.3,0.1,1.2",
+    "chat=0.8,0.4,1.2,0.2,0.6,1,1.6",
+    "short=2,1,3,0.5,1.5,2.5,4",
+    "n4=0.2,0.4,0.1,0.3,0.6,0.05",
+)
+LOAD_SWEPT = "mixed=0.4/24x1"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.goodput", description=__doc__)
+    add = parser.add_argument
+    add(
+        "stage",
+        nargs="?",
+        default="compare",
+        choices=["calibrate", "sweep", "compare", "report"],
+        help="compare (the default) first calibrates and sweeps if that has not been done, and ends with the report",
+    )
+    add(
+        "--systems",
+        type=parse_entry,
+        nargs="+",
+        metavar="NAME[:SETTINGS]",
+        help=f"of {', '.join(SYSTEMS)}; settings as in batch=96,threshold=48,policy=round_robin,in_process=true",
+    )
+    add(
+        "--loads",
+        type=parse_load,
+        nargs="*",
+        metavar="WORKLOAD=RATES[/REQUESTSxSEEDS]",
+        help="as in mixed=0.4,0.8/30x2; 45x3 if not given",
+    )
+    add("--every-rate", action="store_true", help="also run rates above one that failed and below one that held")
+    add("--real-time", action="store_true", help="sit out the stretches in which no request is in flight")
+    add("--unloaded-repeats", type=natural_int, default=3, help="lone requests of each length; 0 for none")
+    add("--bursts", choices=WORKLOADS, nargs="*", default=["short"], help="workloads for saturated tokens/s")
+    add("--burst-requests", type=positive_int, default=48)
+    add("--append", action="store_true", help="add to the stage's results instead of replacing them")
+    add("--results", type=Path, default=ROOT / "benchmarks" / "results", help="folder of all results")
+    add("--model", default=DEFAULT_MODEL)
+    add("--dtype", default="float32", help="bfloat16 is emulated, and slow, on CPUs without it (default: float32)")
+    add("--max-model-len", type=positive_int, default=4096)
+    return parser
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = stages.Folder(args.results)
+    if args.stage == "report":
+        stages.report(folder)
+        return
+    cores = tuple(sorted(os.sched_getaffinity(0))[:2])
+    if len(cores) < 2:
+        raise BenchError("the comparison needs two cores")
+    # Every server inherits this, so routers and the load generator share the workers' cores.
+    os.sched_setaffinity(0, cores)
+    setup = Setup(args.model, args.dtype, args.max_model_len, cores, ROOT / "build" / "benchmark-logs")
+    if args.stage == "calibrate" or not folder.calibration.exists():
+        stages.calibrate(folder, setup)
+    candidates, swept = list(map(parse_entry, CANDIDATES)), (parse_load(LOAD_SWEPT),)
+    if args.stage == "sweep":
+        plan = Plan(tuple(args.loads or swept), skip_idle=not args.real_time)
+        stages.sweep(folder, setup, args.systems or candidates, plan, args.append)
+    elif args.stage == "compare":
+        if not folder.settings.exists():
+            stages.sweep(folder, setup, candidates, Plan(swept), append=False)
+        entries = args.systems or list(map(parse_entry, SYSTEMS_COMPARED))
+        stages.compare(folder, setup, entries, _comparison_plan(args), args.append)
+        stages.report(folder)
+
+
+def _comparison_plan(args: argparse.Namespace) -> Plan:
+    return Plan(
+        loads=tuple(map(parse_load, LOADS_COMPARED) if args.loads is None else args.loads),
+        bisect=not args.every_rate,
+        skip_idle=not args.real_time,
+        unloaded_lengths=(SHORT_PROMPT_TOKENS, LONG_PROMPT_TOKENS),
+        unloaded_repeats=args.unloaded_repeats,
+        burst_workloads=tuple(args.bursts),
+        burst_requests=args.burst_requests,
+    )
+
+
+def main() -> int:
+    # The servers are in sessions of their own, so only an orderly exit stops them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run(build_parser().parse_args())
+    except (BenchError, StartError) as error:
+        print(f"goodput: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

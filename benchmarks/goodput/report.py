@@ -1,0 +1,123 @@
+"""Markdown tables from saved results."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from baton.bench.calibration import Calibration
+from baton.bench.display import share_with_spread
+from baton.bench.goodput import Goodput
+from baton.bench.load import Run
+from baton.bench.summary import RateSummary, Summary, output_tokens_per_second, summarize
+from benchmarks.goodput.results import Results
+from benchmarks.goodput.systems import PEERS
+
+RATE_HEADERS = (
+    "requests/s",
+    "requests",
+    "good (range over seeds)",
+    "slow first token / stalled / failed",
+    "first token p50 / p90, ms",
+    "gap p50 / p99, ms",
+)
+
+
+def summaries(results: Results) -> dict[str, dict[str, Summary]]:
+    """By workload, then by system."""
+    runs: defaultdict[str, defaultdict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for measurement in results.measurements:
+        for run in measurement.runs:
+            runs[run.workload][measurement.label].append(run)
+    return {
+        workload: {label: summarize(own, results.targets) for label, own in systems.items()}
+        for workload, systems in runs.items()
+    }
+
+
+def comparison_report(results: Results) -> str:
+    conditions = ", ".join(f"{name}: {value}" for name, value in results.conditions.items())
+    starts = [(each.label, str(each.settings), each.started, each.error or "") for each in results.measurements]
+    parts = ["# Goodput\n", f"{conditions}\n", _table(("system", "settings", "started", "error"), starts)]
+    for workload, systems in summaries(results).items():
+        goodputs = {label: summary.goodput for label, summary in systems.items()}
+        parts += [
+            f"## Workload: {workload}\n",
+            _table(("system", "goodput, requests/s"), ((label, str(goodput)) for label, goodput in goodputs.items())),
+            f"Baton over the best peer: {ratio_to_best_peer(goodputs)}.\n",
+            _rates_table(systems),
+        ]
+    return "\n".join([*parts, "## Unloaded\n", _unloaded_table(results), "## Saturated\n", _saturated_table(results)])
+
+
+def sweep_report(results: Results) -> str:
+    parts = [f"## Sweep: {workload}\n\n{_rates_table(systems)}" for workload, systems in summaries(results).items()]
+    failures = [f"{each.label} failed: {each.error}\n" for each in results.measurements if each.error]
+    return "\n".join(parts + failures)
+
+
+def ratio_to_best_peer(goodputs: Mapping[str, Goodput]) -> str:
+    """Claims no more than the tested rates show: without a rate on each side of a goodput, only a bound."""
+    peers = [goodput for label, goodput in goodputs.items() if label.partition(":")[0] in PEERS]
+    if "baton" not in goodputs or not peers:
+        return "not measured"
+    own_low, own_high = _bounds(goodputs["baton"])
+    peer_low, peer_high = map(max, zip(*map(_bounds, peers), strict=True))
+    low, high = own_low / peer_high, own_high / peer_low if peer_low else float("inf")
+    if low == high:
+        return f"{low:.2f} times"
+    bounds = [f"at least {low:.2f} times"] * (low > 0) + [f"at most {high:.2f} times"] * (high < float("inf"))
+    return " and ".join(bounds) or "not determined by the tested rates"
+
+
+def _bounds(goodput: Goodput) -> tuple[float, float]:
+    return goodput.estimate or goodput.held_rate or 0.0, goodput.estimate or goodput.failed_rate or float("inf")
+
+
+def _rates_table(systems: Mapping[str, Summary]) -> str:
+    rows = [(label, *_rate_cells(row)) for label, summary in systems.items() for row in summary.rates]
+    return _table(("system", *RATE_HEADERS), rows)
+
+
+def _rate_cells(row: RateSummary) -> tuple[str, ...]:
+    first_token, gap, verdicts = row.first_token_seconds, row.gap_seconds, row.verdicts
+    return (
+        f"{row.rate:g}",
+        str(row.requests),
+        share_with_spread(row),
+        f"{verdicts.get('slow_first_token', 0)} / {verdicts.get('stalled', 0)} / {verdicts.get('failed', 0)}",
+        f"{_ms(first_token.p50)} / {_ms(first_token.p90)}" if first_token else "",
+        f"{_ms(gap.p50)} / {_ms(gap.p99)}" if gap else "",
+    )
+
+
+def _unloaded_table(results: Results) -> str:
+    systems: list[tuple[str, Calibration]] = [("calibration: vLLM on one core", results.targets.calibration)]
+    systems += [(each.label, each.unloaded) for each in results.measurements if each.unloaded]
+    rows = [
+        (label, str(at.prompt_tokens), _ms(at.first_token_seconds), _ms(at.first_gap_seconds), _ms(at.gap_seconds))
+        for label, unloaded in systems
+        for at in unloaded.points
+    ]
+    return _table(("system", "prompt tokens", "first token, ms", "first to second token, ms", "gap, ms"), rows)
+
+
+def _saturated_table(results: Results) -> str:
+    rows = [
+        (
+            each.label,
+            burst.workload,
+            str(len(burst.outcomes)),
+            str(sum(outcome.error is not None for outcome in burst.outcomes)),
+            f"{output_tokens_per_second([burst]):.0f}",
+        )
+        for each in results.measurements
+        for burst in each.bursts
+    ]
+    return _table(("system", "workload", "requests at once", "failed", "output tokens/s"), rows)
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in (headers, ["---"] * len(headers), *rows))
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.0f}"

@@ -1,0 +1,126 @@
+"""How each system is started. All get the same model, cores and total cache, and run eagerly."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.goodput.processes import Server, free_port, serving
+from benchmarks.goodput.settings import Settings
+from benchmarks.tools import install_tool
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VLLM_ROUTER_VERSION = "0.1.17"
+CACHE_GIB_PER_CORE = 1
+LOOPBACK = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "UCX_NET_DEVICES": "lo",
+}
+SHIPPED_CONNECTOR = {"kv_connector": "NixlConnector"}
+QUIET_CONNECTOR = {
+    "kv_connector": "QuietNixlConnector",
+    "kv_connector_module_path": "benchmarks.goodput.quiet_nixl",
+    "kv_connector_extra_config": {"num_threads": 0},
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    dtype: str
+    max_model_len: int
+    cores: tuple[int, ...]
+    logs: Path
+
+
+@dataclass(frozen=True)
+class Launcher:
+    setup: Setup
+    name: str
+    settings: Settings
+    stack: ExitStack
+
+    def start(self, part: str, command: Sequence[str], environment: dict[str, str]) -> Server:
+        return self.stack.enter_context(serving(command, environment, self.setup.logs / f"{self.name}.{part}.log"))
+
+    def vllm(self, part: str, cores: Sequence[int], flags: Sequence[str]) -> Server:
+        environment = LOOPBACK | {
+            "VLLM_CPU_KVCACHE_SPACE": str(CACHE_GIB_PER_CORE * len(cores)),
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+        }
+        if self.settings.in_process:
+            environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(len(cores))}
+        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1", "--enforce-eager"]
+        command += [
+            f"--model={self.setup.model}",
+            f"--dtype={self.setup.dtype}",
+            f"--max-model-len={self.setup.max_model_len}",
+        ]
+        return self.start(part, [*command, "--disable-uvicorn-access-log", *flags], environment)
+
+    def router(self, workers: Sequence[Server], flags: Sequence[str]) -> Server:
+        command = [str(install_tool("vllm-router", VLLM_ROUTER_VERSION)), "--log-level=warning", *flags]
+        command += ["--worker-startup-check-interval=1", f"--prometheus-port={free_port()}"]
+        if self.settings.policy:
+            command.append(f"--policy={self.settings.policy}")
+        for worker in workers:
+            worker.wait_until_healthy()
+        return self.start("router", command, {})
+
+
+def _single(launcher: Launcher, core_count: int) -> Server:
+    return launcher.vllm("server", launcher.setup.cores[:core_count], launcher.settings.scheduler_flags())
+
+
+def _replicas(launcher: Launcher) -> Server:
+    flags = launcher.settings.scheduler_flags()
+    replicas = [launcher.vllm(f"replica{core}", [core], flags) for core in launcher.setup.cores]
+    return launcher.router(replicas, ["--worker-urls", *(replica.url for replica in replicas)])
+
+
+def _prefill_decode(launcher: Launcher, connector: dict[str, Any]) -> Server:
+    def transfer(role: str) -> str:
+        return "--kv-transfer-config=" + json.dumps(connector | {"kv_role": role, "kv_buffer_device": "cpu"})
+
+    first, second = launcher.setup.cores
+    prefill = launcher.vllm("prefill", [first], [transfer("kv_producer"), *launcher.settings.scheduler_flags()])
+    decode = launcher.vllm("decode", [second], [transfer("kv_consumer")])
+    flags = ["--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
+    return launcher.router([prefill, decode], flags)
+
+
+def _baton(launcher: Launcher, flags: Sequence[str]) -> Server:
+    setup = launcher.setup
+    command = [str(Path(sys.executable).with_name("baton")), "up", "--model", setup.model, "--dtype", setup.dtype]
+    command += ["--kv-cache-size", f"{CACHE_GIB_PER_CORE}GB", "--max-model-len", str(setup.max_model_len)]
+    return launcher.start("up", [*command, *flags], {})
+
+
+SYSTEMS: dict[str, Callable[[Launcher], Server]] = {
+    "vllm-one-core": partial(_single, core_count=1),
+    "vllm": partial(_single, core_count=2),
+    "replicas": _replicas,
+    "pd-shipped": partial(_prefill_decode, connector=SHIPPED_CONNECTOR),
+    "pd-fixed": partial(_prefill_decode, connector=QUIET_CONNECTOR),
+    "baton": partial(_baton, flags=[]),
+    "baton-always": partial(_baton, flags=["--disaggregate", "always"]),
+}
+# A ratio is against the best of these: never against half the cores, or the connector that spins.
+PEERS = ("vllm", "replicas", "pd-fixed")
+
+
+@contextmanager
+def running(name: str, settings: Settings, setup: Setup) -> Iterator[str]:
+    """Yields the system's URL once it is healthy, and stops all its processes afterwards."""
+    with ExitStack() as stack:
+        front = SYSTEMS[name](Launcher(setup, name, settings, stack))
+        front.wait_until_healthy()
+        yield front.url

@@ -1,0 +1,2 @@
+class BenchError(Exception):
+    """The benchmark cannot go on. The message names the cause."""

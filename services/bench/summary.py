@@ -1,0 +1,78 @@
+"""Reduces runs to one row for each rate."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from baton.bench.goodput import Goodput, Targets, Verdict, find_goodput
+from baton.bench.load import Run
+from baton.bench.outcome import Outcome
+
+
+class Percentiles(msgspec.Struct, frozen=True):
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class RateSummary(msgspec.Struct, frozen=True):
+    """All seeds of one rate together."""
+
+    rate: float
+    requests: int
+    good_share: float
+    good_share_by_seed: list[float]
+    verdicts: dict[Verdict, int]
+    errors: dict[str, int]
+    first_token_seconds: Percentiles | None
+    gap_seconds: Percentiles | None
+    first_gap_seconds: Percentiles | None
+    output_tokens_per_second: float
+    max_late_seconds: float
+
+
+class Summary(msgspec.Struct, frozen=True):
+    goodput: Goodput
+    rates: list[RateSummary]
+
+
+def summarize(runs: Sequence[Run], targets: Targets) -> Summary:
+    """The runs must be of one workload on one system."""
+    rates = sorted({run.rate for run in runs})
+    rows = [_summarize_rate([run for run in runs if run.rate == rate], targets) for rate in rates]
+    return Summary(find_goodput({row.rate: row.good_share for row in rows}, targets.good_share), rows)
+
+
+def good_share(outcomes: Sequence[Outcome], targets: Targets) -> float:
+    return sum(targets.judge(outcome) == "good" for outcome in outcomes) / len(outcomes)
+
+
+def output_tokens_per_second(runs: Sequence[Run]) -> float:
+    """Counts whole replies only, over the time from each run's first arrival to its last token."""
+    tokens = sum(outcome.output_tokens for run in runs for outcome in run.outcomes if outcome.error is None)
+    return tokens / sum(max(outcome.sent_seconds + outcome.total_seconds for outcome in run.outcomes) for run in runs)
+
+
+def _summarize_rate(runs: Sequence[Run], targets: Targets) -> RateSummary:
+    outcomes = [outcome for run in runs for outcome in run.outcomes]
+    first_tokens = [outcome.first_token_seconds for outcome in outcomes if outcome.first_token_seconds is not None]
+    return RateSummary(
+        rate=runs[0].rate,
+        requests=len(outcomes),
+        good_share=good_share(outcomes, targets),
+        good_share_by_seed=[good_share(run.outcomes, targets) for run in runs],
+        verdicts=dict(Counter(map(targets.judge, outcomes))),
+        errors=dict(Counter(outcome.error for outcome in outcomes if outcome.error)),
+        first_token_seconds=_percentiles(first_tokens),
+        gap_seconds=_percentiles([gap for outcome in outcomes for gap in outcome.all_gaps_seconds]),
+        first_gap_seconds=_percentiles([gaps[0] for outcome in outcomes for gaps in outcome.gaps_seconds if gaps]),
+        output_tokens_per_second=output_tokens_per_second(runs),
+        max_late_seconds=max(outcome.late_seconds for outcome in outcomes),
+    )
+
+
+def _percentiles(values: Sequence[float]) -> Percentiles | None:
+    return Percentiles(*np.percentile(values, [50, 90, 99, 100]).round(5).tolist()) if values else None
