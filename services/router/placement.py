@@ -4,17 +4,19 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from baton.common.cost import FIRST_TOKEN_FACTOR, GAP_HEADROOM, CostModel
+from baton.common.cost import FIRST_TOKEN_FACTOR, GAP_HEADROOM, MIN_CHUNK_TOKENS, CostModel
 from baton.router.prefix_index import Match
 
 # `max_tokens` is often the whole window. Room is set aside for this much of it; past that the engine preempts.
 RESERVED_OUTPUT_TOKENS = 512
 # A large fleet is sampled: the best holders of the prefix, and this many others of each role.
-SAMPLE = 16
+SAMPLE = 8
 # Work that is done again costs every later request too, so it weighs more than the same time spent waiting.
 RECOMPUTE_WEIGHT = 3.0
-# A generation worker is saturated once decoding alone takes this share of its gap target.
-SATURATED_SHARE = 0.3
+# A context worker is busy for a prompt that would spend this share of its first-token target there.
+BUSY_SHARE = 0.4
+# A generation worker is busy once its streams make a step this many times as long as one stream does.
+BUSY_SLOWDOWN = 1.2
 
 
 @dataclass(slots=True)
@@ -38,6 +40,9 @@ class WorkerView:
 
     def prefill_budget(self) -> float:
         return self.cost.prefill_budget(self.gap_target, self.streams, self.kv_tokens)
+
+    def queued_seconds(self) -> float:
+        return self.cost.prefill_token * self.prefill_tokens
 
 
 class Snapshot:
@@ -85,130 +90,150 @@ class Plan:
     generation: WorkerView
     prefill_tokens: int  # not cached on the worker that prefills
     reason: str
+    transfer_tokens: int = 0  # not cached on `generation`, when there is a hand-off
+
+    def holds_first_token(self) -> bool:
+        """Whether to keep the first token back until the second has come. Ask when the first arrives.
+
+        A hand-off waits out one step, the transfer and another step. Where that would show as a stall, the wait is
+        better spent before the stream starts: the first token's target has room for it.
+        """
+        if self.context is None:
+            return False
+        worker = self.generation
+        seconds = 2 * worker.step_seconds() + self.transfer_tokens * worker.cost.transfer_token
+        return worker.prefill_tokens > 0 or seconds > GAP_HEADROOM * worker.gap_target
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Option:
-    """One worker's prospects of prefilling one request."""
+    """One worker's prospects of serving one request."""
 
     worker: WorkerView
     uncached: int
     work: float  # seconds of its own prefill
     first_token: float  # seconds, queue and streams included
-
-    @property
-    def score(self) -> float:
-        return self.first_token + (RECOMPUTE_WEIGHT - 1) * self.work
+    prefill_score: float
+    whole_score: float  # to decode it there too
 
 
 def place(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: random.Random) -> Plan | None:
     """The best plan, or None when no worker has room to decode the request now. Changes no state."""
-    contexts, generations = (
-        [_option(worker, demand, match) for worker in _candidates(role, demand, match, fleet, rng)]
-        for role in (fleet.context, fleet.generation)
-    )
-    decoder = min(
-        (option for option in generations if _has_room(option.worker, demand)),
-        key=lambda option: _decode_score(option, demand),
-        default=None,
-    )
-    stand_in = min(
-        (option for option in contexts if _has_room(option.worker, demand)),
-        key=lambda option: _decode_score(option, demand),
-        default=None,
-    )
+    holders = match.best_slots(SAMPLE, start=rng.randrange(len(fleet.by_slot) or 1))
+    holding = [fleet.by_slot[slot] for slot in holders if slot in fleet.by_slot]
+    decoder = _best_whole(_options(fleet.generation, holding, demand, match, rng))
     if decoder is None:
+        stand_in = _best_whole(_options(fleet.context, holding, demand, match, rng))
         if stand_in and not fleet.generation:
             return _whole(stand_in, "no_generation_worker")
         if stand_in and not policy.always_disaggregate and _can_spare(stand_in.worker):
             return _whole(stand_in, "generation_full")
         return None
 
-    senders = [option for option in contexts if option.worker.can_transfer]
+    if not fleet.context:
+        return _whole(decoder, "no_context_worker")
+    senders = [worker for worker in fleet.context if worker.can_transfer]
     if not (senders and decoder.worker.can_transfer and demand.may_transfer):
-        return _whole(decoder, "transfers_failing" if contexts else "no_context_worker")
-    prefiller = min(
-        (option for option in senders if _has_room(option.worker, demand, decodes=False)),
-        key=lambda option: option.score,
-        default=None,
-    )
+        return _whole(decoder, "transfers_failing")
+    prefillers = _options(senders, [w for w in holding if w.can_transfer], demand, match, rng, decodes=False)
+    prefiller = min(prefillers, key=lambda option: option.prefill_score, default=None)
     if policy.always_disaggregate:
-        return prefiller and Plan(prefiller.worker, decoder.worker, prefiller.uncached, "always")
+        return prefiller and _handed_off(prefiller, decoder, "always")
     if prefiller is None:
         return _whole(decoder, "context_full")
-    if stand_in and _is_relief(stand_in.worker, decoder.worker):
-        return _whole(stand_in, "generation_saturated")
     if reason := _reason_to_stay(decoder, prefiller, policy):
         return _whole(decoder, reason)
-    return Plan(prefiller.worker, decoder.worker, prefiller.uncached, "protects_streams")
+    if _should_keep(prefiller, decoder.worker, demand):
+        return _whole(prefiller, "generation_busy")
+    return _handed_off(prefiller, decoder, "protects_streams")
 
 
 def _reason_to_stay(decoder: _Option, prefiller: _Option, policy: Policy) -> str | None:
     """Why the generation worker should prefill the request itself, if it should."""
     worker = decoder.worker
-    if not worker.streams and decoder.work <= prefiller.first_token + worker.prefill_budget():
+    is_cheaper = decoder.prefill_score < prefiller.prefill_score
+    if not worker.streams and (is_cheaper or decoder.uncached <= prefiller.uncached):
         return "generation_idle"
-    if decoder.work + worker.cost.prefill_seconds(worker.prefill_tokens) <= worker.prefill_budget():
+    if worker.streams and decoder.work + worker.queued_seconds() <= worker.prefill_budget():
         return "fits_gap"
-    if decoder.uncached < prefiller.uncached and decoder.score < prefiller.score:
+    if is_cheaper and decoder.uncached < prefiller.uncached:
         return "cached_on_generation"
     target = policy.first_token_target or FIRST_TOKEN_FACTOR * (prefiller.worker.cost.step + prefiller.work)
-    # Half the target, since shorter prompts that arrive later will go ahead of this one.
-    if prefiller.first_token > target / 2 and decoder.first_token < prefiller.first_token:
+    # Well inside the target, since shorter prompts that arrive later will go ahead of this one.
+    if is_cheaper and prefiller.first_token > BUSY_SHARE * target:
         return "context_busy"
     return None
 
 
-def _is_relief(context: WorkerView, generation: WorkerView) -> bool:
-    saturated = generation.step_seconds() > SATURATED_SHARE * generation.gap_target
-    return saturated and context.streams < generation.streams and _can_spare(context)
-
-
-def _can_spare(context: WorkerView) -> bool:
-    """Whether a context worker is idle, but for short prompts: streams would slow a long prefill."""
-    queued = context.cost.prefill_seconds(context.prefill_tokens)
-    return queued <= context.gap_target * (context.streams + 1) and context.step_seconds(1) < (
-        GAP_HEADROOM * context.gap_target
+def _should_keep(prefiller: _Option, generation: WorkerView, demand: Demand) -> bool:
+    """Whether the context worker should decode too: decoding, not prefill, is what the pair is short of."""
+    context = prefiller.worker
+    return (
+        generation.step_seconds() > BUSY_SLOWDOWN * generation.cost.decode_seconds(1, 0)
+        and context.streams < generation.streams
+        and _can_spare(context, prefiller.work - generation.queued_seconds())
+        and bool(_with_room([context], demand))
     )
+
+
+def _can_spare(context: WorkerView, more_seconds: float = 0.0) -> bool:
+    """Whether a context worker has little to prefill. Its first stream slows prefill most, and later ones less."""
+    is_light = context.queued_seconds() + more_seconds <= context.gap_target * (context.streams + 1)
+    return is_light and context.step_seconds(1) < GAP_HEADROOM * context.gap_target
 
 
 def _whole(option: _Option, reason: str) -> Plan:
     return Plan(None, option.worker, option.uncached, reason)
 
 
-def _has_room(worker: WorkerView, demand: Demand, *, decodes: bool = True) -> bool:
-    if worker.kv_tokens + demand.room(worker.block_size, decodes=decodes) > worker.kv_total_tokens:
-        return False
-    return worker.streams + demand.choices <= worker.max_streams
+def _handed_off(prefiller: _Option, decoder: _Option, reason: str) -> Plan:
+    return Plan(prefiller.worker, decoder.worker, prefiller.uncached, reason, decoder.uncached)
 
 
-def _candidates(
-    role: Sequence[WorkerView], demand: Demand, match: Match, fleet: Snapshot, rng: random.Random
-) -> list[WorkerView]:
-    """In random order, so that routers with the same snapshot do not all break a tie the same way."""
+def _best_whole(options: Iterable[_Option]) -> _Option | None:
+    return min(options, key=lambda option: option.whole_score, default=None)
+
+
+def _with_room(workers: Sequence[WorkerView], demand: Demand, *, decodes: bool = True) -> list[WorkerView]:
+    room = {size: demand.room(size, decodes=decodes) for size in {worker.block_size for worker in workers}}
+    return [
+        worker
+        for worker in workers
+        if worker.kv_tokens + room[worker.block_size] <= worker.kv_total_tokens
+        and worker.streams + demand.choices <= worker.max_streams
+    ]
+
+
+def _options(
+    role: Sequence[WorkerView],
+    holding: Sequence[WorkerView],
+    demand: Demand,
+    match: Match,
+    rng: random.Random,
+    *,
+    decodes: bool = True,
+) -> list[_Option]:
+    """Workers with room, in random order, so that routers with one snapshot do not all make the same choice."""
     sample = rng.sample(role, min(SAMPLE, len(role)))
-    if len(role) <= SAMPLE:
-        return sample
-    if not any(_has_room(worker, demand) for worker in sample):
-        sample += [worker for worker in role if _has_room(worker, demand)][:SAMPLE]
-    holders = (fleet.by_slot.get(slot) for slot in match.best_slots(SAMPLE))
-    return sample + [worker for worker in holders if worker and worker.is_context == role[0].is_context]
+    if len(role) > SAMPLE:
+        sample += [worker for worker in holding if worker.is_context == role[0].is_context]
+    roomy = _with_room(sample, demand, decodes=decodes)
+    if not roomy and len(role) > SAMPLE:
+        roomy = _with_room(role, demand, decodes=decodes)
+        roomy = rng.sample(roomy, min(SAMPLE, len(roomy)))
+    return [_option(worker, demand, match) for worker in roomy]
 
 
 def _option(worker: WorkerView, demand: Demand, match: Match) -> _Option:
-    cached = min(match.blocks(worker.slot) * worker.block_size, demand.known_tokens - 1)
-    uncached = demand.known_tokens - cached
-    cost = worker.cost
-    work = cost.prefill_seconds(uncached, cached)
+    cost, known = worker.cost, demand.known_tokens
+    # The last token is always computed, and its block with it.
+    cached = min(match.blocks(worker.slot), (known - 1) // worker.block_size) * worker.block_size
+    work = cost.prefill_seconds(known - cached, cached)
     # A queue holds many prompts of unknown length; this one's stands in for them.
-    queued = worker.prefill_tokens * cost.prefill_seconds(demand.known_tokens) / demand.known_tokens
-    step = worker.step_seconds()
-    budget = max(worker.prefill_budget(), 0.05 * worker.gap_target)
-    return _Option(worker, uncached, work, step + (queued + work) * (1 + step / budget))
-
-
-def _decode_score(option: _Option, demand: Demand) -> float:
-    """Seconds that the request would spend on this worker's decoding and on what the worker has not cached."""
-    worker = option.worker
+    queued = worker.prefill_tokens * cost.prefill_seconds(known) / known
+    step = worker.step_seconds() if worker.streams else cost.step
+    budget = max(worker.prefill_budget(), MIN_CHUNK_TOKENS * cost.prefill_token, 1e-9)
+    first_token = step + (queued + work) * (1 + step / budget)
+    prefill_score = first_token + (RECOMPUTE_WEIGHT - 1) * work
     decoding = min(demand.max_tokens, RESERVED_OUTPUT_TOKENS) * worker.step_seconds(demand.choices)
-    return decoding + option.score
+    return _Option(worker, known - cached, work, first_token, prefill_score, prefill_score + decoding)

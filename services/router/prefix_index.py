@@ -1,5 +1,6 @@
 """Which workers hold which prefix blocks."""
 
+import bisect
 from collections.abc import Iterable, Sequence
 
 
@@ -59,18 +60,22 @@ class Match:
         self._levels = levels  # (blocks, mask of the workers with at least that many), deepest first
 
     def blocks(self, slot: int) -> int:
-        for depth, mask in self._levels:
-            if mask >> slot & 1:
-                return depth
-        return 0
+        # Each level's mask contains the one before it.
+        level = bisect.bisect_left(self._levels, 1, key=lambda level: level[1] >> slot & 1)
+        return self._levels[level][0] if level < len(self._levels) else 0
 
-    def best_slots(self, limit: int) -> list[int]:
-        """Up to `limit` holders, deepest first."""
+    def best_slots(self, limit: int, start: int = 0) -> list[int]:
+        """Up to `limit` holders, deepest first. Equals are taken in turn from the slot `start`."""
         slots: list[int] = []
         seen = 0
         for _, mask in self._levels:
+            if len(slots) == limit:
+                break
             fresh, seen = mask & ~seen, mask
-            while fresh and len(slots) < limit:
-                slots.append(fresh.bit_length() - 1)
-                fresh ^= 1 << slots[-1]
+            upper = fresh >> start << start
+            for rest in (upper, fresh ^ upper):
+                while rest and len(slots) < limit:
+                    lowest = rest & -rest
+                    slots.append(lowest.bit_length() - 1)
+                    rest ^= lowest
         return slots
