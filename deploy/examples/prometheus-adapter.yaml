@@ -1,0 +1,14 @@
+# Values for the prometheus-adapter chart, not for Baton's: the pod metrics that `autoscaler.kind: hpa` reads.
+rules:
+  custom:
+    - name: {as: baton_queued_prefill_seconds}
+      seriesQuery: baton_queued_prefill_seconds{namespace!="", pod!=""}
+      metricsQuery: max by (<<.GroupBy>>) (avg_over_time(baton_queued_prefill_seconds{<<.LabelMatchers>>}[1m]))
+      resources: &pods
+        overrides:
+          namespace: {resource: namespace}
+          pod: {resource: pod}
+    - name: {as: baton_kv_cache_usage}
+      seriesQuery: baton_kv_cache_used_bytes{namespace!="", pod!=""}
+      metricsQuery: max by (<<.GroupBy>>) (baton_kv_cache_used_bytes{<<.LabelMatchers>>} / (baton_kv_cache_total_bytes > 0))
+      resources: *pods

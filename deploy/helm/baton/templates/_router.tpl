@@ -1,0 +1,26 @@
+{{/* What sets a router's container apart, for deployments.yaml to merge. */}}
+{{- define "baton.routerContainer" -}}
+args:
+  - --port=8000
+  - --grpc-port=8001
+  - --metrics-port=9100
+  - --processes={{ int .Values.router.processes }}
+env:
+  {{- range list
+    (include "baton.secretVariable" (list . "BATON_API_KEY" "api-keys"))
+    (include "baton.secretVariable" (list . "BATON_ADMIN_KEY" "admin-key"))
+  | compact }}
+  {{- . | nindent 2 }}
+  {{- end }}
+  # The CUDA image would otherwise be given every GPU of its node.
+  - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+ports:
+  - {name: http, containerPort: 8000}
+  - {name: grpc, containerPort: 8001}
+  {{- range until (int .Values.router.processes) }}
+  - {name: metrics-{{ . }}, containerPort: {{ add 9100 . }}}
+  {{- end }}
+resources: {{ toJson .Values.router.resources }}
+# Not /health: with every worker gone, a router should still queue requests and say why.
+readinessPath: /ready
+{{- end -}}

@@ -1,0 +1,50 @@
+{{- $monitoring := .Values.monitoring }}
+{{- $labels := merge (include "baton.labels" . | fromYaml) $monitoring.labels }}
+{{- if $monitoring.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "baton.name" . }}
+  labels:
+    {{- toYaml $labels | nindent 4 }}
+spec:
+  selector:
+    {{- include "baton.componentSelector" (list . "router" "context" "generation") | nindent 4 }}
+  podMetricsEndpoints:
+    {{- range until (int .Values.router.processes) }}
+    - port: metrics-{{ . }}
+      interval: {{ $monitoring.interval }}
+    {{- end }}
+    - port: http
+      interval: {{ $monitoring.interval }}
+      # A router's HTTP port would repeat the series of whichever process answers.
+      relabelings:
+        - action: drop
+          sourceLabels: [__meta_kubernetes_pod_container_name]
+          regex: router
+{{- end }}
+{{- if $monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "baton.name" . }}
+  labels:
+    {{- toYaml $labels | nindent 4 }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | trim | nindent 2 }}
+{{- end }}
+{{- if $monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "baton.name" . }}-dashboard
+  labels:
+    {{- include "baton.labels" . | nindent 4 }}
+    grafana_dashboard: "1"
+data:
+  baton.json: |
+    {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
+{{- end }}

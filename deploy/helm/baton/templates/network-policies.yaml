@@ -1,0 +1,69 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "baton.name" . }}-router
+  labels:
+    {{- include "baton.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    {{- include "baton.componentSelector" (list . "router") | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}, {port: 8001}]
+      {{- with .Values.networkPolicy.clients }}
+      from:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- with .Values.networkPolicy.monitoring }}
+    - ports:
+        {{- range until (int $.Values.router.processes) }}
+        - port: {{ add 9100 . }}
+        {{- end }}
+      from:
+        {{- toYaml . | nindent 8 }}
+    {{- end }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "baton.name" . }}-workers
+  labels:
+    {{- include "baton.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    {{- include "baton.componentSelector" (list . "context" "generation") | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9000}]
+      from:
+        - podSelector:
+            {{- include "baton.componentSelector" (list . "router") | nindent 12 }}
+    # Every port, since UCX picks its own.
+    - from:
+        - podSelector:
+            {{- include "baton.componentSelector" (list . "context" "generation") | nindent 12 }}
+    {{- with .Values.networkPolicy.monitoring }}
+    - ports: [{port: 9001}]
+      from:
+        {{- toYaml . | nindent 8 }}
+    {{- end }}
+{{- if not .Values.redis.url }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "baton.name" . }}-redis
+  labels:
+    {{- include "baton.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    {{- include "baton.componentSelector" (list . "redis") | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 6379}]
+      from:
+        - podSelector:
+            {{- include "baton.componentSelector" (list . "router" "context" "generation") | nindent 12 }}
+{{- end }}
+{{- end }}

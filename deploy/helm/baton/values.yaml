@@ -1,0 +1,156 @@
+# Hugging Face name of the model, or a folder under /models.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+# vLLM's flags that all services must agree on, such as --dtype and --max-model-len.
+modelArgs: []
+# cuda or cpu. It picks the image tag, and whether workers ask for GPUs.
+device: cuda
+gpuResource: nvidia.com/gpu
+# Prefix of the Redis keys. Default: namespace, release and a hash of model, modelArgs, device and Baton's version.
+clusterName: ""
+
+image:
+  repository: baton
+  # Default: VERSION-DEVICE.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Flags and variables for all three services. Each service's own come after these.
+args: []
+env: []
+# Use 0.0.0.0 where the nodes' kernel has no IPv6.
+listenHost: "::"
+# How long a service may take to download and load the model.
+startupSeconds: 1800
+
+secrets:
+  # A Secret with the keys api-keys, worker-token and redis-password, and optionally admin-key and hub-token.
+  existingSecret: ""
+  apiKeys: []
+  adminKey: ""
+  workerToken: ""
+  redisPassword: ""
+  hubToken: ""
+
+router:
+  replicas: 2
+  processes: 1
+  args: []
+  env: []
+  # A stopping router finishes its streams within this time.
+  drainSeconds: 120
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+  rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  # The target is the share of the CPU request in use.
+  autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8, target: 0.7}
+  podAnnotations: {}
+  # Further fields of the pod spec, such as nodeSelector, tolerations or affinity.
+  podSpec: {}
+
+context:
+  replicas: 1
+  # Also the number of GPUs that each pod asks for.
+  tensorParallelSize: 1
+  args: []
+  env: []
+  # A stopping worker's streams move to other workers within this time.
+  drainSeconds: 25
+  sharedMemory: 2Gi
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+  # Without a spare GPU, use {maxSurge: 0, maxUnavailable: 1}.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  # The target is seconds of queued prefill for each worker.
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 2}
+  podAnnotations: {}
+  podSpec: {}
+
+generation:
+  replicas: 1
+  tensorParallelSize: 1
+  args: []
+  env: []
+  drainSeconds: 25
+  sharedMemory: 2Gi
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  # The target is the share of the KV cache in use.
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 0.7}
+  podAnnotations: {}
+  podSpec: {}
+
+autoscaler:
+  # What scales the workers: keda, or hpa with the rules in deploy/examples/prometheus-adapter.yaml.
+  kind: keda
+  prometheusUrl: http://prometheus-operated.monitoring:9090
+  # The job label of this release's series. Default: that of the PodMonitor.
+  job: ""
+  # Workers are slow to start, so they are kept this long after the load falls.
+  scaleDownSeconds: 600
+
+redis:
+  # An external Redis; $(REDIS_PASSWORD) stands for the secret. Empty runs one in the release.
+  url: ""
+  image: redis:7.4-alpine
+  maxMemory: 512mb
+  resources:
+    requests: {cpu: 100m, memory: 768Mi}
+  podSpec: {}
+
+# Mounted at /models as HF_HOME. With no claim, every pod downloads the model for itself.
+modelCache:
+  existingClaim: ""
+  createClaim: false
+  size: 100Gi
+  storageClass: ""
+  accessModes: [ReadWriteMany]
+
+rdma:
+  # Added to every worker's limits, such as {rdma/ib: 1}.
+  resources: {}
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  # The default keeps /admin and /metrics inside the cluster.
+  paths: [/v1]
+  tlsSecret: ""
+  annotations: {}
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  paths: [/v1]
+
+networkPolicy:
+  enabled: true
+  # Peers that may call the routers. Empty admits everyone.
+  clients: []
+  # Peers that may read the metrics ports. Empty admits no one.
+  monitoring:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+monitoring:
+  podMonitor: false
+  interval: 15s
+  # A PrometheusRule with the alerts. They cover every release that a Prometheus scrapes, so one copy is enough.
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # Labels by which Prometheus selects its PodMonitors and rules.
+  labels: {}
+
+serviceAccount:
+  annotations: {}

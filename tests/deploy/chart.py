@@ -1,0 +1,58 @@
+"""Renders the Helm chart."""
+
+import json
+from pathlib import Path
+
+import yaml
+
+from tests.deploy.programs import DEPLOY, run
+
+CHART = DEPLOY / "helm/baton"
+CPU_TRIAL = DEPLOY / "examples/cpu-trial.yaml"
+GPU_8B = DEPLOY / "examples/gpu-8b.yaml"
+EVERY_OPTION = Path(__file__).with_name("every-option.yaml")
+SERVICES = ("router", "context", "generation")
+
+
+class Release:
+    """The objects of a release named baton."""
+
+    def __init__(self, manifests: str) -> None:
+        self.objects = [document for document in yaml.safe_load_all(manifests) if document]
+
+    def all(self, kind: str) -> list[dict]:
+        return [item for item in self.objects if item["kind"] == kind]
+
+    def get(self, kind: str, name: str) -> dict:
+        (found,) = (item for item in self.all(kind) if item["metadata"]["name"] == name)
+        return found
+
+    def pod(self, component: str) -> dict:
+        return self.get("Deployment", f"baton-{component}")["spec"]["template"]
+
+    def container(self, component: str) -> dict:
+        (container,) = self.pod(component)["spec"]["containers"]
+        return container
+
+    def flag(self, component: str, name: str) -> str:
+        (value,) = (arg.partition("=")[2] for arg in self.container(component)["args"] if arg.startswith(f"{name}="))
+        return value
+
+    def variables(self, component: str) -> dict[str, dict]:
+        return {variable["name"]: variable for variable in self.container(component).get("env", ())}
+
+    def ports(self, component: str) -> dict[str, int]:
+        return {port["name"]: port["containerPort"] for port in self.container(component)["ports"]}
+
+
+def render(*files: Path, **values: object) -> Release:
+    options = [f"--values={file}" for file in (*files, "-")]
+    return Release(run("helm", "template", "baton", CHART, "--namespace=serving", *options, input=json.dumps(values)))
+
+
+def selects(selector: dict, labels: dict[str, str]) -> bool:
+    """Whether a label selector, with no operator but In, matches."""
+    return selector.get("matchLabels", {}).items() <= labels.items() and all(
+        term["operator"] == "In" and labels.get(term["key"]) in term["values"]
+        for term in selector.get("matchExpressions", ())
+    )

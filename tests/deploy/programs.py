@@ -1,0 +1,66 @@
+"""Runs the programs that check the deployment files."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+
+
+class ProgramFailed(Exception):
+    pass
+
+
+def find(program: str | Path) -> str:
+    path = shutil.which(program, path=f"{ROOT / '.tools/bin'}:{os.environ['PATH']}")
+    return str(path) if path else pytest.fail(f"{program} is missing: run scripts/install-tools {program}")
+
+
+def run(program: str | Path, *arguments: object, timeout: float = 120, **options) -> str:
+    """The program's output. A failure raises with all that it printed."""
+    command = [find(program), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    if result.returncode:
+        raise ProgramFailed(f"{' '.join(command)}\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen, log: Path) -> None:
+        self.process = process
+        self.log = log
+
+    def wait_until(self, condition: Callable[[], object], what: str, seconds: float = 120) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                pytest.fail(f"Gave up waiting until {what}. {self.log} ends:\n{self.log.read_text()[-4000:]}")
+            time.sleep(0.2)
+
+
+@contextlib.contextmanager
+def serving(log: Path, program: str, *arguments: object, **options) -> Iterator[Server]:
+    """Runs a server, and in the end kills whatever is left of its process group."""
+    command = [find(program), *map(str, arguments)]
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **options)
+    try:
+        yield Server(process, log)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait(30)
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

@@ -1,0 +1,45 @@
+"""Every PromQL query that deploy/ ships."""
+
+import json
+import re
+
+import yaml
+
+from tests.deploy.chart import CHART, GPU_8B, render
+from tests.deploy.programs import DEPLOY
+
+ALERTS = CHART / "files/alerts.yaml"
+JOB = "baton"
+
+
+def alert_rules() -> list[dict]:
+    return [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
+
+
+def dashboard_targets() -> list[dict]:
+    """The panels' queries and legends, with Grafana's variables filled in."""
+    dashboard = (CHART / "files/dashboard.json").read_text().replace("$job", JOB).replace("$__rate_interval", "5m")
+    return [target for panel in json.loads(dashboard)["panels"] for target in panel.get("targets", ())]
+
+
+def keda_queries() -> list[str]:
+    scalers = render(GPU_8B, autoscaler={"job": JOB}).all("ScaledObject")
+    return [trigger["metadata"]["query"] for scaler in scalers for trigger in scaler["spec"]["triggers"]]
+
+
+def adapter_queries() -> list[str]:
+    rules = yaml.safe_load((DEPLOY / "examples/prometheus-adapter.yaml").read_text())["rules"]["custom"]
+    return [
+        rule["metricsQuery"].replace("<<.GroupBy>>", "instance").replace("<<.LabelMatchers>>", f'job="{JOB}"')
+        for rule in rules
+    ]
+
+
+def all_queries() -> list[str]:
+    return [item["expr"] for item in alert_rules() + dashboard_targets()] + keda_queries() + adapter_queries()
+
+
+def selectors(query: str) -> list[str]:
+    """The series that a query reads, each with its label matchers."""
+    bare = re.sub(r"\b(by|on|group_left)\s*\([^)]*\)|\[\w+\]|\b(unless|and|or)\b", " ", query)
+    return re.findall(r"\b[a-zA-Z_][\w:]*+(?!\s*\()(?:\{[^}]*\})?", bare)

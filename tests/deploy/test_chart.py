@@ -1,0 +1,177 @@
+"""What the chart renders, where an API server would accept a mistake."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, GPU_8B, SERVICES, Release, render, selects
+from tests.deploy.programs import DEPLOY, ROOT, ProgramFailed, run
+
+
+@pytest.fixture(scope="module")
+def release() -> Release:
+    return render(EVERY_OPTION)
+
+
+@pytest.mark.parametrize("values", [CPU_TRIAL, GPU_8B, EVERY_OPTION], ids=lambda path: path.stem)
+def test_lint(values):
+    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART, "--values", values)
+
+
+def test_plain_manifests_are_in_step(tmp_path):
+    run(ROOT / "scripts/render-manifests", tmp_path / "fresh.yaml")
+    fresh, kept = (
+        Release(path.read_text()) for path in (tmp_path / "fresh.yaml", DEPLOY / "kubernetes/cpu-trial.yaml")
+    )
+    assert fresh.objects == kept.objects, "run scripts/render-manifests"
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"contxt": {"replicas": 2}}, "contxt"),
+        ({"generation": {"replica": 2}}, "replica"),
+        ({"device": "tpu"}, "device"),
+        ({"context": {"tensorParallelSize": 0}}, "tensorParallelSize"),
+        ({"context": {"args": ["--dtype=float32"]}}, "args"),
+        ({"args": ["--max-model-len", "512"]}, "args"),
+        ({"router": {"args": ["--port=80"]}}, "args"),
+        ({"modelArgs": ["-tp", "2"]}, "modelArgs"),
+        ({"secrets": {"apiKeys": ["a,b"]}}, "apiKeys"),
+        ({"secrets": {"redisPassword": "p@ss"}}, "redisPassword"),
+        ({"secrets": {"existingSecret": "mine", "apiKeys": ["a"]}}, "not both"),
+        ({"redis": {"url": "localhost:6379"}}, "url"),
+        ({"ingress": {"enabled": True}}, "host"),
+        ({"httpRoute": {"enabled": True}}, "parentRefs"),
+        ({"generation": {"autoscaling": {"target": 70}}}, "target"),
+        ({"router": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above maxReplicas"),
+        ({"context": {"autoscaling": {"enabled": True}}}, "KEDA reads Prometheus"),
+    ],
+)
+def test_bad_values_are_refused(values, complaint):
+    with pytest.raises(ProgramFailed, match=complaint):
+        render(**values)
+
+
+def test_only_the_shape_of_the_model_renames_the_cluster():
+    def cluster(**values) -> str:
+        release = render(**values)
+        (name,) = {release.flag(service, "--cluster") for service in SERVICES}
+        return name
+
+    reshaped = [cluster(), cluster(model="other"), cluster(modelArgs=["--dtype=float32"]), cluster(device="cpu")]
+    assert len(set(reshaped)) == len(reshaped)
+    assert cluster(image={"tag": "rebuilt"}, context={"tensorParallelSize": 2, "replicas": 3}) == reshaped[0]
+    assert cluster(clusterName="mine") == "mine"
+
+
+def test_flags_reach_their_services():
+    release = render(GPU_8B)
+    assert {release.flag(service, "--max-model-len") for service in SERVICES} == {"32768"}
+    assert [release.flag(role, "--tensor-parallel-size") for role in ("context", "generation")] == ["1", "2"]
+    assert [service for service in SERVICES if "--enable-auto-tool-choice" in release.container(service)["args"]] == [
+        "router"
+    ]
+
+
+def test_a_services_own_variable_wins(release):
+    assert release.variables("context")["UCX_TLS"]["value"] == "rc,cuda_copy"
+    assert release.variables("generation")["UCX_TLS"]["value"] == "all"
+
+
+def test_only_gpu_workers_ask_for_devices(release):
+    assert release.container("generation")["resources"]["limits"] == {
+        "memory": "64Gi",
+        "nvidia.com/gpu": 4,
+        "rdma/ib": 1,
+    }
+    assert release.container("context")["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/ib": 1}
+    assert "limits" not in release.container("router")["resources"]
+    assert "limits" not in render(CPU_TRIAL).container("context")["resources"]
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_the_grace_period_outlasts_the_drain(service):
+    release = render(**{service: {"drainSeconds": 600}})
+    hook = release.container(service).get("lifecycle")
+    pause = int(hook["preStop"]["exec"]["command"][-1]) if hook else 0
+    assert release.flag(service, "--drain-seconds") == "600"
+    assert release.pod(service)["spec"]["terminationGracePeriodSeconds"] > pause + 600
+
+
+def test_secrets_stay_in_the_secret_and_client_keys_in_the_router(release):
+    def keys(component: str) -> set[str]:
+        sources = (variable.get("valueFrom", {}) for variable in release.variables(component).values())
+        return {source["secretKeyRef"]["key"] for source in sources if "secretKeyRef" in source}
+
+    assert keys("router") == release.get("Secret", "baton")["data"].keys()
+    assert keys("context") == keys("generation") == {"worker-token", "redis-password", "hub-token"}
+    assert keys("redis") == {"redis-password"}
+    assert release.variables("router")["BATON_REDIS"]["value"] == "redis://:$(REDIS_PASSWORD)@baton-redis:6379"
+
+
+def test_a_router_does_not_start_without_the_keys_of_an_existing_secret():
+    source = render(GPU_8B).variables("router")["BATON_API_KEY"]["valueFrom"]["secretKeyRef"]
+    assert source == {"name": "baton-secrets", "key": "api-keys", "optional": False}
+
+
+def test_new_secrets_replace_the_pods(release):
+    changed = render(EVERY_OPTION, secrets={"redisPassword": "other"})
+    assert all(changed.pod(component) != release.pod(component) for component in (*SERVICES, "redis"))
+
+
+def test_an_external_redis_replaces_the_bundled_one():
+    release = render(redis={"url": "rediss://store.example:6380"})
+    assert {release.variables(service)["BATON_REDIS"]["value"] for service in SERVICES} == {
+        "rediss://store.example:6380"
+    }
+    assert not [item for item in release.objects if item["metadata"]["name"] == "baton-redis"]
+
+
+@pytest.mark.parametrize("values", [GPU_8B, EVERY_OPTION], ids=["keda", "hpa"])
+def test_replicas_are_left_to_an_autoscaler_where_there_is_one(values):
+    release = render(values)
+    autoscalers = release.all("ScaledObject") + release.all("HorizontalPodAutoscaler")
+    scaled = {autoscaler["spec"]["scaleTargetRef"]["name"] for autoscaler in autoscalers}
+    assert scaled >= {"baton-context", "baton-generation"}
+    assert scaled == {item["metadata"]["name"] for item in release.all("Deployment") if "replicas" not in item["spec"]}
+
+
+def test_the_adapter_supplies_what_the_hpas_read(release):
+    rules = yaml.safe_load((DEPLOY / "examples/prometheus-adapter.yaml").read_text())["rules"]["custom"]
+    metrics = [item["spec"]["metrics"][0] for item in release.all("HorizontalPodAutoscaler")]
+    read = {metric["pods"]["metric"]["name"] for metric in metrics if metric["type"] == "Pods"}
+    assert read == {rule["name"]["as"] for rule in rules}
+
+
+@pytest.mark.parametrize("service", SERVICES)
+def test_a_disruption_budget_covers_one_service(release, service):
+    selector = release.get("PodDisruptionBudget", f"baton-{service}")["spec"]["selector"]
+    covered = [name for name in (*SERVICES, "redis") if selects(selector, release.pod(name)["metadata"]["labels"])]
+    assert covered == [service]
+
+
+def test_the_pod_monitor_scrapes_every_process_once(release):
+    monitor = release.get("PodMonitor", "baton")["spec"]
+
+    def scraped(component: str) -> list[int]:
+        if not selects(monitor["selector"], release.pod(component)["metadata"]["labels"]):
+            return []
+        return [
+            release.ports(component)[endpoint["port"]]
+            for endpoint in monitor["podMetricsEndpoints"]
+            if endpoint["port"] in release.ports(component)
+            and release.container(component)["name"] not in [rule["regex"] for rule in endpoint.get("relabelings", ())]
+        ]
+
+    first = int(release.flag("router", "--metrics-port"))
+    assert scraped("router") == [first, first + 1, first + 2]
+    assert scraped("context") == scraped("generation") == [int(release.flag("context", "--http-port"))]
+    assert scraped("redis") == []
+
+
+def test_alerts_and_dashboard_are_shipped_unchanged(release):
+    assert release.get("PrometheusRule", "baton")["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    dashboard = release.get("ConfigMap", "baton-dashboard")["data"]["baton.json"]
+    assert json.loads(dashboard) == json.loads((CHART / "files/dashboard.json").read_text())

@@ -1,0 +1,58 @@
+"""The alerts, the dashboard and their manual, against promtool and the services' own registries."""
+
+import json
+import re
+from pathlib import Path
+
+import yaml
+
+from baton.router.metrics import RouterMetrics
+from baton.worker.metrics import WorkerMetrics
+from tests.deploy.programs import ROOT, run
+from tests.deploy.queries import ALERTS, alert_rules, all_queries, selectors
+
+ALERT_CASES = Path(__file__).with_name("alert-cases.yaml")
+SUFFIXES = {"gauge": [""], "counter": ["_total"], "histogram": ["_bucket", "_sum", "_count"]}
+
+
+def families() -> dict[str, str]:
+    """The type of each of Baton's metrics, by name."""
+    collected = [*RouterMetrics().registry.collect(), *WorkerMetrics("context").registry.collect()]
+    return {family.name: family.type for family in collected if family.name.startswith("baton_")}
+
+
+def test_alerts_fire_when_they_should_and_not_otherwise():
+    assert "SUCCESS" in run("promtool", "test", "rules", ALERT_CASES)
+
+
+def test_every_alert_is_tested_firing_and_silent():
+    cases = [case for test in yaml.safe_load(ALERT_CASES.read_text())["tests"] for case in test["alert_rule_test"]]
+    assert {(case["alertname"], "exp_alerts" in case) for case in cases} == {
+        (rule["alert"], fires) for rule in alert_rules() for fires in (True, False)
+    }
+
+
+def test_every_query_parses(tmp_path):
+    rules = [{"record": f"query_{index}", "expr": query} for index, query in enumerate(all_queries())]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "queries", "rules": rules}]}))
+    assert f"{len(rules)} rules found" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
+
+
+def test_selectors_are_told_from_the_rest_of_a_query():
+    query = 'sum by (job) (rate(a_total{b=~"c|d"}[5m])) / on (job) group_left () max(vllm:e > 0.1) unless f'
+    assert selectors(query) == ['a_total{b=~"c|d"}', "vllm:e", "f"]
+
+
+def test_every_query_names_series_that_the_services_define():
+    defined = {name + suffix for name, kind in families().items() for suffix in SUFFIXES[kind]}
+    named = {selector.partition("{")[0] for query in all_queries() for selector in selectors(query)}
+    assert named and named <= defined
+
+
+def test_the_manual_lists_every_series_and_alert():
+    manual = (ROOT / "docs/metrics.md").read_text()
+    assert set(re.findall(r"^\| `(baton_\w+)`", manual, re.MULTILINE)) == {
+        f"{name}_total" if kind == "counter" else name for name, kind in families().items()
+    }
+    assert set(re.findall(r"^\| `(Baton\w+)`", manual, re.MULTILINE)) == {rule["alert"] for rule in alert_rules()}
+    assert str(ALERTS.relative_to(ROOT)) in manual
