@@ -11,7 +11,7 @@ GAP_FACTOR = 8.0
 # A step aims below the gap target, since predictions err.
 GAP_HEADROOM = 0.7
 # With no stream to protect a step may be longer, but a short prompt or a cancel still waits for its end.
-SLICE_GAPS = 2.0
+SLICE_GAPS = 2.5
 MAX_SLICE_SECONDS = 0.7
 MIN_CHUNK_TOKENS = 16
 
@@ -52,7 +52,7 @@ class CostModel:
     def prefill_budget(self, gap_target: float, streams: int, context_tokens: int) -> float:
         """The seconds of prefill that one step may carry beside these streams."""
         if not streams:
-            return min(SLICE_GAPS * gap_target, MAX_SLICE_SECONDS)
+            return min(SLICE_GAPS * max(gap_target, self.default_gap_target()), MAX_SLICE_SECONDS)
         return GAP_HEADROOM * gap_target - self.decode_seconds(streams, context_tokens)
 
     def default_gap_target(self) -> float:

@@ -12,7 +12,9 @@ RESERVED_OUTPUT_TOKENS = 512
 # A large fleet is sampled: the best holders of the prefix, and this many others of each role.
 SAMPLE = 8
 # Work that is done again costs every later request too, so it weighs more than the same time spent waiting.
-RECOMPUTE_WEIGHT = 3.0
+RECOMPUTE_WEIGHT = 5.0
+# Among workers of one role it weighs more still: a second copy of a prefix evicts the only copy of another.
+DUPLICATE_WEIGHT = 10.0
 # A context worker is busy for a prompt that would spend this share of its first-token target there.
 BUSY_SHARE = 0.4
 # A generation worker is busy once its streams make a step this many times as long as one stream does.
@@ -113,8 +115,10 @@ class _Option:
     uncached: int
     work: float  # seconds of its own prefill
     first_token: float  # seconds, queue and streams included
-    prefill_score: float
-    whole_score: float  # to decode it there too
+    decoding: float  # seconds of its steps, if it is decoded here
+
+    def score(self, work_weight: float) -> float:
+        return self.first_token + (work_weight - 1) * self.work
 
 
 def place(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: random.Random) -> Plan | None:
@@ -136,22 +140,22 @@ def place(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: ra
     if not (senders and decoder.worker.can_transfer and demand.may_transfer):
         return _whole(decoder, "transfers_failing")
     prefillers = _options(senders, [w for w in holding if w.can_transfer], demand, match, rng, decodes=False)
-    prefiller = min(prefillers, key=lambda option: option.prefill_score, default=None)
+    prefiller = min(prefillers, key=lambda option: option.score(DUPLICATE_WEIGHT), default=None)
     if policy.always_disaggregate:
-        return prefiller and _handed_off(prefiller, decoder, "always")
+        return _handed_off(prefiller, decoder, "always") if prefiller else None
     if prefiller is None:
         return _whole(decoder, "context_full")
     if reason := _reason_to_stay(decoder, prefiller, policy):
         return _whole(decoder, reason)
-    if _should_keep(prefiller, decoder.worker, demand):
-        return _whole(prefiller, "generation_busy")
+    if reason := _reason_to_keep(prefiller, prefillers, decoder.worker, demand):
+        return _whole(prefiller, reason)
     return _handed_off(prefiller, decoder, "protects_streams")
 
 
 def _reason_to_stay(decoder: _Option, prefiller: _Option, policy: Policy) -> str | None:
     """Why the generation worker should prefill the request itself, if it should."""
     worker = decoder.worker
-    is_cheaper = decoder.prefill_score < prefiller.prefill_score
+    is_cheaper = decoder.score(RECOMPUTE_WEIGHT) < prefiller.score(RECOMPUTE_WEIGHT)
     if not worker.streams and (is_cheaper or decoder.uncached <= prefiller.uncached):
         return "generation_idle"
     if worker.streams and decoder.work + worker.queued_seconds() <= worker.prefill_budget():
@@ -165,15 +169,19 @@ def _reason_to_stay(decoder: _Option, prefiller: _Option, policy: Policy) -> str
     return None
 
 
-def _should_keep(prefiller: _Option, generation: WorkerView, demand: Demand) -> bool:
-    """Whether the context worker should decode too: decoding, not prefill, is what the pair is short of."""
+def _reason_to_keep(prefiller: _Option, peers: Iterable[_Option], generation: WorkerView, demand: Demand) -> str | None:
+    """Why the context worker should decode the request too, if it should."""
     context = prefiller.worker
-    return (
-        generation.step_seconds() > BUSY_SLOWDOWN * generation.cost.decode_seconds(1, 0)
-        and context.streams < generation.streams
-        and _can_spare(context, prefiller.work - generation.queued_seconds())
-        and bool(_with_room([context], demand))
-    )
+    if context.streams >= generation.streams or not _with_room([context], demand):
+        return None
+    is_busy = generation.step_seconds() > BUSY_SLOWDOWN * generation.cost.decode_seconds(1, 0)
+    if is_busy and _can_spare(context, prefiller.work - generation.queued_seconds()):
+        return "generation_busy"
+    # A hand-off would leave the prefix in two caches, which is not worth it while context workers stand idle.
+    others = (peer.worker for peer in peers if peer.worker is not context)
+    if not context.prefill_tokens and any(not (other.streams or other.prefill_tokens) for other in others):
+        return "context_idle"
+    return None
 
 
 def _can_spare(context: WorkerView, more_seconds: float = 0.0) -> bool:
@@ -191,7 +199,7 @@ def _handed_off(prefiller: _Option, decoder: _Option, reason: str) -> Plan:
 
 
 def _best_whole(options: Iterable[_Option]) -> _Option | None:
-    return min(options, key=lambda option: option.whole_score, default=None)
+    return min(options, key=lambda option: option.score(DUPLICATE_WEIGHT) + option.decoding, default=None)
 
 
 def _with_room(workers: Sequence[WorkerView], demand: Demand, *, decodes: bool = True) -> list[WorkerView]:
@@ -234,6 +242,5 @@ def _option(worker: WorkerView, demand: Demand, match: Match) -> _Option:
     step = worker.step_seconds() if worker.streams else cost.step
     budget = max(worker.prefill_budget(), MIN_CHUNK_TOKENS * cost.prefill_token, 1e-9)
     first_token = step + (queued + work) * (1 + step / budget)
-    prefill_score = first_token + (RECOMPUTE_WEIGHT - 1) * work
     decoding = min(demand.max_tokens, RESERVED_OUTPUT_TOKENS) * worker.step_seconds(demand.choices)
-    return _Option(worker, known - cached, work, first_token, prefill_score, prefill_score + decoding)
+    return _Option(worker, known - cached, work, first_token, decoding)

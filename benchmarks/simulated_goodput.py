@@ -1,0 +1,91 @@
+"""`baton bench`'s workloads on two simulated one-core workers: a quick check of a change to placement."""
+
+import argparse
+from collections.abc import Sequence
+from statistics import mean
+
+from baton.bench.schedule import Arrival, poisson_schedule
+from baton.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
+from baton.common.cost import CostModel
+from baton.router.placement import Policy
+from baton.simulate.cluster import Cluster
+from baton.simulate.profile import Profile, WorkerProfile
+from baton.simulate.request import Job, Request
+from baton.simulate.targets import Targets
+
+# Fitted to SmolLM2-135M on one AMD EPYC core: steps of 37 ms for one stream and 64 ms for sixteen, and prefills of
+# 0.23 s, 2.6 s and 4.7 s for 100, 1,200 and 2,000 tokens.
+COST = CostModel(
+    step=0.035,
+    prefill_token=1.88e-3,
+    prefill_attention=4.4e-7,
+    decode_stream=1.6e-3,
+    decode_context_token=1.4e-6,
+    transfer_token=1e-5,
+)
+CORE = WorkerProfile(COST, COST.default_gap_target(), block_size=128, kv_total_tokens=90_000, max_streams=128)
+PROFILE = Profile("one CPU core", CORE, CORE)
+FLEETS = {"auto": (1, 1, False), "always": (1, 1, True), "no context worker": (0, 2, False)}
+GOOD_SHARE = 0.9
+
+
+def cluster(fleet: str, seed: int) -> Cluster:
+    context, generation, always = FLEETS[fleet]
+    return Cluster(PROFILE, context, generation, Policy(always), block_size=CORE.block_size, seed=seed)
+
+
+def as_request(arrival: Arrival) -> Request:
+    sent, blocks = arrival.request, []
+    if sent.conversation is not None:
+        # A conversation's turns extend one text, which begins with the system prompt that all share.
+        shared = sent.passages[0].tokens // CORE.block_size
+        count = (sent.prompt_tokens + sent.output_tokens) // CORE.block_size
+        blocks = [hash((-1 if block < shared else sent.conversation, block)) for block in range(count)]
+    return Request(arrival.seconds, sent.prompt_tokens, sent.output_tokens, tuple(blocks), sent.choices)
+
+
+def serve(fleet: str, workload: str, rate: float, requests: int, seeds: Sequence[int]) -> list[Job]:
+    schedules = (poisson_schedule(workload, requests, rate, seed) for seed in seeds)
+    return [job for run in schedules for job in cluster(fleet, run.seed).replay(map(as_request, run.arrivals))]
+
+
+def goodput(fleet: str, workload: str, requests: int, seeds: Sequence[int]) -> float:
+    held, failed = 0.1, 10.0
+    while failed / held > 1.02:
+        rate = (held * failed) ** 0.5
+        share = mean(map(Targets(COST).is_good, serve(fleet, workload, rate, requests, seeds)))
+        held, failed = (rate, failed) if share >= GOOD_SHARE else (held, rate)
+    return held
+
+
+def saturated_tokens_per_second(fleet: str, clients: int, rounds: int = 8) -> float:
+    """Each client sends its next short request as the last one ends."""
+    loop, jobs = cluster(fleet, seed=0), list[Job]()
+
+    def send(_: Job | None = None) -> None:
+        if len(jobs) < clients * rounds:
+            jobs.append(loop.submit(Request(loop.clock.now, SHORT_PROMPT_TOKENS, OUTPUT_TOKENS)))
+
+    loop.after_finish = send
+    for _ in range(clients):
+        send()
+    loop.clock.run()
+    return len(jobs) * OUTPUT_TOKENS / max(job.finished_at or 0.0 for job in jobs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=300, help="in one run (default: %(default)s)")
+    parser.add_argument("--seeds", type=int, default=4, help="runs for one rate (default: %(default)s)")
+    args = parser.parse_args()
+    print(f"| | {' | '.join(FLEETS)} |\n|{' --- |' * (len(FLEETS) + 1)}")
+    for workload in WORKLOADS:
+        rates = (f"{goodput(fleet, workload, args.requests, range(args.seeds)):.2f}" for fleet in FLEETS)
+        print(f"| {workload}, goodput in requests/s | {' | '.join(rates)} |")
+    for clients in (16, 32, 64):
+        rates = (f"{saturated_tokens_per_second(fleet, clients):.0f}" for fleet in FLEETS)
+        print(f"| {clients} clients in a closed loop, tokens/s | {' | '.join(rates)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Replays requests through the real placement and prefill order, on virtual time."""

@@ -1,0 +1,2 @@
+class SimulationError(Exception):
+    """The simulation cannot run. The message names the cause."""

@@ -1,0 +1,95 @@
+"""Reads a profile from the reply of `GET /admin/cluster`, live or saved."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, astuple
+from pathlib import Path
+from statistics import median, median_low
+from typing import Annotated, Any, Literal
+
+import aiohttp
+import msgspec
+
+from baton.common.cost import CostModel
+from baton.simulate.errors import SimulationError
+from baton.simulate.profile import Profile, WorkerProfile
+
+TIMEOUT_SECONDS = 10
+
+_Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Cluster(msgspec.Struct):
+    workers: list[dict[str, Any]]
+
+
+class _Worker(msgspec.Struct):
+    cost: CostModel
+    block_size: _Count
+    kv_total_tokens: _Count
+    max_streams: _Count
+    gap_target_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    role: Literal["context", "generation"] = "generation"
+
+    def __post_init__(self) -> None:
+        for name, seconds in asdict(self.cost).items():
+            if not 0 <= seconds < math.inf:
+                raise ValueError(f"cost.{name} must be 0 or more, but is {seconds}")
+        if not (self.cost.decode_seconds(1, 0) and self.cost.prefill_seconds(1)):
+            raise ValueError("its cost makes decoding or prefill free; give at least cost.step and cost.prefill_token")
+
+
+def load_profile(source: str, api_key: str | None = None) -> Profile:
+    """`source` is a router's URL or a file. Each role gets the medians of its ready workers, or the other role's."""
+    content = asyncio.run(_fetch(source, api_key)) if source.startswith(("http://", "https://")) else _read(source)
+    try:
+        listed = msgspec.json.decode(content, type=_Cluster).workers
+    except msgspec.DecodeError as error:
+        raise SimulationError(f"{source} is not a profile: {error}") from error
+    workers = []
+    for position, fields in enumerate(listed):
+        if fields.get("state", "ready") == "ready":
+            try:
+                workers.append(msgspec.convert(fields, _Worker))
+            except msgspec.ValidationError as error:
+                raise SimulationError(f"{source}, workers[{position}]: {error}") from error
+    if not workers:
+        raise SimulationError(f"{source} lists no ready worker")
+    context, generation = (
+        _typical([worker for worker in workers if worker.role == role] or workers) for role in ("context", "generation")
+    )
+    return Profile(source, context, generation)
+
+
+def _typical(workers: Sequence[_Worker]) -> WorkerProfile:
+    cost = CostModel(*map(median, zip(*(astuple(worker.cost) for worker in workers), strict=True)))
+    return WorkerProfile(
+        cost,
+        gap_target=median(worker.gap_target_seconds or worker.cost.default_gap_target() for worker in workers),
+        block_size=median_low(worker.block_size for worker in workers),
+        kv_total_tokens=median_low(worker.kv_total_tokens for worker in workers),
+        max_streams=median_low(worker.max_streams for worker in workers),
+    )
+
+
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise SimulationError(f"cannot read the profile {path}: {error.strerror}") from error
+
+
+async def _fetch(base_url: str, api_key: str | None) -> bytes:
+    url = base_url.rstrip("/").removesuffix("/admin/cluster").removesuffix("/v1") + "/admin/cluster"
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
+    try:
+        async with aiohttp.request(
+            "GET", url, headers=headers, timeout=aiohttp.ClientTimeout(TIMEOUT_SECONDS)
+        ) as reply:
+            if reply.status != 200:
+                hint = "; check --api-key" if reply.status in (401, 403) else ""
+                raise SimulationError(f"{url} answered HTTP {reply.status}{hint}")
+            return await reply.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise SimulationError(f"cannot read {url}: {str(error) or 'timed out'}") from error

@@ -1,0 +1,59 @@
+"""What the simulated workers can do."""
+
+from dataclasses import dataclass
+
+from baton.common.cost import CostModel
+from baton.router.placement import WorkerView
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerProfile:
+    cost: CostModel
+    gap_target: float
+    block_size: int
+    kv_total_tokens: int
+    max_streams: int
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    source: str
+    context: WorkerProfile
+    generation: WorkerProfile
+    # As with RDMA. Otherwise the generation worker copies the blocks itself, between two steps.
+    overlaps_transfers: bool = False
+
+    def fleet(self, context: int, generation: int, block_size: int | None = None) -> list[WorkerView]:
+        """Idle workers. `block_size` replaces theirs, for requests that are hashed by another."""
+        return [
+            WorkerView(
+                slot=slot,
+                is_context=slot < context,
+                cost=worker.cost,
+                gap_target=worker.gap_target,
+                block_size=block_size or worker.block_size,
+                kv_total_tokens=worker.kv_total_tokens,
+                max_streams=worker.max_streams,
+            )
+            for slot, worker in enumerate([self.context] * context + [self.generation] * generation)
+        ]
+
+
+def h100_estimate() -> Profile:
+    """An 8B model of Llama 3's shape, in bf16 on one H100 SXM. From data-sheet numbers and assumed efficiencies."""
+    parameters, layers, width, kv_width = 8.03e9, 32, 4096, 1024
+    weight_bytes, token_bytes = 2 * parameters, 2 * 2 * layers * kv_width
+    flops, memory_bytes_per_second, link_bytes_per_second = 0.5 * 989e12, 0.7 * 3.35e12, 0.8 * 400e9 / 8
+    cost = CostModel(
+        step=weight_bytes / memory_bytes_per_second,
+        prefill_token=2 * parameters / flops,
+        prefill_attention=4 * layers * width / flops,
+        decode_stream=2 * parameters / flops,
+        decode_context_token=token_bytes / memory_bytes_per_second,
+        transfer_token=token_bytes / link_bytes_per_second,
+    )
+    kv_tokens = int((0.9 * 80e9 - weight_bytes) / token_bytes)
+    worker = WorkerProfile(cost, cost.default_gap_target(), block_size=16, kv_total_tokens=kv_tokens, max_streams=256)
+    return Profile(
+        "an estimate, not a measurement: an 8B model in bf16 on one H100", worker, worker, overlaps_transfers=True
+    )
