@@ -75,6 +75,7 @@ class RouterSettings(ServiceSettings, Limits):
     processes: int = setting(1, "router processes that share the ports", minimum=1)
     metrics_port: int | None = port_setting(None, "first of one /metrics port for each process")
     workers: tuple[str, ...] = setting((), "HOST:PORT of workers to use besides those in Redis")
+    min_workers: int = setting(1, "workers that must be ready before the router first takes requests", minimum=1)
     api_key: tuple[str, ...] = setting((), "keys that clients may use; each is a separate caller")
     admin_key: str | None = setting(None, "key for the admin routes (default: any API key)")
     ssl_certfile: str | None = setting(None, "PEM certificate chain, for TLS on both fronts")

@@ -252,7 +252,7 @@ class EngineEvent(_message.Message):
     @_builtins.property
     def cost(self) -> _types_pb2.Cost: ...
     @_builtins.property
-    def cache_events(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.CacheEvents]: ...
+    def cache_events(self) -> _types_pb2.CacheEvents: ...
     @_builtins.property
     def prefilled(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Tokens computed so far, by the id of each job that is part-way through its prefill."""
@@ -269,11 +269,11 @@ class EngineEvent(_message.Message):
         freed: _abc.Iterable[_builtins.str] | None = ...,
         stats: _types_pb2.EngineStats | None = ...,
         cost: _types_pb2.Cost | None = ...,
-        cache_events: _abc.Iterable[_types_pb2.CacheEvents] | None = ...,
+        cache_events: _types_pb2.CacheEvents | None = ...,
         prefilled: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         results: _abc.Iterable[Global___CallResult] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost", "info", b"info", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "outputs", b"outputs", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...

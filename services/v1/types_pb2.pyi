@@ -92,6 +92,7 @@ class TokenLog(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     ENGINE_PARAMS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    SLOW_START_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The disaggregated request id: minted by the router, and the same on every worker."""
     max_tokens: _builtins.int
@@ -101,6 +102,8 @@ class TokenLog(_message.Message):
     engine_params: _builtins.bytes
     """Sampling parameters, adapter and media, as MessagePack in the pinned vLLM's own schema."""
     traceparent: _builtins.str
+    slow_start: _builtins.bool
+    """An image, a grammar or an adapter may make a step before the first token long, which is then no hang."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -117,10 +120,11 @@ class TokenLog(_message.Message):
         priority: _builtins.int = ...,
         engine_params: _builtins.bytes = ...,
         traceparent: _builtins.str = ...,
+        slow_start: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "engine_params", b"engine_params", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "engine_params", b"engine_params", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "slow_start", b"slow_start", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -240,7 +244,7 @@ class Output(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """On a job's first output."""
+        """On the leading choice's first output."""
 
     @_builtins.property
     def timings(self) -> Global___Timings:
@@ -284,19 +288,22 @@ class Usage(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     TRANSFERRED_TOKENS_FIELD_NUMBER: _builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     computed_tokens: _builtins.int
+    transfer_seconds: _builtins.float
     def __init__(
         self,
         *,
         cached_tokens: _builtins.int = ...,
         transferred_tokens: _builtins.int = ...,
         computed_tokens: _builtins.int = ...,
+        transfer_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -561,7 +568,6 @@ class EngineInfo(_message.Message):
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     KV_DYNAMIC_FIELD_NUMBER: _builtins.int
     MAX_STREAMS_FIELD_NUMBER: _builtins.int
-    GAP_TARGET_SECONDS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     kv_endpoint: _builtins.bytes
     """What another engine needs to connect to this one."""
@@ -570,7 +576,6 @@ class EngineInfo(_message.Message):
     kv_dynamic: _builtins.bool
     """Whether memory is committed as blocks are first used."""
     max_streams: _builtins.int
-    gap_target_seconds: _builtins.float
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     def __init__(
@@ -583,11 +588,10 @@ class EngineInfo(_message.Message):
         kv_bytes_per_token: _builtins.int = ...,
         kv_dynamic: _builtins.bool = ...,
         max_streams: _builtins.int = ...,
-        gap_target_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "gap_target_seconds", b"gap_target_seconds", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_total_tokens", b"kv_total_tokens", "max_streams", b"max_streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_total_tokens", b"kv_total_tokens", "max_streams", b"max_streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -602,12 +606,16 @@ class EngineStats(_message.Message):
     KV_USED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_COMMITTED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
+    GAP_TARGET_SECONDS_FIELD_NUMBER: _builtins.int
+    KV_HELD_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_used_tokens: _builtins.int
     kv_committed_tokens: _builtins.int
     kv_shared_tokens: _builtins.int
     """Tokens that running requests have in common, and so hold only once."""
+    gap_target_seconds: _builtins.float
+    kv_held_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -616,10 +624,12 @@ class EngineStats(_message.Message):
         kv_used_tokens: _builtins.int = ...,
         kv_committed_tokens: _builtins.int = ...,
         kv_shared_tokens: _builtins.int = ...,
+        gap_target_seconds: _builtins.float = ...,
+        kv_held_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_committed_tokens", b"kv_committed_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_used_tokens", b"kv_used_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_used_tokens", b"kv_used_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from baton.common.metrics import SECONDS_BUCKETS
+from baton.v1.types_pb2 import Usage
 
 
 class WorkerMetrics:
@@ -29,14 +30,21 @@ class WorkerMetrics:
         self.waiting = gauge("baton_waiting_requests", "Choices in the engine's queue")
         self.queued_prefill = gauge("baton_queued_prefill_seconds", "Predicted time of the prefill still to do")
         self.sleeping = gauge("baton_sleeping", "1 while the worker sleeps")
-        self.prefix_queries = counter("baton_prefix_cache_query_tokens", "Prompt tokens looked up in the prefix cache")
-        self.prefix_hits = counter("baton_prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache")
-        self.transfer_bytes = counter("baton_kv_transfer_bytes", "KV read from other workers")
+        self._prefix_queries = counter("baton_prefix_cache_query_tokens", "Prompt tokens looked up in the prefix cache")
+        self._prefix_hits = counter("baton_prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache")
+        self._transfer_bytes = counter("baton_kv_transfer_bytes", "KV read from other workers")
         self.expired_handles = counter("baton_expired_handles", "Handles whose lease ran out")
-        self.transfer_seconds = Histogram(
+        self._transfer_seconds = Histogram(
             "baton_kv_transfer_seconds", "Time of one KV read", ["role"], buckets=SECONDS_BUCKETS, registry=registry
         ).labels(role)
         self._jobs = Counter("baton_jobs", "Jobs by how they ended", ["role", "phase", "outcome"], registry=registry)
+
+    def count_usage(self, usage: Usage, bytes_per_token: int) -> None:
+        self._prefix_queries.inc(usage.cached_tokens + usage.transferred_tokens + usage.computed_tokens)
+        self._prefix_hits.inc(usage.cached_tokens)
+        if usage.transferred_tokens:
+            self._transfer_bytes.inc(usage.transferred_tokens * bytes_per_token)
+            self._transfer_seconds.observe(usage.transfer_seconds)
 
     def count_job(self, phase: str, outcome: str) -> None:
         self._jobs.labels(self.role, phase, outcome).inc()

@@ -1,0 +1,33 @@
+"""Flags from BATON_* variables."""
+
+import argparse
+import os
+from collections.abc import Container
+
+from baton.common.errors import StartError
+
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def variable_name(flag: str) -> str:
+    return "BATON_" + flag.removeprefix("--").replace("-", "_").upper()
+
+
+def flags_from_environment(parser: argparse.ArgumentParser, skip: Container[str] = ()) -> list[str]:
+    """Arguments to put before the real ones, which then win. Commas separate a list."""
+    arguments: list[str] = []
+    for action in parser._actions:
+        flags = [flag for flag in action.option_strings if flag.startswith("--")]
+        # Stripped, as secrets that come from files often end in a newline.
+        value = os.environ.get(variable_name(flags[0]), "").strip() if flags else ""
+        if not value or flags[0] in skip:
+            continue
+        if action.nargs == 0:
+            if value.lower() not in _BOOLEANS:
+                raise StartError(f"{variable_name(flags[0])} must be true or false, not {value!r}")
+            arguments += flags[:1] if _BOOLEANS[value.lower()] else flags[1:2]
+        elif action.nargs in ("+", "*") and not value.startswith(("{", "[")):
+            arguments += [flags[0], *(item.strip() for item in value.split(",") if item.strip())]
+        else:
+            arguments.append(f"{flags[0]}={value}")
+    return arguments

@@ -1,0 +1,19 @@
+"""Errors that a user is meant to read."""
+
+
+class StartError(Exception):
+    """A service cannot start. The message is one line that names the cause."""
+
+
+class RequestError(Exception):
+    """Ends a request with this HTTP status; the gRPC front maps the status to its own code."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+
+
+def one_line(error: BaseException) -> str:
+    """A library's error without its layout, short enough for a terminal."""
+    return " ".join(str(error).split())[:500] or type(error).__name__

@@ -1,0 +1,38 @@
+"""Log lines, as text or JSON. They never hold a prompt or a key."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        # One line for one event, whatever text the message quotes.
+        record.message = record.message.replace("\n", "\\n").replace("\r", "\\r").replace("\x1b", "\\x1b")
+        request_id = getattr(record, "request_id", None)
+        return super().formatMessage(record) + (f" [request {request_id}]" if request_id else "")
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, service: str) -> None:
+        super().__init__()
+        self._service = service
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "service": self._service,
+            "message": record.getMessage(),
+            "request_id": getattr(record, "request_id", None),
+            "exception": self.formatException(record.exc_info) if record.exc_info else None,
+        }
+        return json.dumps({name: value for name, value in line.items() if value is not None})
+
+
+def configure_logging(service: str, log_format: str, level: str) -> None:
+    handler = logging.StreamHandler()
+    text = _TextFormatter("{asctime} {levelname} {service}: {message}", "%H:%M:%S", "{", defaults={"service": service})
+    handler.setFormatter(_JsonFormatter(service) if log_format == "json" else text)
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("baton").setLevel(level.upper())

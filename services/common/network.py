@@ -1,0 +1,52 @@
+"""Addresses and listening sockets."""
+
+import errno
+import ipaddress
+import socket
+
+from baton.common.errors import StartError
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"cannot resolve the host {host!r}: {error}") from None
+
+
+def is_loopback(host: str) -> bool:
+    return _resolve(host).is_loopback
+
+
+def reachable_host(host: str, advertise_host: str | None) -> str:
+    """The IP address at which others reach a service that listens on `host`."""
+    address = _resolve(advertise_host or host)
+    return str(_resolve(socket.gethostname()) if address.is_unspecified else address)
+
+
+def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
+    address = _resolve(host)
+    try:
+        return socket.create_server(
+            (str(address), port),
+            family=socket.AF_INET6 if address.version == 6 else socket.AF_INET,
+            dualstack_ipv6=address.version == 6 and address.is_unspecified,
+            reuse_port=shared,
+            backlog=8192,
+        )
+    except OSError as error:
+        cause = "the port is taken" if error.errno == errno.EADDRINUSE else error.strerror
+        raise StartError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+
+
+def free_ports(count: int) -> list[int]:
+    """Distinct ports that are free now."""
+    sockets = [listen("127.0.0.1", 0) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports

@@ -1,0 +1,97 @@
+"""gRPC servers and channels, set up alike everywhere."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from baton.common.errors import StartError
+from baton.common.network import join_address
+
+_TOKEN_KEY = "baton-worker-token"
+_HEALTH = "grpc.health.v1.Health"
+# Far above the default 4 MiB, which one image's tensors or a long prompt's logprobs would pass.
+_WORKER_MESSAGE_BYTES = 1 << 30
+# A peer that has frozen is dropped, and with it the jobs that it owned.
+_KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+Metadata = tuple[tuple[str, str], ...]
+
+
+def worker_metadata(token: str | None) -> Metadata:
+    return ((_TOKEN_KEY, token),) if token else ()
+
+
+def worker_channel(address: str) -> grpc.aio.Channel:
+    options = [
+        *_KEEPALIVE,
+        ("grpc.max_receive_message_length", _WORKER_MESSAGE_BYTES),
+        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+    ]
+    return grpc.aio.insecure_channel(address, options)
+
+
+class RpcServer:
+    """A server with standard health and reflection. Add servicers to `server`, then `start`."""
+
+    def __init__(
+        self, *, token: str | None = None, max_message_bytes: int = _WORKER_MESSAGE_BYTES, shared_port: bool = False
+    ) -> None:
+        options = [
+            *_KEEPALIVE,
+            ("grpc.max_receive_message_length", max_message_bytes),
+            ("grpc.http2.max_ping_strikes", 0),  # or a long call ends in "too many pings"
+            ("grpc.so_reuseport", int(shared_port)),
+        ]
+        self.server = grpc.aio.server(options=options, interceptors=[_TokenCheck(token)] if token else [])
+        self._health = health.aio.HealthServicer()
+        self._services: Sequence[str] = ()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+
+    async def start(
+        self, host: str, port: int, services: Sequence[str], credentials: grpc.ServerCredentials | None = None
+    ) -> None:
+        self._services = services
+        reflection.enable_server_reflection([*services, _HEALTH, reflection.SERVICE_NAME], self.server)
+        address = join_address(host, port)
+        try:
+            if credentials:
+                self.server.add_secure_port(address, credentials)
+            else:
+                self.server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartError(f"cannot listen on {address}: the port is taken") from None
+        await self.set_serving(False)
+        await self.server.start()
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", *self._services):
+            await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata).get(_TOKEN_KEY, "")
+        if handler_call_details.method.startswith(f"/{_HEALTH}/") or hmac.compare_digest(given.encode(), self._token):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the worker token is missing or wrong")

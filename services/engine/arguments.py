@@ -1,0 +1,58 @@
+"""vLLM's own flags, parsed by vLLM's own parser."""
+
+import argparse
+from typing import NoReturn
+
+from vllm import __version__ as vllm_version
+from vllm.config import ModelConfig
+from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from baton.common.environment import flags_from_environment
+from baton.common.errors import StartError
+from baton.common.settings import ServiceSettings
+from baton.common.token_log import PROTOCOL_VERSION
+from baton.v1.types_pb2 import Fingerprint
+
+# Baton sets these itself, or does their job another way.
+_UNSUPPORTED = (
+    "kv_transfer_config",
+    "kv_events_config",
+    "scheduler_cls",
+    "worker_cls",
+    "data_parallel_size",
+    "enable_prompt_embeds",
+    "enable_mm_embeds",
+    "enable_sleep_mode",
+    "model_tag",
+)
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartError(message)
+
+
+def parse_vllm_arguments(settings: ServiceSettings) -> argparse.Namespace:
+    parser = make_arg_parser(_Parser(allow_abbrev=False))
+    # A flag of Baton's is not vLLM's, even where the two share a name.
+    own = {"--" + name.replace("_", "-") for name in (*vars(settings), "api_key", "grpc_port")}
+    inherited = flags_from_environment(parser, skip=own)
+    arguments: argparse.Namespace = parser.parse_args([*inherited, "--model", settings.model, *settings.vllm_args])
+    for name in _UNSUPPORTED:
+        if getattr(arguments, name) != parser.get_default(name):
+            what = "a model without --model" if name == "model_tag" else "--" + name.replace("_", "-")
+            raise StartError(f"Baton does not take {what}")
+    validate_parsed_serve_args(arguments)
+    # Any worker may get any request, so an image has to travel whole each time.
+    arguments.mm_processor_cache_gb = 0
+    return arguments
+
+
+def model_fingerprint(model: ModelConfig) -> Fingerprint:
+    return Fingerprint(
+        protocol_version=PROTOCOL_VERSION,
+        engine_version=vllm_version.partition("+")[0],
+        model=model.model,
+        max_model_len=model.max_model_len,
+    )

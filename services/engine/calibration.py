@@ -1,0 +1,43 @@
+"""Runs a few steps of known shapes at start, which warms the engine and gives the cost model its first fit."""
+
+import time
+import uuid
+
+from vllm import SamplingParams
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine.core import EngineCore
+
+from baton.engine.choices import EARLIER_TOKENS, ChoiceState, continue_log
+from baton.engine.cost_fit import CostFit
+
+_LONG_STEP_SECONDS = 0.15
+
+
+def calibrate(core: EngineCore) -> None:
+    scheduler = core.scheduler
+    _run(core, streams=1, prompt_tokens=8, output_tokens=2)
+    scheduler.fit = CostFit()  # first calls pay for lazy set-up
+    longest = min(scheduler.max_model_len - 2, scheduler.scheduler_config.max_num_batched_tokens)
+    prompt_tokens = 32
+    while _run(core, 1, min(prompt_tokens, longest), 1) < _LONG_STEP_SECONDS and prompt_tokens < longest:
+        prompt_tokens *= 4
+    _run(core, streams=min(8, scheduler.max_num_active_reqs), prompt_tokens=2, output_tokens=3)
+    _run(core, streams=1, prompt_tokens=2, output_tokens=9)
+    scheduler.fit.refit()
+    core.reset_prefix_cache()
+    scheduler.make_stats()  # takes the counts of these requests, so that no metric shows them
+
+
+def _run(core: EngineCore, streams: int, prompt_tokens: int, output_tokens: int) -> float:
+    began = time.monotonic()
+    for _ in range(streams):
+        name = uuid.uuid4().hex
+        params = SamplingParams(max_tokens=output_tokens, temperature=0, extra_args={EARLIER_TOKENS: []})
+        request, _ = core.preprocess_add_request(
+            EngineCoreRequest(name, [0] * prompt_tokens, None, params, None, time.time(), None, name, None)
+        )
+        continue_log(request, ChoiceState(name, 0, output_tokens))
+        core.add_request(request)
+    while core.scheduler.has_requests() or core.batch_queue:
+        core.post_step(core.step_fn()[1])
+    return time.monotonic() - began

@@ -1,0 +1,101 @@
+"""Turns a job into vLLM requests, one for each choice, that continue its token log."""
+
+import copy
+import time
+from dataclasses import dataclass, field
+
+import msgspec
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.request import Request, RequestStatus
+
+from baton.engine.codec import decode_request
+from baton.v1.engine_pb2 import Submit
+from baton.v1.types_pb2 import Choice, Timings, Usage
+
+# In `extra_args`, which is the one thing of ours that reaches a model runner.
+EARLIER_TOKENS = "baton_earlier_tokens"
+
+
+@dataclass(slots=True)
+class ChoiceState:
+    """What Baton adds to a vLLM request, as its `baton` attribute."""
+
+    job_id: str
+    index: int
+    max_tokens: int
+    hold: bool = False
+    leader: Request | None = None  # until it has gone
+    leads: bool = True
+    handed_off: bool = False  # stopped by `hold`, with more to generate
+    hurried: bool = False  # has had its one step that only starts the transfer
+    cached_tokens: int = 0
+    transferred_tokens: int = 0
+    copy_tokens: range = range(0)  # to take from the leader's blocks
+    queued_at: float = field(default_factory=time.monotonic)
+    started_at: float | None = None
+    transfer_seconds: float | None = None
+    first_output_at: float | None = None
+
+    def usage(self, prompt_tokens: int) -> Usage:
+        cached = min(self.cached_tokens, prompt_tokens)
+        transferred = min(self.transferred_tokens, prompt_tokens - cached)
+        return Usage(
+            cached_tokens=cached, transferred_tokens=transferred, computed_tokens=prompt_tokens - cached - transferred
+        )
+
+    def timings(self, now: float) -> Timings:
+        started, first, transfer = self.started_at or now, self.first_output_at or now, self.transfer_seconds or 0.0
+        return Timings(
+            queue_seconds=started - self.queued_at,
+            transfer_seconds=transfer,
+            prefill_seconds=max(0.0, first - started - transfer),
+            decode_seconds=now - first,
+        )
+
+
+def shareable_tokens(request: Request) -> int:
+    """How much of a choice's prompt its leader has computed, all but a last token to sample from."""
+    leader = request.baton.leader
+    if leader is None or leader.status == RequestStatus.FINISHED_ABORTED:
+        return 0
+    return int(min(leader.num_computed_tokens, request.num_prompt_tokens, request.num_tokens - 1))
+
+
+def engine_requests(submit: Submit) -> list[EngineCoreRequest]:
+    """The leading choice comes first. It alone reads a handle, or leaves one."""
+    log = submit.job.log
+    template = decode_request(log.engine_params)
+    template.prompt_token_ids = list(log.prompt_token_ids)
+    template.arrival_time = time.time()
+    requests = [_for_choice(template, submit.job.job_id, choice) for choice in log.choices]
+    extra = requests[0].sampling_params.extra_args
+    if submit.hold:
+        extra["kv_transfer_params"] = {"do_remote_decode": True}
+    elif submit.handle:
+        extra["kv_transfer_params"] = msgspec.msgpack.decode(submit.handle)
+    return requests
+
+
+def _for_choice(template: EngineCoreRequest, job_id: str, choice: Choice) -> EngineCoreRequest:
+    request = copy.copy(template)
+    request.request_id = request.external_req_id = f"{job_id}/{choice.index}"
+    request.sampling_params = params = copy.copy(template.sampling_params)
+    params.n = 1
+    params.extra_args = {**(params.extra_args or {}), EARLIER_TOKENS: list(choice.output_token_ids)}
+    if params.seed is not None:
+        params.seed = (params.seed + choice.index + 2**63) % 2**64 - 2**63  # as vLLM does, but within an int64
+    if choice.index or choice.output_token_ids:
+        # The prompt's logprobs came with the first token of choice 0, and asking for them forbids any reuse of KV.
+        params.prompt_logprobs = None
+        params.skip_reading_prefix_cache = False
+    return request
+
+
+def continue_log(request: Request, state: ChoiceState) -> None:
+    """Makes the earlier tokens the request's own output, so that budgets and penalties count them."""
+    request.baton = state
+    request.append_output_token_ids(request.sampling_params.extra_args[EARLIER_TOKENS])
+    if request.num_output_tokens:
+        request.prefill_stats = None  # vLLM asserts there that nothing past the prompt is cached
+    if state.hold:
+        request.max_tokens = request.num_output_tokens + 1

@@ -1,0 +1,96 @@
+"""vLLM's NIXL connector, taught to continue token logs and to free blocks when told."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest.mock import patch
+
+import msgspec
+from vllm.distributed import nixl_utils
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlPullConnector
+from vllm.v1.request import Request
+
+from baton.engine.choices import shareable_tokens
+
+_PROGRESS_DELAY_MICROSECONDS = 100_000
+
+
+class NixlConnector(NixlPullConnector):
+    """Keeps its parent's public name, as vLLM configures itself by it."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        with _quiet_agent() if role == KVConnectorRole.WORKER else contextlib.nullcontext():
+            super().__init__(vllm_config, role, kv_cache_config)
+        self._released: set[str] = set()
+        # Other cache layouts have state that a block copy would not carry.
+        groups = kv_cache_config.kv_cache_groups
+        self._can_copy = len(groups) == 1 and type(groups[0].kv_cache_spec).__name__ == "FullAttentionSpec"
+
+    # In the scheduler's process.
+
+    def endpoint(self) -> bytes:
+        side, parallel = self.connector_scheduler, self._vllm_config.parallel_config
+        sizes = side.transfer_tp_size, parallel.decode_context_parallel_size, parallel.pipeline_parallel_size
+        return msgspec.msgpack.encode((self.engine_id, side.side_channel_host, side.side_channel_port, *sizes))
+
+    def release(self, request_id: str) -> None:
+        self._released.add(request_id)
+
+    def on_new_request(self, request: Request) -> None:
+        """The parent starts lease heartbeats and may shorten the prompt. Baton has leases, and needs it whole."""
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+        state, params = request.baton, request.kv_transfer_params or {}
+        if not request.num_preemptions:
+            state.cached_tokens = num_computed_tokens
+        if params.get("do_remote_prefill"):
+            # What the handle covers, which may be more than the prompt.
+            state.transferred_tokens = max(0, params["remote_num_tokens"] - num_computed_tokens)
+            return state.transferred_tokens, state.transferred_tokens > 0
+        state.copy_tokens = range(num_computed_tokens, shareable_tokens(request) if self._can_copy else 0)
+        return len(state.copy_tokens), False
+
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        metadata = super().build_connector_meta(scheduler_output)
+        metadata.released, self._released = self._released, set()
+        return metadata
+
+    # In each model worker's process.
+
+    def connect(self, endpoint: bytes) -> None:
+        """Starts the handshake in the connector's own thread."""
+        self.connector_worker._ensure_handshake(*msgspec.msgpack.decode(endpoint))
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        super().start_load_kv(forward_context, **kwargs)
+        worker = self.connector_worker
+        # A request that has been read is no longer there, so nothing is freed twice.
+        for request_id in self._connector_metadata.released & worker._reqs_to_send.keys():
+            del worker._reqs_to_send[request_id]
+            worker._reqs_to_process.discard(request_id)
+            worker.consumer_notification_counts_by_req.pop(request_id, None)
+            worker.expected_consumer_notifications_by_req.pop(request_id, None)
+            self._released.add(request_id)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        results = super().get_transfer_results(finished_req_ids)
+        results.finished_sending.update(self._released)
+        self._released.clear()
+        return results
+
+
+@contextlib.contextmanager
+def _quiet_agent() -> Iterator[None]:
+    """NIXL's progress thread spins a core unless it has a delay, and vLLM pins a CPU worker to the last core."""
+    bindings = nixl_utils.NixlWrapper.__init__.__globals__["nixlBind"]
+    create, cpus = bindings.nixlAgent, os.sched_getaffinity(0)
+
+    def create_with_delay(name: str, config: Any) -> Any:
+        config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
+        return create(name, config)
+
+    with patch.object(bindings, "nixlAgent", create_with_delay):
+        yield
+    os.sched_setaffinity(0, cpus)

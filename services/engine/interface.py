@@ -1,0 +1,98 @@
+"""What the rest of Baton knows of an engine and of vLLM's API layer. Loads without vLLM."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from starlette.types import ASGIApp
+
+from baton.common.errors import RequestError
+from baton.v1.engine_pb2 import EngineCommand, EngineEvent
+from baton.v1.types_pb2 import Adapter, Fingerprint, Output, TokenLog
+
+
+class Engine(Protocol):
+    """One life of an engine. Its first event holds `info` or `start_error`."""
+
+    async def start(self) -> None: ...
+
+    def send(self, command: EngineCommand) -> None:
+        """Never blocks. Commands take effect in order, before the next step."""
+
+    async def receive(self) -> EngineEvent | None:
+        """None once the engine has died."""
+
+    async def stop(self) -> None: ...
+
+
+class Decoded(Protocol):
+    """Text and tokens in the form that the API layer streams."""
+
+    finished: bool
+
+
+class Decoder(Protocol):
+    """Detokenizes one prompt's outputs."""
+
+    def decode(self, output: Output) -> tuple[Decoded | None, bool]:
+        """What to pass on, if anything, and whether a stop string has ended the choice."""
+
+    def merge(self, earlier: Decoded, later: Decoded) -> None:
+        """Adds `later` to `earlier`, for a client that reads more slowly than the model writes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A checked and tokenized request for one prompt."""
+
+    log: TokenLog
+    block_hashes: Callable[[int], Sequence[int]]  # by block size, equal to those in the workers' cache events
+    decoder: Decoder
+
+
+class Exchange(Protocol):
+    """One call from a client, as the API layer sees it."""
+
+    def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
+        """Serves the prompt until it ends or the call does."""
+
+    def end(self, error: RequestError) -> None:
+        """Answers the client with this error, whatever the API layer goes on to send."""
+
+    def random_bits(self) -> int | None:
+        """The next 128 bits of a reproducible reply's ids."""
+
+    async def load_response(self, response_id: str) -> bytes | None: ...
+
+    async def save_response(self, response_id: str, response: bytes) -> None: ...
+
+
+current_exchange: ContextVar[Exchange] = ContextVar("current_exchange")
+
+
+class ApiLayer(Protocol):
+    """vLLM's HTTP handlers, over `current_exchange`."""
+
+    @property
+    def app(self) -> ASGIApp: ...
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """The fields that a router can know."""
+
+    @property
+    def model_names(self) -> Sequence[str]: ...
+
+    @property
+    def static_adapters(self) -> Mapping[str, str] | None:
+        """Paths by name; None when LoRA is off."""
+
+    @property
+    def cors(self) -> Mapping[str, Any]:
+        """Arguments of Starlette's CORS middleware."""
+
+    def probe_log(self) -> TokenLog:
+        """A short request that no cache holds."""
+
+    def set_adapters(self, adapters: Mapping[str, Adapter]) -> None: ...

@@ -1,0 +1,158 @@
+"""The jobs inside an engine: their requests, their held blocks and their transfers."""
+
+import time
+from dataclasses import dataclass
+
+import msgspec
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request, RequestStatus
+
+from baton.common.errors import one_line
+from baton.engine import codec
+from baton.engine.choices import ChoiceState, continue_log, engine_requests
+from baton.engine.vllm_metrics import VllmMetrics
+from baton.v1 import types_pb2 as pb
+from baton.v1.engine_pb2 import EngineEvent, Lease, Submit
+
+
+@dataclass(slots=True)
+class _Transfer:
+    leader: Request
+    valid_until: float
+
+
+class EngineJobs:
+    """Whatever happens to a job is written to `event`, which the loop sends and replaces."""
+
+    def __init__(self, core: EngineCore, metrics: VllmMetrics, transfer_seconds: float) -> None:
+        self.event = EngineEvent()
+        self._core = core
+        self._scheduler = core.scheduler
+        self._metrics = metrics
+        self._transfer_seconds = transfer_seconds
+        self._jobs: dict[str, dict[int, Request]] = {}
+        self._held: dict[str, str] = {}
+        self._transfers: dict[str, _Transfer] = {}
+
+    def submit(self, submit: Submit) -> None:
+        job_id, log = submit.job.job_id, submit.job.log
+        try:
+            drafts = engine_requests(submit)
+            adapter = drafts[0].lora_request
+            # Loaded here, since a failure inside a step would kill the engine.
+            if adapter and adapter.lora_int_id not in self._core.list_loras():
+                self._core.add_lora(adapter)
+            requests = [self._core.preprocess_add_request(draft)[0] for draft in drafts]
+        except Exception as error:
+            self._fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))
+            return
+        self._jobs[job_id] = {}
+        for choice, draft, request in zip(log.choices, drafts, requests, strict=True):
+            leader = None if request is requests[0] else requests[0]
+            continue_log(request, ChoiceState(job_id, choice.index, log.max_tokens, submit.hold, leader, not leader))
+            self._jobs[job_id][choice.index] = request
+            self._core.add_request(request)
+            self._metrics.add(draft)
+        if submit.handle:
+            self._transfers[job_id] = _Transfer(requests[0], submit.lease.valid_until)
+
+    def stop(self, job_id: str, choice: int | None = None) -> None:
+        job = self._jobs.get(job_id, {})
+        stopped = [job.pop(index).request_id for index in list(job) if choice in (None, index)]
+        self._core.abort_requests(stopped)
+        self._metrics.abort(stopped)
+        if not job:
+            self._jobs.pop(job_id, None)
+            self._transfers.pop(job_id, None)
+            self.release(job_id)
+
+    def release(self, job_id: str) -> None:
+        if job_id in self._held:
+            self._scheduler.connector.release(self._held[job_id])
+
+    def renew(self, lease: Lease) -> None:
+        if transfer := self._transfers.get(lease.job_id):
+            transfer.valid_until = lease.valid_until
+
+    def held_tokens(self) -> int:
+        block = self._scheduler.block_size
+        held = (self._scheduler.requests[request_id] for request_id in self._held.values())
+        return sum(-(-request.num_computed_tokens // block) * block for request in held)
+
+    def uses_adapter(self, engine_id: int) -> bool:
+        adapters = (request.lora_request for job in self._jobs.values() for request in job.values())
+        return any(adapter and adapter.lora_int_id == engine_id for adapter in adapters)
+
+    def check_transfers(self) -> None:
+        """Call it after each step. Blocks that arrive are used and cached only if their lease has held until now."""
+        now = time.monotonic()
+        for job_id, transfer in list(self._transfers.items()):
+            leader, state = transfer.leader, transfer.leader.baton
+            reading = leader.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+            if leader.is_finished() or (state.started_at and not reading):
+                del self._transfers[job_id]  # all of it was in the cache
+            elif now > transfer.valid_until:
+                self._fail(job_id, pb.FAILURE_CODE_BAD_HANDLE, "the handle's lease ran out before it was read")
+            elif leader.request_id in self._scheduler.finished_recving_kv_req_ids:
+                state.transfer_seconds = now - state.started_at
+                if not self._scheduler.running or state.hurried:  # or the time is that of the step beside it
+                    self._scheduler.fit.add_transfer(state.transferred_tokens, state.transfer_seconds)
+                del self._transfers[job_id]
+            elif reading and now - state.started_at > self._transfer_seconds:
+                self._fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "the KV transfer did not end")
+
+    def add_output(self, output: EngineCoreOutput) -> None:
+        job_id, _, index = output.request_id.rpartition("/")
+        request = self._jobs.get(job_id, {}).get(int(index))
+        if output.kv_transfer_params:
+            self._held[job_id] = output.request_id
+            self.event.held[job_id] = msgspec.msgpack.encode(output.kv_transfer_params)
+        if request is None:
+            self.release(job_id)
+        elif output.finish_reason != FinishReason.ERROR:
+            self._write_output(request, output)
+        elif job_id in self._transfers and request.baton.started_at:
+            self._fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "NIXL could not read the blocks")
+        else:
+            self._fail(job_id, pb.FAILURE_CODE_INVALID, "the engine could not apply the request's grammar or media")
+
+    def note_progress(self) -> None:
+        for job_id, request_id in list(self._held.items()):
+            if request_id not in self._scheduler.requests:
+                del self._held[job_id]
+                self.event.freed.append(job_id)
+        for request in self._scheduler.running:
+            if request.is_prefill_chunk:
+                state = request.baton
+                self.event.prefilled[state.job_id] = max(0, request.num_computed_tokens - state.cached_tokens)
+
+    def _write_output(self, request: Request, output: EngineCoreOutput) -> None:
+        state = request.baton
+        message = self.event.outputs.add(job_id=state.job_id, choice=state.index, token_ids=output.new_token_ids)
+        if output.new_logprobs is not None:
+            message.logprobs = codec.encode(output.new_logprobs)
+        if output.new_prompt_logprobs_tensors is not None:
+            message.prompt_logprobs = codec.encode(output.new_prompt_logprobs_tensors)
+        if state.first_output_at is None:
+            state.first_output_at = time.monotonic()
+            if state.leads:
+                message.usage.CopyFrom(state.usage(request.num_prompt_tokens))
+                message.usage.transfer_seconds = state.transfer_seconds or 0.0
+        if output.finish_reason is None:
+            return
+        message.timings.CopyFrom(state.timings(time.monotonic()))
+        if not state.handed_off:
+            message.finish_reason = str(output.finish_reason)
+        if isinstance(output.stop_reason, int):
+            message.stop_token_id = output.stop_reason
+        elif output.stop_reason:
+            message.stop_text = output.stop_reason
+        job = self._jobs[state.job_id]
+        del job[state.index]
+        if not job:
+            del self._jobs[state.job_id]
+
+    def _fail(self, job_id: str, code: pb.FailureCode.ValueType, message: str) -> None:
+        self.stop(job_id)
+        self.event.outputs.add(job_id=job_id, failure=pb.Failure(code=code, message=message))

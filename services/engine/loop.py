@@ -1,0 +1,134 @@
+"""The engine's one thread: take commands, run a step, report it."""
+
+import time
+
+from vllm.lora.request import LoRARequest
+
+from baton.common.errors import one_line
+from baton.common.settings import WorkerSettings
+from baton.engine.calibration import calibrate
+from baton.engine.channel import Channel
+from baton.engine.config import build_engine, describe
+from baton.engine.jobs import EngineJobs
+from baton.engine.vllm_metrics import VllmMetrics
+from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent
+from baton.v1.types_pb2 import EngineStats
+
+_HEARTBEAT_SECONDS = 0.5
+_REFIT_SECONDS = 0.5
+# With nothing to compute, steps only poll NIXL: often for a read of ours, seldom for a reader's notice.
+_READING_POLL_SECONDS = 0.001
+_HOLDING_POLL_SECONDS = 0.02
+
+
+class EngineLoop:
+    def __init__(self, settings: WorkerSettings, channel: Channel) -> None:
+        self._channel = channel
+        self._gap_target = settings.gap_target
+        self._core = build_engine(settings)
+        self._scheduler = self._core.scheduler
+        calibrate(self._core)
+        self._metrics = VllmMetrics(self._core.vllm_config)
+        self._jobs = EngineJobs(self._core, self._metrics, settings.lease_seconds)
+        self._unloading: set[int] = set()
+        self._next_refit = 0.0
+        self._jobs.event.info.CopyFrom(describe(self._core))
+        self._dynamic = self._jobs.event.info.kv_dynamic
+        self._refit()
+
+    def run(self) -> None:
+        core, wait = self._core, 0.0
+        while True:
+            for message in self._channel.receive_all(wait):
+                self._obey(EngineCommand.FromString(message))
+            steps, computed = core.step_fn()
+            core.post_step(computed)
+            step = steps.get(0) if steps else None
+            for output in step.outputs if step else ():
+                self._jobs.add_output(output)
+            self._jobs.check_transfers()
+            self._report()
+            if step:
+                self._metrics.record(step)
+            if computed and time.monotonic() > self._next_refit:
+                self._refit()
+            self._unload_unused_adapters()
+            wait = 0.0 if computed else self._idle_wait()
+
+    def _idle_wait(self) -> float:
+        scheduler = self._scheduler
+        if self._core.batch_queue or scheduler.running or scheduler.finished_recving_kv_req_ids:
+            return 0.0
+        if scheduler.has_unfinished_requests():
+            return _READING_POLL_SECONDS
+        return _HOLDING_POLL_SECONDS if scheduler.has_requests() else _HEARTBEAT_SECONDS
+
+    def _obey(self, command: EngineCommand) -> None:
+        match command.WhichOneof("command"):
+            case "submit":
+                self._jobs.submit(command.submit)
+            case "stop":
+                self._jobs.stop(command.stop.job_id, command.stop.choice if command.stop.HasField("choice") else None)
+            case "release":
+                self._jobs.release(command.release)
+            case "renew":
+                self._jobs.renew(command.renew)
+            case "call":
+                result = self._jobs.event.results.add(call_id=command.call.call_id)
+                try:
+                    result.value = self._call(command.call)
+                except Exception as error:
+                    result.error = one_line(error)
+
+    def _call(self, call: Call) -> bytes:
+        match call.WhichOneof("call"):
+            case "render_metrics":
+                return self._metrics.render()
+            case "connect":
+                self._core.collective_rpc("connect_peer", args=(call.connect,))
+            case "load_adapter":
+                adapter = call.load_adapter
+                if not self._core.vllm_config.lora_config:
+                    raise ValueError("this worker was started without --enable-lora")
+                if adapter.engine_id not in self._core.list_loras():
+                    self._core.add_lora(LoRARequest(adapter.engine_name, adapter.engine_id, adapter.path))
+            case "unload_adapter" if self._core.vllm_config.lora_config:
+                self._unloading.add(call.unload_adapter.engine_id)
+        return b""
+
+    def _unload_unused_adapters(self) -> None:
+        for engine_id in [engine_id for engine_id in self._unloading if not self._jobs.uses_adapter(engine_id)]:
+            self._unloading.remove(engine_id)
+            self._core.remove_lora(engine_id)
+
+    def _refit(self) -> None:
+        fit = self._scheduler.fit
+        fit.refit()
+        self._scheduler.gap_target = self._gap_target or fit.default_gap_target
+        self._jobs.event.cost.CopyFrom(fit.model.to_proto())
+        self._next_refit = time.monotonic() + _REFIT_SECONDS
+
+    def _report(self) -> None:
+        self._jobs.note_progress()
+        event, self._jobs.event = self._jobs.event, EngineEvent()
+        event.stats.CopyFrom(self._stats())
+        if cache_events := self._scheduler.kv_event_publisher.take():
+            event.cache_events.CopyFrom(cache_events)
+        self._channel.send(event.SerializeToString())
+
+    def _stats(self) -> EngineStats:
+        scheduler = self._scheduler
+        pool = scheduler.kv_cache_manager.block_pool
+        tokens_per_block = scheduler.block_size / len(scheduler.kv_cache_config.kv_cache_groups)
+        used = int((pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()) * tokens_per_block)
+        committed = scheduler.committed_blocks if self._dynamic else pool.num_gpu_blocks
+        running, waiting = scheduler.get_request_counts()
+        return EngineStats(
+            running=running,
+            waiting=waiting,
+            kv_used_tokens=used,
+            kv_committed_tokens=int((committed - 1) * tokens_per_block),
+            kv_shared_tokens=max(0, sum(request.num_computed_tokens for request in scheduler.running) - used),
+            kv_held_tokens=self._jobs.held_tokens(),
+            gap_target_seconds=scheduler.gap_target,
+        )

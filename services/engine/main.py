@@ -1,0 +1,43 @@
+"""The engine process: `python -m baton.engine.main SOCKET_FD`."""
+
+import contextlib
+import os
+import socket
+import sys
+import traceback
+
+import msgspec
+
+from baton.common.errors import one_line
+from baton.common.processes import parse_cpus
+from baton.common.settings import WorkerSettings
+from baton.engine.channel import Channel
+from baton.v1.engine_pb2 import EngineEvent
+
+
+def main() -> None:
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    settings = msgspec.json.decode(channel.receive(), type=WorkerSettings)
+    try:
+        if settings.cpus:
+            os.sched_setaffinity(0, parse_cpus(settings.cpus))
+        # Imported here, so that torch sizes its thread pool for those cores.
+        from baton.engine.loop import EngineLoop
+
+        loop = EngineLoop(settings, channel)
+    except Exception as error:
+        if settings.log_level == "debug":
+            traceback.print_exc()
+        channel.send(EngineEvent(start_error=one_line(error)).SerializeToString())
+        return
+    with contextlib.suppress(EOFError, ConnectionError):
+        loop.run()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BaseException:
+        traceback.print_exc()
+    # vLLM's threads would keep the process, and so the socket, open.
+    os._exit(1)

@@ -1,0 +1,62 @@
+"""vLLM's model worker, made to continue token logs.
+
+The V2 runner needs no help: it is given a new request's output tokens, and derives each draw from the position.
+"""
+
+from typing import Any
+
+import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.v1.worker.gpu_worker import Worker
+
+from baton.engine.choices import EARLIER_TOKENS
+
+
+class ContinuingWorker(Worker):
+    def init_device(self) -> None:
+        super().init_device()
+        if not self.use_v2_model_runner:
+            self.model_runner.requests = _ContinuingStates(self.model_runner)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """A partial prefill's sample is discarded, so it must not use a seeded request's draw.
+
+        The V1 runner would rewind the generator instead, by a call that only CUDA has.
+        """
+        if self.use_v2_model_runner:
+            return super().sample_tokens(grammar_output)
+        generators, discarded = self.model_runner.input_batch.generators, self.model_runner.discard_request_mask.np
+        withheld = {row: generators.pop(row) for row in list(generators) if discarded[row]}
+        try:
+            return super().sample_tokens(grammar_output)
+        finally:
+            generators.update(withheld)
+
+    def connect_peer(self, endpoint: bytes) -> None:
+        get_kv_transfer_group().connect(endpoint)
+
+
+class _ContinuingStates(dict[str, Any]):
+    """The V1 runner's request states. It stores each one here before it reads any of its fields."""
+
+    def __init__(self, runner: Any) -> None:
+        super().__init__()
+        self._runner = runner
+
+    def __setitem__(self, request_id: str, state: Any) -> None:
+        earlier = (state.sampling_params.extra_args or {}).get(EARLIER_TOKENS, ())
+        state.output_token_ids.extend(earlier)
+        if earlier and state.generator is not None:
+            self._skip_draws(state.generator, len(earlier))
+        super().__setitem__(request_id, state)
+
+    def _skip_draws(self, generator: Any, count: int) -> None:
+        sampler, device = self._runner.sampler.topk_topp_sampler, self._runner.device
+        if sampler.forward == sampler.forward_cpu and not sampler.use_fp64_gumbel:
+            torch.randint(0, 2**31, (count,), generator=generator)  # one such seed is all that it draws for a token
+            return
+        logits = torch.zeros(1, self._runner.input_batch.vocab_size, device=device)
+        for _ in range(1 if device.type == "cuda" else count):
+            sampler.forward_native(logits, {0: generator}, None, None)
+        if device.type == "cuda":
+            generator.set_offset(generator.get_offset() * count)

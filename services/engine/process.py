@@ -1,0 +1,86 @@
+"""Runs vLLM in a child process, so that a busy or stuck engine never stops its worker from answering."""
+
+import asyncio
+import os
+import socket
+import sys
+
+import msgspec
+
+from baton.common.network import is_loopback
+from baton.common.processes import dies_with_parent, kill_group, parse_cpus
+from baton.common.settings import WorkerSettings
+from baton.engine.channel import HEADER, frame
+from baton.v1.engine_pb2 import EngineCommand, EngineEvent
+
+
+class EngineProcess:
+    def __init__(self, settings: WorkerSettings, advertise_host: str) -> None:
+        self._settings = settings
+        self._host = advertise_host
+        self._process: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._reader, self._writer = await asyncio.open_connection(sock=ours)
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "baton.engine.main", str(theirs.fileno())),
+                pass_fds=[theirs.fileno()],
+                env=self._environment(),
+                stdin=asyncio.subprocess.DEVNULL,
+                start_new_session=True,
+                preexec_fn=dies_with_parent(),
+            )
+        self._writer.write(frame(msgspec.json.encode(self._settings)))
+
+    def send(self, command: EngineCommand) -> None:
+        # The buffer is bounded by the jobs that the worker admits, and by the watchdog.
+        if not self._writer.is_closing():
+            self._writer.write(frame(command.SerializeToString()))
+
+    async def receive(self) -> EngineEvent | None:
+        try:
+            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            return EngineEvent.FromString(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+    async def stop(self) -> None:
+        if self._process:
+            process, self._process = self._process, None
+            await kill_group(process)
+            self._writer.close()
+
+    def _environment(self) -> dict[str, str]:
+        settings = self._settings
+        defaults = {
+            "VLLM_HOST_IP": self._host,
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a CPU engine starts one more process
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+            **vllm_environment(settings.log_level),
+        }
+        if is_loopback(settings.host):
+            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
+        if ":" in self._host:
+            defaults["UCX_TCP_AF_PRIO"] = "inet6,inet"
+        if settings.cpus:
+            defaults["OMP_NUM_THREADS"] = str(len(parse_cpus(settings.cpus)))
+        side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": self._host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.kv_port)}
+        return defaults | dict(os.environ) | side_channel
+
+
+def vllm_environment(log_level: str) -> dict[str, str]:
+    """Defaults for every process that imports vLLM. They must be set before the import."""
+    defaults = {"VLLM_NO_USAGE_STATS": "1"}
+    if log_level != "debug":
+        defaults |= {
+            "VLLM_LOGGING_LEVEL": "ERROR",
+            "NIXL_LOG_LEVEL": "ERROR",
+            "UCX_LOG_LEVEL": "error",
+            "TRANSFORMERS_VERBOSITY": "error",
+            "HF_HUB_VERBOSITY": "error",
+            "PYTHONWARNINGS": "ignore",
+            "TQDM_DISABLE": "1",
+        }
+    return defaults

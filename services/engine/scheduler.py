@@ -1,0 +1,171 @@
+"""vLLM's scheduler, with prefill cut to fit the gap target and ordered by the work that remains."""
+
+import time
+from collections import deque
+from typing import Any
+
+from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request, RequestStatus
+
+from baton.common.prefill_order import Prefill, allot, in_order
+from baton.engine.cache_events import CacheEventCollector
+from baton.engine.choices import shareable_tokens
+from baton.engine.cost_fit import CostFit, StepWork
+
+
+class BatonScheduler(Scheduler):
+    """Chooses what vLLM's own `schedule` may see in each step, and how many tokens it may spend."""
+
+    running: list[Request]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.kv_event_publisher = CacheEventCollector()
+        self.fit = CostFit()
+        self.gap_target: float | None = None  # steps are not cut until calibration sets it
+        self.committed_blocks = 1  # the null block
+        self._most_tokens: int = self.max_num_scheduled_tokens
+        config = self.scheduler_config
+        self._can_chunk = config.enable_chunked_prefill and not config.disable_chunked_mm_input
+        self._passed_over: set[Request] = set()
+        self._steps: deque[tuple[float, StepWork | None]] = deque()
+        self._last_step_ended = 0.0
+
+    def schedule(self, throttle_prefills: bool = False) -> Any:
+        now = time.monotonic()
+        waiting = list(self.waiting)
+        chosen, self.max_num_scheduled_tokens = self._choose(waiting, now)
+        self.waiting.clear()
+        self.waiting.extend(chosen)
+        output = super().schedule(throttle_prefills)
+        self._passed_over = set(self.waiting).intersection(chosen)
+        offered = set(chosen)
+        self.waiting.extend(request for request in waiting if request not in offered)
+        for request in offered - self._passed_over:
+            request.baton.started_at = request.baton.started_at or now
+            self._copy_from_leader(request, output)
+        # Blocks that were never used are handed out in order, so the used ones are a prefix of the pool.
+        blocks = self.kv_cache_manager.block_pool.blocks
+        while self.committed_blocks < len(blocks) and blocks[self.committed_blocks].ref_cnt:
+            self.committed_blocks += 1
+        self._steps.append((now, self._work_of(output)))
+        return output
+
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        began, work = self._steps.popleft()
+        now = time.monotonic()
+        if work:
+            self.fit.add_step(work, now - max(began, self._last_step_ended))  # steps overlap on a GPU
+        self._last_step_ended = now
+        return super().update_from_output(scheduler_output, model_runner_output)
+
+    def add_request(self, request: Request) -> None:
+        request.baton.cached_tokens = self.kv_cache_manager.get_computed_blocks(request)[1]
+        super().add_request(request)
+
+    def _choose(self, waiting: list[Request], now: float) -> tuple[list[Request], int]:
+        """The waiting requests to offer, and the step's token budget. Makes running ones sit the step out."""
+        ready = [request for request in waiting if self._is_ready(request)]
+        transfers = [request for request in ready if (request.kv_transfer_params or {}).get("do_remote_prefill")]
+        if self._can_hurry(transfers):
+            self._sit_out(self.running)
+            return transfers, 1
+        if self.gap_target is None or not self._can_chunk:
+            return ready, self._most_tokens
+
+        # Those that vLLM had no room for stay first in line, but must not keep the budget from running ones.
+        first = [request for request in ready if request in self._passed_over or request in transfers]
+        arrived = [self.requests[request_id] for request_id in self.finished_recving_kv_req_ids]
+        others = set(ready).difference(first)
+        streams: list[Request] = []
+        prefills: list[Prefill[Request]] = []
+        for request in (*self.running, *arrived, *others):
+            known = request.num_computed_tokens or max(request.baton.cached_tokens, shareable_tokens(request))
+            if request.num_tokens - known <= 1:
+                streams.append(request)
+            else:
+                waited = now - request.baton.queued_at
+                prefills.append(Prefill(request, request.priority, known, request.num_tokens - known, waited))
+
+        cost = self.fit.model
+        seconds = cost.prefill_budget(self.gap_target, len(streams), sum(stream.num_tokens for stream in streams))
+        allotted = dict(allot(in_order(prefills, cost), cost, seconds))
+        self._sit_out([prefill.item for prefill in prefills if prefill.item not in allotted])
+        self.running.sort(key=allotted.__contains__)  # a prefill may take more than its share, so streams go first
+        joining = [request for request in (*streams, *allotted) if request in others]
+        budget = len(streams) * (1 + self.num_spec_tokens) + sum(allotted.values()) + bool(first)
+        return first + joining, min(max(budget, 1), self._most_tokens)
+
+    def _is_ready(self, request: Request) -> bool:
+        if not self._handle_blocked_waiting_request(request):
+            return False
+        leader = request.baton.leader
+        if leader is not None and leader.request_id not in self.requests:
+            request.baton.leader = leader = None
+        if leader is None or leader.is_finished():
+            return True
+        if leader.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+            return leader.request_id in self.finished_recving_kv_req_ids
+        return bool(leader.num_computed_tokens and leader.num_computed_tokens >= leader.num_prompt_tokens - 1)
+
+    def _can_hurry(self, transfers: list[Request]) -> bool:
+        """vLLM starts a read after the step's forward pass. A step without one saves the hand-off that wait."""
+        fresh = [request for request in transfers if not request.baton.hurried]
+        if not fresh or self.finished_recving_kv_req_ids or self.scheduler_config.async_scheduling:
+            return False
+        for request in fresh:
+            request.baton.hurried = True
+        return True
+
+    def _sit_out(self, requests: list[Request]) -> None:
+        for request in requests:
+            if request.status == RequestStatus.RUNNING:
+                request.next_decode_eligible_step = max(request.next_decode_eligible_step, self.current_step + 2)
+
+    def _copy_from_leader(self, request: Request, output: Any) -> None:
+        """The prefix cache shares whole blocks. This gives a choice the prompt's last, partial one."""
+        tokens, request.baton.copy_tokens = request.baton.copy_tokens, range(0)
+        if not tokens:
+            return
+        (source,) = self.kv_cache_manager.get_block_ids(request.baton.leader.request_id)
+        (target,) = self.kv_cache_manager.get_block_ids(request.request_id)
+        blocks = range(tokens[0] // self.block_size, tokens[-1] // self.block_size + 1)
+        copies = [KVCacheBlockCopy(source[block], target[block]) for block in blocks]
+        output.kv_cache_block_copies = [*(output.kv_cache_block_copies or ()), *copies]
+
+    def _work_of(self, output: Any) -> StepWork | None:
+        """None for a step that says nothing about the cost of tokens."""
+        if not output.total_num_scheduled_tokens or output.scheduled_encoder_inputs:
+            return None
+        work = StepWork()
+        for request_id, tokens in output.num_scheduled_tokens.items():
+            known = self.requests[request_id].num_computed_tokens - tokens
+            work.add(tokens, known, decoding=tokens <= 1 + self.num_spec_tokens)
+        return work
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        """Advances a grammar over the earlier tokens, as soon as it has compiled."""
+        compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+        ready: bool = super()._handle_blocked_waiting_request(request)
+        if compiling and ready:
+            ready = self.structured_output_manager.accept_tokens(request, list(request.output_token_ids))
+            if not ready:
+                self.grammar_compile_error_reqs.add(request.request_id)
+        return ready
+
+    def _update_request_with_output(
+        self, request: Request, new_token_ids: list[int], is_stale: bool = False
+    ) -> tuple[list[int], bool]:
+        """Judges a prefill's token by the real budget, and only then stops the request."""
+        request.max_tokens = request.baton.max_tokens
+        new_token_ids, stopped = super()._update_request_with_output(request, new_token_ids, is_stale)
+        if request.baton.hold and not stopped:
+            request.status = RequestStatus.FINISHED_LENGTH_CAPPED
+            request.baton.handed_off = stopped = True
+        return new_token_ids, stopped
+
+
+class AsyncBatonScheduler(BatonScheduler, AsyncScheduler):
+    """For GPUs, where vLLM schedules a step while the one before it runs."""

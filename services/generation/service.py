@@ -1,0 +1,89 @@
+"""GenerationService: continue token logs, from a handle where there is one."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from baton.generation.claim import start_from_handle
+from baton.v1.engine_pb2 import Submit
+from baton.v1.generation_pb2 import GenerateRequest, GenerateResponse, Start, Stop
+from baton.v1.generation_pb2_grpc import GenerationServiceServicer, add_GenerationServiceServicer_to_server
+from baton.v1.types_pb2 import Output
+from baton.worker.server import Worker
+
+
+class GenerationService(GenerationServiceServicer):
+    name = "baton.v1.GenerationService"
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        add_GenerationServiceServicer_to_server(self, server)
+
+    async def Generate(
+        self, request_iterator: AsyncIterator[GenerateRequest], context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[GenerateResponse]:
+        call = _Call(self._worker)
+        reading = self._worker.tasks.spawn(call.read(request_iterator))
+        try:
+            while await call.has_outputs.wait():
+                call.has_outputs.clear()
+                outputs, call.outputs = call.outputs, []
+                yield GenerateResponse(outputs=outputs)
+        finally:
+            reading.cancel()
+            call.stop_all()
+
+
+class _Call:
+    """One router's jobs. Outputs pile up only while a write is slow, and no higher than the jobs' budgets."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.outputs: list[Output] = []
+        self.has_outputs = asyncio.Event()
+        self._worker = worker
+        self._host = worker.host
+        self._job_ids: set[str] = set()
+        self._claims: dict[str, asyncio.Event] = {}
+
+    async def read(self, requests: AsyncIterator[GenerateRequest]) -> None:
+        async for request in requests:
+            for stop in request.stops:
+                self._stop(stop)
+            for start in request.starts:
+                self._start(start)
+
+    def stop_all(self) -> None:
+        for job_id in list(self._job_ids):
+            self._stop(Stop(job_id=job_id))
+
+    def _start(self, start: Start) -> None:
+        if not self._host.accept(start.job, "generation", self._on_output):
+            return
+        self._job_ids.add(start.job.job_id)
+        if start.HasField("disaggregated_params"):
+            done = self._claims[start.job.job_id] = asyncio.Event()
+            self._worker.tasks.spawn(start_from_handle(start, self._host, self._worker.peers, done))
+        else:
+            self._host.submit(Submit(job=start.job))
+
+    def _stop(self, stop: Stop) -> None:
+        if stop.job_id in self._job_ids:
+            self._host.stop(stop)
+            if stop.job_id not in self._host.jobs.active:
+                self._settle(stop.job_id)
+
+    def _on_output(self, output: Output) -> None:
+        self.outputs.append(output)
+        self.has_outputs.set()
+        self._settle(output.job_id)
+
+    def _settle(self, job_id: str) -> None:
+        """The job no longer needs its handle, and may have ended."""
+        if claim := self._claims.pop(job_id, None):
+            claim.set()
+        if job_id not in self._host.jobs.active:
+            self._job_ids.discard(job_id)

@@ -1,0 +1,68 @@
+"""Who is in the cluster. A member that stops its heartbeat expires."""
+
+from typing import Any
+
+import msgspec
+
+from baton.common.errors import StartError
+from baton.common.token_log import difference
+from baton.state.store import Store
+from baton.v1.types_pb2 import Fingerprint
+
+HEARTBEAT_SECONDS = 0.5
+_LIFETIME_MS = 5000
+
+# Expiry goes by Redis's clock, so the members' clocks need not agree.
+_NOW = "local time = redis.call('TIME') local now = time[1] * 1000 + math.floor(time[2] / 1000)\n"
+_BEAT = (
+    _NOW
+    + """
+if ARGV[4] ~= '' then
+  local fleet = redis.call('GET', KEYS[3])
+  if fleet and fleet ~= ARGV[4] then return fleet end
+  redis.call('SET', KEYS[3], ARGV[4], 'PX', ARGV[3])
+end
+redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+redis.call('ZADD', KEYS[2], now + ARGV[3], ARGV[1])
+redis.call('PEXPIRE', KEYS[1], ARGV[3])
+redis.call('PEXPIRE', KEYS[2], ARGV[3])
+"""
+)
+_LIST = (
+    _NOW
+    + """
+for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], 0, now)) do redis.call('HDEL', KEYS[1], id) end
+redis.call('ZREMRANGEBYSCORE', KEYS[2], 0, now)
+return redis.call('HVALS', KEYS[1])
+"""
+)
+_LEAVE = "redis.call('HDEL', KEYS[1], ARGV[1]) redis.call('ZREM', KEYS[2], ARGV[1])"
+
+
+class Member(msgspec.Struct, frozen=True):
+    id: str
+    role: str  # "router", "context" or "generation"
+    address: str  # a worker's HOST:PORT, or a router's URL
+    pid: int
+    activity: dict[str, Any] = {}  # a router's queue, rates and recent recoveries
+    version: int = 1
+
+
+class Members:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._keys = [store.key("members"), store.key("member-expiry"), store.key("fingerprint")]
+
+    async def beat(self, member: Member, fingerprint: Fingerprint | None = None) -> None:
+        """Raises StartError for a worker that cannot exchange KV with the live ones."""
+        mine = fingerprint.SerializeToString(deterministic=True) if fingerprint else b""
+        fleet = await self._store.run(_BEAT, self._keys, [member.id, msgspec.json.encode(member), _LIFETIME_MS, mine])
+        if fleet and fingerprint:
+            why = difference(fingerprint, Fingerprint.FromString(fleet))
+            raise StartError(f"refused, as it differs from the cluster's workers: {why}")
+
+    async def live(self) -> list[Member]:
+        return [msgspec.json.decode(value, type=Member) for value in await self._store.run(_LIST, self._keys)]
+
+    async def leave(self, member_id: str) -> None:
+        await self._store.run(_LEAVE, self._keys, [member_id])

@@ -1,0 +1,119 @@
+"""Each request's record, written behind the token path. A record holds no prompt or output."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from baton.state.store import RedisAway, Store
+
+State = Literal["queued", "prefilling", "transferring", "generating", "finished", "failed", "cancelled"]
+FINAL_STATES = ("finished", "failed", "cancelled")
+
+MAX_BUFFERED = 10_000
+_BATCH = 500
+_FLUSH_SECONDS = 0.05
+
+# Recovery may take a request back to any earlier state, so the legal transitions are all those out of a live
+# state. Only a later epoch, which resuming starts, leaves a final one, and an earlier epoch changes nothing.
+_WRITE = """
+for i, key in ipairs(KEYS) do
+  local epoch, final, record = tonumber(ARGV[3 * i - 1]), ARGV[3 * i], ARGV[3 * i + 1]
+  local old = redis.call('HMGET', key, 'epoch', 'final')
+  local old_epoch = tonumber(old[1]) or -1
+  if epoch > old_epoch or (epoch == old_epoch and old[2] == '0') then
+    redis.call('HSET', key, 'epoch', epoch, 'final', final, 'record', record)
+    redis.call('EXPIRE', key, ARGV[1])
+  end
+end
+"""
+_READ = "return redis.call('HGET', KEYS[1], 'record')"
+_ASK_CANCEL = "redis.call('SADD', KEYS[1], ARGV[1]) redis.call('EXPIRE', KEYS[1], 60)"
+_TAKE_CANCELS = "return redis.call('SPOP', KEYS[1], 1000)"
+
+
+class Step(msgspec.Struct, omit_defaults=True):
+    seconds: float  # since the request arrived
+    state: State
+    worker: str | None = None
+    note: str | None = None
+
+
+class Record(msgspec.Struct):
+    id: str
+    caller: str
+    router: str
+    created: float
+    epoch: int = 0
+    state: State = "queued"
+    context_worker: str | None = None
+    generation_workers: list[str] = []
+    placement: str | None = None  # "disaggregated" or "local"
+    placement_reason: str | None = None
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    transferred_tokens: int = 0
+    recomputed_tokens: int = 0
+    timings: dict[str, float] = {}
+    timeline: list[Step] = []
+    error: str | None = None
+    version: int = 1
+
+
+class Records:
+    def __init__(self, store: Store, retention_seconds: int, on_drop: Callable[[], None]) -> None:
+        self._store = store
+        self._retention_seconds = retention_seconds
+        self._on_drop = on_drop
+        self._buffer: dict[str, Record] = {}
+        self._writing: dict[str, Record] = {}
+        self._dirty = asyncio.Event()
+
+    def save(self, record: Record) -> None:
+        """Never waits. The record is written as it stands then, so many changes cost one write."""
+        if not self._store.is_configured:
+            return
+        self._buffer[record.id] = record
+        if len(self._buffer) > MAX_BUFFERED:
+            del self._buffer[next(iter(self._buffer))]
+            self._on_drop()
+        self._dirty.set()
+
+    async def load(self, request_id: str) -> Record | None:
+        stored = await self._store.run(_READ, [self._store.key("request", request_id)])
+        found = [self._buffer.get(request_id), self._writing.get(request_id)]
+        found.append(msgspec.json.decode(stored, type=Record) if stored else None)
+        return max(filter(None, found), key=lambda record: record.epoch, default=None)
+
+    async def keep_flushing(self) -> None:
+        while await self._dirty.wait():
+            await asyncio.sleep(_FLUSH_SECONDS)
+            self._dirty.clear()
+            try:
+                await self.flush()
+            except RedisAway:
+                await asyncio.sleep(0.5)
+
+    async def flush(self) -> None:
+        while self._buffer:
+            self._writing = {key: self._buffer.pop(key) for key in list(itertools.islice(self._buffer, _BATCH))}
+            args: list[bytes | int] = [self._retention_seconds]
+            for record in self._writing.values():
+                args += [record.epoch, int(record.state in FINAL_STATES), msgspec.json.encode(record)]
+            try:
+                await self._store.run(_WRITE, [self._store.key("request", key) for key in self._writing], args)
+            except BaseException:
+                for record in self._writing.values():
+                    self.save(self._buffer.get(record.id, record))
+                raise
+            finally:
+                self._writing = {}
+
+    async def ask_cancel(self, record: Record) -> None:
+        await self._store.run(_ASK_CANCEL, [self._store.key("cancels", record.router)], [record.id])
+
+    async def take_cancels(self, router_id: str) -> list[str]:
+        return [each.decode() for each in await self._store.run(_TAKE_CANCELS, [self._store.key("cancels", router_id)])]

@@ -1,0 +1,110 @@
+"""The stored outputs of resumable requests. One router owns a log at a time; the newest to open it."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from baton.common.errors import RequestError
+from baton.state.store import RedisAway, Store
+
+_VERSION = 1
+
+_OPEN = """
+local head = redis.call('HGET', KEYS[1], 'head')
+if not head then
+  if ARGV[5] == '1' then return 'missing' end
+  head = ARGV[1]
+  redis.call('DEL', KEYS[2])
+  redis.call('HSET', KEYS[1], 'head', head, 'body', ARGV[2])
+elseif redis.call('HGET', KEYS[1], 'body') ~= ARGV[2] then
+  return 'other body'
+end
+redis.call('HSET', KEYS[1], 'owner', ARGV[3])
+redis.call('EXPIRE', KEYS[1], ARGV[4])
+redis.call('EXPIRE', KEYS[2], ARGV[4])
+return {head, redis.call('HINCRBY', KEYS[1], 'epoch', 1), redis.call('LRANGE', KEYS[2], 0, -1)}
+"""
+# ARGV[3] is where the entries belong, so sending them twice adds them once.
+_APPEND = """
+local owner = redis.call('HGET', KEYS[1], 'owner')
+if not owner then return 'missing' end
+if owner ~= ARGV[1] then return 'taken' end
+local present = redis.call('LLEN', KEYS[2]) - ARGV[3]
+if present < 0 then return 'missing' end
+for i = 4 + present, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[i]) end
+redis.call('EXPIRE', KEYS[1], ARGV[2])
+redis.call('EXPIRE', KEYS[2], ARGV[2])
+"""
+_DISCARD = """
+if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] and redis.call('EXISTS', KEYS[2]) == 0 then
+  redis.call('DEL', KEYS[1])
+end
+"""
+
+
+class Head(msgspec.Struct, frozen=True):
+    """What makes a replayed reply equal to the first one."""
+
+    request_id: str
+    created: int
+    id_seed: int
+    version: int = _VERSION
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True):
+    prompt: int  # its position in the request
+    output: bytes  # a baton.v1.Output
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """The right to append to one log. The next `open` fences it off."""
+
+    head: Head
+    epoch: int
+    entries: Sequence[Entry]
+    keys: Sequence[str]
+    owner: str
+
+
+class LogLost(RequestError):
+    pass
+
+
+class TokenLogs:
+    def __init__(self, store: Store, retention_seconds: int) -> None:
+        self._store = store
+        self._retention_seconds = retention_seconds
+
+    async def open(self, credential: str, key: bytes, body_digest: str, request_id: str, *, resuming: bool) -> Lease:
+        if self._store.is_configured and not self._store.is_up:
+            raise RedisAway("away")
+        name = hashlib.sha256(credential.encode() + b"\0" + key).hexdigest()
+        keys, owner = [self._store.key("log", name), self._store.key("log", name, "entries")], secrets.token_hex(8)
+        head = msgspec.json.encode(Head(request_id, int(time.time()), secrets.randbits(63)))
+        found = await self._store.run(_OPEN, keys, [head, body_digest, owner, self._retention_seconds, int(resuming)])
+        if found == b"missing":
+            raise RequestError(410, "there is nothing to resume: this Idempotency-Key is unknown or has expired")
+        if found == b"other body":
+            raise RequestError(422, "this Idempotency-Key was used for a different request")
+        stored = msgspec.json.decode(found[0], type=Head)
+        if stored.version > _VERSION:
+            raise RequestError(503, "a newer release of Baton stored this request; send it to a newer router")
+        return Lease(stored, found[1], [msgspec.msgpack.decode(each, type=Entry) for each in found[2]], keys, owner)
+
+    async def append(self, lease: Lease, position: int, entries: Sequence[Entry]) -> None:
+        """With no entries it checks the lease and renews it."""
+        args = [lease.owner, self._retention_seconds, position, *map(msgspec.msgpack.encode, entries)]
+        refusal = await self._store.run(_APPEND, lease.keys, args)  # type: ignore[arg-type]
+        if refusal == b"taken":
+            raise LogLost(409, "a newer call with this Idempotency-Key has taken the request over")
+        if refusal:
+            raise LogLost(503, "Redis has lost this request's token log")
+
+    async def discard_if_empty(self, lease: Lease) -> None:
+        """Frees the key of a request that was refused, so that a corrected one may use it."""
+        await self._store.run(_DISCARD, lease.keys, [lease.owner])

@@ -1,0 +1,220 @@
+"""Owns a worker's engine: starts it, feeds it, watches it, and puts it to sleep."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
+
+from baton.common.errors import StartError
+from baton.common.settings import WorkerSettings
+from baton.common.tracing import Tracer
+from baton.engine.interface import Engine
+from baton.v1 import types_pb2 as pb
+from baton.v1.engine_pb2 import Call, CallResult, EngineCommand, EngineEvent, Submit
+from baton.v1.generation_pb2 import Stop
+from baton.worker.cache_mirror import CacheMirror
+from baton.worker.jobs import ActiveJob, JobTable
+from baton.worker.metrics import WorkerMetrics
+
+logger = logging.getLogger(__name__)
+
+_LOAD_SECONDS = 3600
+_TICK_SECONDS = 0.25
+_MAX_JOBS = 16_384
+
+
+class EngineFailed(Exception):
+    pass
+
+
+class EngineHost:
+    def __init__(
+        self, settings: WorkerSettings, new_engine: Callable[[], Engine], metrics: WorkerMetrics, tracer: Tracer
+    ) -> None:
+        self.jobs = JobTable(metrics, tracer)
+        self.cache = CacheMirror()
+        self.info: pb.EngineInfo | None = None
+        self.stats = pb.EngineStats()
+        self.cost = pb.Cost()
+        self.held: set[str] = set()  # jobs whose blocks the engine holds for transfer
+        self.listeners: set[asyncio.Event] = set()  # set whenever a router should hear news
+        self.draining = asyncio.Event()
+        self._settings = settings
+        self._new_engine = new_engine
+        self._metrics = metrics
+        self._engine: Engine | None = None
+        self._phase = "loading"
+        self._wanted = asyncio.Event()
+        self._calls: dict[int, asyncio.Future[CallResult]] = {}
+        self._call_ids = itertools.count()
+        self._slow_calls = 0
+        self._silent_ticks = 0
+        self._last_busy = 0.0
+
+    @property
+    def state(self) -> str:
+        return "draining" if self.draining.is_set() and self._phase != "dead" else self._phase
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.jobs.active or self.held or self._slow_calls)
+
+    def accept(self, job: pb.Job, phase: str, on_output: Callable[[pb.Output], None]) -> ActiveJob | None:
+        """Counts the job in, ahead of its `submit`. A job that is refused gets its failure as an output."""
+        code, why = pb.FAILURE_CODE_REFUSED, None
+        if self.state != "ready":
+            why = f"the worker is {self.state}"
+        elif len(self.jobs.active) >= _MAX_JOBS or job.job_id in self.jobs.active:
+            why = "the worker is full, or has this job already"
+        elif not (job.log.prompt_token_ids and job.log.choices):
+            code, why = pb.FAILURE_CODE_INVALID, "the token log has no prompt or no choice"
+        if why:
+            on_output(pb.Output(job_id=job.job_id, failure=pb.Failure(code=code, message=why)))
+            return None
+        self._last_busy = time.monotonic()
+        self._announce()
+        return self.jobs.add(job, phase, on_output)
+
+    def submit(self, submit: Submit) -> None:
+        self.send(EngineCommand(submit=submit))
+
+    def stop(self, stop: Stop) -> None:
+        if stop.HasField("choice"):
+            self.jobs.close_choice(stop.job_id, stop.choice)
+        else:
+            self.jobs.remove(stop.job_id, "cancelled")
+        self.send(EngineCommand(stop=stop))
+
+    def send(self, command: EngineCommand) -> None:
+        if self._engine:
+            self._engine.send(command)
+
+    async def call(self, call: Call, seconds: float) -> CallResult:
+        """Runs between two steps. The result's `error` also tells of an engine that is away or too slow."""
+        if self._engine is None:
+            return CallResult(error=f"the worker is {self.state}")
+        call.call_id = next(self._call_ids)
+        answer = self._calls[call.call_id] = asyncio.Future[CallResult]()
+        slow = call.HasField("load_adapter")
+        self._slow_calls += slow
+        try:
+            self.send(EngineCommand(call=call))
+            return await asyncio.wait_for(answer, seconds)
+        except TimeoutError:
+            return CallResult(error=f"the engine did not answer in {seconds:g} s")
+        finally:
+            self._slow_calls -= slow
+            del self._calls[call.call_id]
+
+    def wake(self) -> None:
+        if self._phase == "sleeping":
+            self._wanted.set()
+
+    def drain(self) -> None:
+        self.draining.set()
+        self._announce()
+
+    async def run(self) -> None:
+        """Ends only by StartError or EngineFailed."""
+        while True:
+            engine = self._new_engine()
+            try:
+                await self._load(engine)
+                await self._serve_until_idle(engine)
+                logger.info("Idle, so going to sleep")
+                self._enter("sleeping")
+            except EngineFailed as error:
+                self._enter("dead")
+                for job_id in list(self.jobs.active):
+                    self.jobs.fail(job_id, pb.FAILURE_CODE_ENGINE_CRASHED, str(error))
+                raise
+            finally:
+                await engine.stop()
+            await self._wanted.wait()
+            self._wanted.clear()
+            logger.info("Waking")
+            self._enter("loading")
+
+    async def _load(self, engine: Engine) -> None:
+        began = time.monotonic()
+        await engine.start()
+        try:
+            event = await asyncio.wait_for(engine.receive(), _LOAD_SECONDS)
+        except TimeoutError:
+            raise StartError(f"the engine did not load in {_LOAD_SECONDS} s") from None
+        if event is None:
+            raise StartError("the engine died while loading; if it was killed, memory may be too small")
+        if event.start_error:
+            raise StartError(event.start_error)
+        self.info = event.info
+        self._enter("ready")
+        self._engine = engine
+        self._last_busy = time.monotonic()
+        self._apply(event)
+        logger.info("Ready in %.1f s", time.monotonic() - began)
+
+    async def _serve_until_idle(self, engine: Engine) -> None:
+        reading = asyncio.create_task(self._read(engine))
+        sleep_after = self._settings.sleep_idle_seconds
+        try:
+            while not (await asyncio.wait([reading], timeout=_TICK_SECONDS))[0]:
+                # Counted in ticks, so that a pause of this process is not blamed on the engine.
+                self._silent_ticks += 1
+                if self._silent_ticks * _TICK_SECONDS > self._patience():
+                    raise EngineFailed(f"the engine made no progress for {self._patience():g} s")
+                if not self.is_idle:
+                    self._last_busy = time.monotonic()
+                elif sleep_after and time.monotonic() - self._last_busy > sleep_after:
+                    return
+            reading.result()
+            raise EngineFailed("the engine process died")
+        finally:
+            reading.cancel()
+
+    def _patience(self) -> float:
+        """Steps are short by design. Only an image, a new grammar or an adapter can make one long."""
+        slow = self._slow_calls or any(job.is_slow and not job.has_output for job in self.jobs.active.values())
+        return self._settings.hang_seconds * (24 if slow else 1)
+
+    async def _read(self, engine: Engine) -> None:
+        while event := await engine.receive():
+            self._apply(event)
+
+    def _apply(self, event: EngineEvent) -> None:
+        self._silent_ticks = 0
+        active = self.jobs.active
+        if active or event.outputs or event.freed or event.stats != self.stats:
+            self._announce()
+        self.stats = event.stats
+        if event.HasField("cost"):
+            self.cost = event.cost
+        if event.HasField("cache_events"):
+            self.cache.apply(event.cache_events)
+        for job_id, handle in event.held.items():
+            self.held.add(job_id)
+            if job_id in active:
+                active[job_id].handle = handle
+        self.held.difference_update(event.freed)
+        for job_id, tokens in event.prefilled.items():
+            if job_id in active:
+                active[job_id].prefilled_tokens = tokens
+        for output in event.outputs:
+            if output.HasField("usage") and self.info:
+                self._metrics.count_usage(output.usage, self.info.kv_bytes_per_token)
+            self.jobs.deliver(output)
+        for result in event.results:
+            if (answer := self._calls.get(result.call_id)) and not answer.done():
+                answer.set_result(result)
+
+    def _enter(self, phase: str) -> None:
+        self._phase = phase
+        self._engine = None
+        self.stats = pb.EngineStats()
+        self.held.clear()
+        self.cache.apply(pb.CacheEvents(cleared=True))
+        self._announce()
+
+    def _announce(self) -> None:
+        for listener in self.listeners:
+            listener.set()

@@ -1,0 +1,87 @@
+"""The jobs that a worker has taken, and whose they are."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baton.common.tracing import Span, Tracer
+from baton.v1 import types_pb2 as pb
+from baton.worker.metrics import WorkerMetrics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class ActiveJob:
+    phase: str  # "context" or "generation"
+    request_id: str
+    router_id: str
+    load: pb.Load
+    open_choices: set[int]
+    on_output: Callable[[pb.Output], None]
+    span: Span
+    is_slow: bool
+    has_output: bool = False
+    prefilled_tokens: int = 0
+    handle: bytes = b""
+
+    @property
+    def prefill_left(self) -> int:
+        return 0 if self.has_output else max(0, self.load.prefill_tokens - self.prefilled_tokens)
+
+
+class JobTable:
+    """A job leaves the table exactly once: with its last output, a failure, or `remove`."""
+
+    def __init__(self, metrics: WorkerMetrics, tracer: Tracer) -> None:
+        self.active: dict[str, ActiveJob] = {}
+        self._metrics = metrics
+        self._tracer = tracer
+
+    def add(self, job: pb.Job, phase: str, on_output: Callable[[pb.Output], None]) -> ActiveJob:
+        request_id = job.log.request_id.partition(".")[0]
+        span = self._tracer.start("prefill" if phase == "context" else "generate", job.log.traceparent, request_id)
+        load = pb.Load()
+        load.CopyFrom(job.load)  # a reference would keep the whole prompt alive
+        choices = {choice.index for choice in job.log.choices}
+        active = ActiveJob(phase, request_id, job.router_id, load, choices, on_output, span, job.log.slow_start)
+        self.active[job.job_id] = active
+        return active
+
+    def deliver(self, output: pb.Output) -> None:
+        job = self.active.get(output.job_id)
+        if job is None:
+            return
+        job.has_output = True
+        if output.HasField("failure"):
+            logger.warning("A job failed: %s", output.failure.message, extra={"request_id": job.request_id})
+            self.remove(output.job_id, "failed")
+        elif output.HasField("timings"):
+            self.close_choice(output.job_id, output.choice)
+        job.on_output(output)
+
+    def close_choice(self, job_id: str, choice: int) -> None:
+        if job := self.active.get(job_id):
+            job.open_choices.discard(choice)
+            if not job.open_choices:
+                self.remove(job_id, "finished")
+
+    def fail(self, job_id: str, code: pb.FailureCode.ValueType, message: str) -> None:
+        self.deliver(pb.Output(job_id=job_id, failure=pb.Failure(code=code, message=message)))
+
+    def remove(self, job_id: str, outcome: str) -> None:
+        if job := self.active.pop(job_id, None):
+            job.span.end(outcome)
+            self._metrics.count_job(job.phase, outcome)
+
+    def load_of_others(self, router_id: str) -> pb.Load:
+        others = [job for job in self.active.values() if job.router_id != router_id]
+        return pb.Load(
+            streams=sum(job.load.streams for job in others),
+            kv_tokens=sum(job.load.kv_tokens for job in others),
+            prefill_tokens=sum(job.prefill_left for job in others),
+        )
+
+    def prefilled_for(self, router_id: str) -> int:
+        mine = (job for job in self.active.values() if job.router_id == router_id and not job.has_output)
+        return sum(job.load.prefill_tokens - job.prefill_left for job in mine)

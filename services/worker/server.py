@@ -1,0 +1,98 @@
+"""One worker process, from its first listening socket to the end of its drain."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import grpc
+
+from baton.common.http import serving_http
+from baton.common.network import is_loopback, join_address, listen, reachable_host
+from baton.common.rpc import RpcServer
+from baton.common.settings import Role, WorkerSettings
+from baton.common.tasks import Tasks, wait_until
+from baton.common.tracing import Tracer
+from baton.engine.interface import Engine
+from baton.state.members import HEARTBEAT_SECONDS, Member, Members
+from baton.state.store import RedisAway, Store
+from baton.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from baton.worker.host import EngineHost
+from baton.worker.metrics import WorkerMetrics
+from baton.worker.observe import Observer
+from baton.worker.peers import Peers
+from baton.worker.service import WorkerService
+
+logger = logging.getLogger(__name__)
+
+
+class Service(Protocol):
+    name: str
+
+    def add_to(self, server: grpc.aio.Server) -> None: ...
+
+
+class Worker:
+    def __init__(self, role: Role, settings: WorkerSettings, new_engine: Callable[[], Engine]) -> None:
+        self.settings = settings
+        self.tasks = Tasks()
+        self.metrics = WorkerMetrics(role)
+        self.peers = Peers(settings.worker_token, self.tasks)
+        self._tracer = Tracer(role, settings.otlp_traces_endpoint)
+        self.host = EngineHost(settings, new_engine, self.metrics, self._tracer)
+        address = join_address(reachable_host(settings.host, settings.advertise_host), settings.port)
+        worker_id = settings.id or f"{role}-{socket.gethostname()}-{settings.port}"
+        self._member = Member(worker_id, role, address, os.getpid())
+        self._store = Store(settings.redis, settings.cluster)
+        self._observer = Observer(self.host, self.metrics)
+
+    async def serve(self, services: Sequence[Service]) -> None:
+        """Returns once drained. Raises StartError or EngineFailed."""
+        settings, member = self.settings, self._member
+        if not (settings.worker_token or is_loopback(settings.host)):
+            logger.warning("Listening beyond loopback without --worker-token: anyone who can connect can use it")
+        rpc = RpcServer(token=settings.worker_token)
+        add_WorkerServiceServicer_to_server(WorkerService(member.id, member.role, self.host, self.peers), rpc.server)
+        for service in services:
+            service.add_to(rpc.server)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self._tracer.close)
+            stack.push_async_callback(self._leave)
+            stack.push_async_callback(self.peers.close)
+            stack.push_async_callback(self.tasks.close)
+            listen(settings.host, settings.kv_port).close()  # the engine would wait for ever on a taken port
+            await stack.enter_async_context(serving_http(self._observer.app, listen(settings.host, settings.http_port)))
+            await rpc.start(settings.host, settings.port, ["baton.v1.WorkerService", *(each.name for each in services)])
+            stack.push_async_callback(rpc.server.stop, 0.2)  # long enough for last outputs to leave
+            self.tasks.spawn(self._observer.log_status(settings.status_seconds))
+            lives = [asyncio.create_task(each) for each in (self.host.run(), self._beat(rpc), self._drain())]
+            try:
+                (await asyncio.wait(lives, return_when=asyncio.FIRST_COMPLETED))[0].pop().result()
+            finally:
+                for life in lives:
+                    life.cancel()
+                await asyncio.wait(lives, timeout=15)
+
+    async def _beat(self, rpc: RpcServer) -> None:
+        members = Members(self._store)
+        while True:
+            await rpc.set_serving(self._observer.is_serving)
+            with contextlib.suppress(RedisAway):
+                await members.beat(self._member, self.host.info.fingerprint if self.host.info else None)
+            await asyncio.sleep(2 * HEARTBEAT_SECONDS)
+
+    async def _drain(self) -> None:
+        """The routers see the state, and move the streams to other workers if there are any."""
+        await self.host.draining.wait()
+        logger.info("Draining")
+        if not await wait_until(lambda: self.host.is_idle, self.settings.drain_seconds):
+            logger.warning("The drain's time is up, with %d jobs left", len(self.host.jobs.active))
+
+    async def _leave(self) -> None:
+        with contextlib.suppress(RedisAway):
+            if self._store.is_up:
+                await Members(self._store).leave(self._member.id)
+        await self._store.close()
