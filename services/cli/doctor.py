@@ -1,0 +1,101 @@
+"""`baton doctor`: each check says what it found, or how to mend it."""
+
+import argparse
+import asyncio
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from baton.cli.admin import add_router_arguments, call_router
+from baton.cli.machine import installed_vllm
+from baton.common.errors import StartError
+from baton.state.members import Members
+from baton.state.store import RedisAway, Store
+
+_VLLM_VERSION = "0.32.0"
+_INSTALL = "run `make install`, or install Baton with its `cpu` or `cuda` extra"
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    mend: str | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_router_arguments(parser)
+    parser.add_argument("--redis", default=os.environ.get("BATON_REDIS"), help="also try this Redis URL")
+
+
+def run(args: argparse.Namespace) -> int:
+    healthy = True
+    for check in (_install, _redis, _cluster):
+        for finding in check(args):
+            print(f"FAIL  {finding.text}\n      To mend: {finding.mend}" if finding.mend else f"ok    {finding.text}")
+            healthy &= finding.mend is None
+    return 0 if healthy else 1
+
+
+def _install(args: argparse.Namespace) -> Iterator[Finding]:
+    vllm = installed_vllm()
+    if not vllm or vllm.split()[1].partition("+")[0] != _VLLM_VERSION:
+        yield Finding(f"Baton needs vLLM {_VLLM_VERSION}, and found {vllm or 'none'}", _INSTALL)
+    elif not importlib.util.find_spec("nixl"):
+        yield Finding("NIXL is not installed", _INSTALL)
+    else:
+        command = [sys.executable, "-c", "import baton.engine.connector, nixl"]
+        loaded = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+        if loaded.returncode:
+            cause = loaded.stderr.strip().rpartition("\n")[2]
+            yield Finding(f"vLLM does not load: {cause}", f"remove the environment, then {_INSTALL}")
+        else:
+            yield Finding(f"{vllm} and NIXL load")
+
+
+def _redis(args: argparse.Namespace) -> Iterator[Finding]:
+    async def ping() -> None:
+        store = Store(args.redis, "baton")
+        try:
+            await Members(store).live()
+        finally:
+            await store.close()
+
+    if not args.redis:
+        if shutil.which("redis-server") or shutil.which("valkey-server"):
+            yield Finding("redis-server is installed")
+        return
+    try:
+        asyncio.run(ping())
+        yield Finding("Redis answers and runs scripts")
+    except (RedisAway, StartError):
+        yield Finding("Redis does not answer at --redis", "check its host, port, password and TLS settings")
+
+
+def _cluster(args: argparse.Namespace) -> Iterator[Finding]:
+    try:
+        cluster = call_router(args, "/admin/cluster")
+        transfers = call_router(args, "/admin/check_transfers", "POST", seconds=90)["transfers"]
+    except StartError as error:
+        yield Finding(str(error), "run `baton up`, or give this command --url and --api-key")
+        return
+    mends = {"off": "install redis-server, or give --redis", "away": "start Redis, or correct the router's --redis"}
+    yield Finding(f"the router's Redis is {cluster['redis']}", mends.get(cluster["redis"]))
+    for worker in cluster["workers"]:
+        if worker["refused"]:
+            yield Finding(f"{worker['id']} is refused: its {worker['refused']}", "start it with the others' flags")
+        else:
+            mend = "read its log, and check that --worker-token is the router's" if worker["state"] == "dead" else None
+            yield Finding(f"{worker['id']} is {worker['state']}", mend)
+    if not transfers:
+        yield Finding("no KV transfer was tried", "have a context and a generation worker ready and awake")
+    for each in transfers:
+        pair = f"{each['context']} to {each['generation']}"
+        if each["error"]:
+            mend = "let workers reach each other on every TCP port at --advertise-host, and check UCX_NET_DEVICES"
+            yield Finding(f"KV did not move from {pair}: {each['error']}", mend)
+        else:
+            yield Finding(f"KV of {each['transferred_tokens']} tokens moved from {pair}")

@@ -1,0 +1,67 @@
+"""Flags from the settings' fields, and settings from the flags."""
+
+import argparse
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
+
+from baton.common.sizes import format_size, parse_size
+
+S = TypeVar("S")
+
+
+def add_settings(parser: argparse.ArgumentParser, settings: type[Any], skip: Container[str] = ()) -> None:
+    hints = typing.get_type_hints(settings)
+    for field in dataclasses.fields(settings):
+        flag = "--" + field.name.replace("_", "-")
+        if not field.metadata or field.name in skip or flag in parser._option_string_actions:
+            continue
+        hint, default, text = hints[field.name], field.default, field.metadata["help"]
+        if default not in (None, ()):
+            text += f" (default: {format_size(default) if field.metadata.get('size') else default})"  # type: ignore[arg-type]
+        if typing.get_origin(hint) is tuple:
+            parser.add_argument(flag, nargs="+", type=_list_item, default=default, help=text)
+            continue
+        kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
+        convert = (
+            _not_blank if kind is str else number(parse_size if "size" in field.metadata else kind, **field.metadata)
+        )
+        parser.add_argument(flag, type=convert, default=default, choices=field.metadata.get("choices"), help=text)
+
+
+def read_settings(settings: type[S], args: argparse.Namespace, **overrides: Any) -> S:
+    names = {field.name for field in dataclasses.fields(settings)}  # type: ignore[arg-type]
+    given = {name: tuple(value) if isinstance(value, list) else value for name, value in vars(args).items()}
+    return settings(**{name: value for name, value in (given | overrides).items() if name in names})
+
+
+def number(kind: Callable[[str], Any], minimum: float = 0, maximum: float = math.inf, **_: Any) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(
+                str(error) if kind is parse_size else f"{text!r} is not a number"
+            ) from None
+        if not minimum <= value <= maximum or value == math.inf:
+            limit = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+            raise argparse.ArgumentTypeError(f"must be {limit}")
+        return value
+
+    return convert
+
+
+def _not_blank(text: str) -> str:
+    """An unset shell variable must not become a key that anyone can guess, or a key that is no key."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("must not be empty")
+    return text.strip()
+
+
+def _list_item(text: str) -> str:
+    if "," in text:
+        raise argparse.ArgumentTypeError("separate the values with spaces; a value cannot hold a comma")
+    return _not_blank(text)

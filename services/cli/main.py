@@ -1,0 +1,72 @@
+"""Entry point of `baton`. It imports only the command that was asked for."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from baton.common.environment import flags_from_environment
+from baton.common.errors import StartError
+
+# Name, module and summary.
+COMMANDS = {
+    "up": ("up", "run a whole cluster on this machine"),
+    "router": ("router", "run one router"),
+    "context": ("worker", "run one context (prefill) worker"),
+    "generation": ("worker", "run one generation (decode) worker"),
+    "status": ("status", "show workers, caches, queues and recoveries"),
+    "request": ("request", "draw one request's timeline"),
+    "drain": ("drain", "move a worker's streams away and stop it"),
+    "doctor": ("doctor", "check the install, Redis and KV transfer"),
+    "bench": ("bench", "measure latency and goodput of any OpenAI-compatible server"),
+    "simulate": ("simulate", "replay a trace on a virtual fleet, to size a deployment"),
+}
+_SERVING = ("up", "router", "context", "generation")
+_EPILOG = "Every flag is also a BATON_* variable. Other flags go to vLLM, under their own names."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _Parser(prog="baton", description="Serve a language model with prefill and decode on separate workers.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    name = parser.parse_args(argv[:1]).command
+    module, serving = importlib.import_module(f"baton.cli.{COMMANDS[name][0]}"), name in _SERVING
+    parser = _Parser(f"baton {name}", description=COMMANDS[name][1], epilog=_EPILOG * serving, allow_abbrev=False)
+    module.add_arguments(parser)
+    parser.set_defaults(command=name, run=module.run)
+    if not serving:
+        return parser.parse_args(argv[1:])
+    rest = list(argv[1:])
+    if rest and not rest[0].startswith("-"):
+        rest.insert(0, "--model")  # as in `vllm serve MODEL`
+    # vLLM also takes --api_key. Passed on under that spelling, it would leave the router without a key.
+    for index, argument in enumerate(rest):
+        flag, equals, value = argument.partition("=")
+        if flag.replace("_", "-") in parser._option_string_actions:
+            rest[index] = flag.replace("_", "-") + equals + value
+    args, vllm_args = parser.parse_known_args([*flags_from_environment(parser), *rest])
+    args.vllm_args = vllm_args
+    if hasattr(args, "api_key") and not args.api_key and os.environ.get("VLLM_API_KEY"):
+        args.api_key = [os.environ["VLLM_API_KEY"]]
+    return args
+
+
+def main() -> int:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children only exec, and need no fork handlers
+    try:
+        args = parse(sys.argv[1:] or ["--help"])
+        return int(args.run(args))
+    except StartError as error:
+        print(f"baton: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

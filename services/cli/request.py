@@ -1,0 +1,50 @@
+"""`baton request ID`."""
+
+import argparse
+import json
+import time
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from baton.cli.admin import add_router_arguments, call_router, quoted
+from baton.state.records import FINAL_STATES
+
+_COLOURS = {"queued": "yellow", "prefilling": "magenta", "transferring": "cyan", "generating": "green"}
+_WIDTH = 36
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", help="the reply's X-Request-Id")
+    add_router_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the record")
+
+
+def run(args: argparse.Namespace) -> int:
+    record = call_router(args, f"/v1/requests/{quoted(args.id)}")
+    print(json.dumps(record, indent=2)) if args.json else Console().print(render(record))
+    return 0
+
+
+def render(record: dict[str, Any]) -> RenderableType:
+    steps = record["timeline"]
+    is_over = record["state"] in FINAL_STATES
+    total = max(steps[-1]["seconds"], 0 if is_over else time.time() - record["created"], 1e-3)
+    timeline = Table.grid(padding=(0, 2))
+    for step, end in zip(steps, [*(later["seconds"] for later in steps[1:]), total], strict=True):
+        if step["state"] in FINAL_STATES:
+            break
+        left = min(_WIDTH - 1, int(step["seconds"] / total * _WIDTH))
+        bar = Text(" " * left + "█" * max(1, round(end / total * _WIDTH) - left), _COLOURS[step["state"]])
+        timeline.add_row(step["state"], Text(step.get("worker", "")), bar, f"{end - step['seconds']:.3f} s")
+    counts = ("prompt", "cached", "transferred", "recomputed", "output")
+    lines = [
+        "Tokens: " + ", ".join(f"{record[f'{name}_tokens']} {name}" for name in counts),
+        record["placement"] and f"Placed: {record['placement']} ({record['placement_reason']})",
+        *(f"At {step['seconds']:.3f} s: {step['note']}" for step in steps if "note" in step),
+        record["error"] and f"Error: {record['error']}",
+    ]
+    title = Text(f"{record['id']} {record['state']}, {total:.3f} s", "bold")
+    return Group(title, timeline, *(Text(line) for line in lines if line))

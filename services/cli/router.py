@@ -1,0 +1,66 @@
+"""`baton router`."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import resource
+import sys
+
+import uvloop
+
+from baton.cli.flags import add_settings, read_settings
+from baton.cli.supervisor import Service, Supervisor
+from baton.common.logs import configure_logging
+from baton.common.network import listen
+from baton.common.settings import RouterSettings
+from baton.common.tasks import on_stop_signal
+from baton.engine.interface import ApiLayer
+from baton.engine.process import vllm_environment
+from baton.router.core import Router
+from baton.router.server import serve_router
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, RouterSettings)
+    parser.add_argument("--process-index", type=int, help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_settings(RouterSettings, args)
+    configure_logging(settings.id or "router", settings.log_format, settings.log_level)
+    if settings.processes > 1 and args.process_index is None:
+        uvloop.run(_run_processes(settings))
+        return 0
+    with contextlib.suppress(ValueError):  # each stream is a socket, and the usual soft limit is 1,024
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    uvloop.run(_serve(settings, args.process_index or 0))
+    return 0
+
+
+def load_api(settings: RouterSettings) -> ApiLayer:
+    defaults = {
+        **vllm_environment(settings.log_level),
+        "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # or an allowed domain could lead anywhere
+        "VLLM_MAX_STOP_STRINGS": str(settings.max_stop_strings),
+        "VLLM_MAX_COMPLETION_PROMPTS": str(settings.max_prompts),
+    }
+    os.environ.update(defaults | dict(os.environ))
+    from baton.engine.api.layer import VllmApiLayer
+
+    return VllmApiLayer(settings)
+
+
+async def _serve(settings: RouterSettings, process: int) -> None:
+    stop = asyncio.Event()
+    on_stop_signal(stop.set)
+    await serve_router(Router(settings, process), lambda: load_api(settings), stop, process)
+
+
+async def _run_processes(settings: RouterSettings) -> None:
+    listen(settings.host, settings.port).close()  # they share the port with each other, but with nobody else
+    supervisor = Supervisor(settings.drain_seconds)
+    for index in range(settings.processes):
+        command = [sys.executable, "-m", "baton.cli", *sys.argv[1:], f"--process-index={index}"]
+        supervisor.add(Service(f"router process {index}", command))
+    await supervisor.run()

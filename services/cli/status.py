@@ -1,0 +1,79 @@
+"""`baton status`."""
+
+import argparse
+import json
+import time
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from baton.cli.admin import add_router_arguments, call_router
+from baton.common.errors import StartError
+from baton.common.sizes import format_size
+
+_COLOURS = {"ready": "green", "loading": "yellow", "draining": "yellow", "sleeping": "blue", "dead": "red"}
+_BAR_WIDTH = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_router_arguments(parser)
+    parser.add_argument("--watch", action="store_true", help="refresh every second")
+    parser.add_argument("--json", action="store_true", help="print GET /admin/cluster; with --watch, one line each time")
+
+
+def run(args: argparse.Namespace) -> int:
+    cluster = call_router(args, "/admin/cluster")
+    if not args.watch:
+        print(json.dumps(cluster, indent=2)) if args.json else Console().print(render(cluster))
+        return 0
+    while args.json:
+        print(json.dumps(call_router(args, "/admin/cluster")), flush=True)
+        time.sleep(1)
+    with Live(render(cluster), auto_refresh=False) as live:
+        while True:
+            time.sleep(1)
+            try:
+                live.update(render(call_router(args, "/admin/cluster")), refresh=True)
+            except StartError as error:
+                live.update(Text(str(error), "red"), refresh=True)
+
+
+def render(cluster: dict[str, Any]) -> RenderableType:
+    workers = _table("Worker", "State", "Run", "Wait", "Held", "Cache")
+    for worker in cluster["workers"]:
+        state = "refused" if worker["refused"] else "set aside" if worker["set_aside"] else worker["state"]
+        counts = (str(worker[name]) for name in ("running", "waiting", "held_handles"))
+        workers.add_row(Text(worker["id"]), Text(state, _COLOURS.get(state, "red")), *counts, _cache(worker))
+    routers = _table("Router", "URL", "Active", "Queued", "Requests/s", "Tokens/s")
+    for router in cluster["routers"]:
+        rates = f"{router['requests_per_second']:.1f}", f"{router['tokens_per_second']:.0f}"
+        routers.add_row(Text(router["id"]), Text(router["url"]), str(router["active"]), str(router["queued"]), *rates)
+    parts: list[RenderableType] = [Text(f"{cluster['model']}, Redis {cluster['redis']}", "bold"), workers, routers]
+
+    recent = sorted((each for router in cluster["routers"] for each in router["recoveries"]), key=lambda x: -x["time"])
+    if recent:
+        recoveries = _table("Recovered", "Request", "From", "Cause")
+        for each in recent[:5]:
+            ago = f"{max(0, time.time() - each['time']):.0f} s ago"
+            recoveries.add_row(ago, each["request"], Text(each["worker"]), each["cause"].replace("_", " "))
+        parts.append(recoveries)
+    return Group(*parts)
+
+
+def _table(*columns: str) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+
+def _cache(worker: dict[str, Any]) -> Text:
+    if not worker["kv_total_bytes"]:
+        return Text()
+    share = worker["kv_used_bytes"] / worker["kv_total_bytes"]
+    filled = min(_BAR_WIDTH, round(share * _BAR_WIDTH + 0.49))
+    size = f"{share:.1%} of {format_size(worker['kv_total_bytes'])}"
+    if worker["kv_mode"] == "dynamic":
+        size = f"dynamic {format_size(worker['kv_committed_bytes'])}"
+    return Text.assemble(("█" * filled, "red" if share > 0.9 else "green"), ("░" * (_BAR_WIDTH - filled), "dim"), " ", size)

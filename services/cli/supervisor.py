@@ -1,0 +1,116 @@
+"""Runs child processes, restarts those that exit, and leaves none behind."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from baton.common.errors import StartError
+from baton.common.processes import dies_with_parent, kill_group
+from baton.common.tasks import on_stop_signal, wait_at_most
+
+logger = logging.getLogger(__name__)
+
+_FIRST_DELAY_SECONDS = 0.5
+_LONGEST_DELAY_SECONDS = 30.0
+_STABLE_SECONDS = 60.0
+
+
+@dataclass(eq=False)
+class Service:
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    stop_order: int = 0  # lower stops first
+    process: asyncio.subprocess.Process | None = None
+
+
+class Supervisor:
+    def __init__(self, drain_seconds: float) -> None:
+        self.stopping = asyncio.Event()
+        self._drain_seconds = drain_seconds
+        self._services: list[Service] = []
+        self._began = time.monotonic()
+        self._failure: StartError | None = None
+        # Until this holds, an exit is a mistake in the set-up, which a restart would only repeat.
+        self.has_started: Callable[[], bool] = lambda: time.monotonic() - self._began > _STABLE_SECONDS
+
+    def add(self, service: Service) -> None:
+        self._services.append(service)
+
+    async def run(self) -> None:
+        """Returns after a stop signal. A second one cuts the drain short."""
+        on_stop_signal(self._on_signal)
+        keepers = [asyncio.create_task(self._keep(service)) for service in self._services]
+        try:
+            await self.stopping.wait()
+            for order in [] if self._failure else sorted({service.stop_order for service in self._services}):
+                await asyncio.gather(*(self._stop(each) for each in self._services if each.stop_order == order))
+        finally:
+            for keeper in keepers:
+                keeper.cancel()
+            await asyncio.gather(*keepers, return_exceptions=True)
+        if self._failure:
+            raise self._failure
+
+    def _on_signal(self) -> None:
+        if self.stopping.is_set():
+            for service in self._services:
+                _signal(service, signal.SIGKILL)
+        self.stopping.set()
+
+    async def _keep(self, service: Service) -> None:
+        delay = _FIRST_DELAY_SECONDS
+        while not self.stopping.is_set():
+            began = time.monotonic()
+            status, last_words = await self._run_once(service)
+            if self.stopping.is_set():
+                return
+            if status > 0 and not self.has_started():
+                self._failure = StartError(last_words or f"{service.name} exited with status {status}")
+                self.stopping.set()
+                return
+            if time.monotonic() - began > _STABLE_SECONDS:
+                delay = _FIRST_DELAY_SECONDS
+            why = last_words or (f"signal {-status}" if status < 0 else f"status {status}")
+            logger.warning("%s exited (%s); restarting it in %g s", service.name, why, delay)
+            await wait_at_most(self.stopping, delay)
+            delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
+
+    async def _run_once(self, service: Service) -> tuple[int, str]:
+        """The exit status, and the service's one line on why it could not start."""
+        process = service.process = await asyncio.create_subprocess_exec(
+            *service.command,
+            env={**os.environ, **service.environment},
+            stdin=asyncio.subprocess.DEVNULL,
+            stderr=asyncio.subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C reaches only us, and we stop the services in order
+            preexec_fn=dies_with_parent(),
+        )
+        last_words = ""
+        try:
+            assert process.stderr
+            while lines := await process.stderr.read(1 << 16):
+                before, marker, after = (b"\n" + lines).partition(b"\nbaton: ")
+                last_words = after.decode(errors="replace").strip() if marker else last_words
+                with contextlib.suppress(OSError):
+                    os.write(2, before[1:] + b"\n" * bool(marker and before))
+            return await process.wait(), last_words
+        finally:
+            await kill_group(process)
+
+    async def _stop(self, service: Service) -> None:
+        _signal(service, signal.SIGTERM)
+        if service.process:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(service.process.wait(), self._drain_seconds + 5)
+
+
+def _signal(service: Service, number: int) -> None:
+    if service.process and service.process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            service.process.send_signal(number)

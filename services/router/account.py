@@ -1,0 +1,137 @@
+"""Tells one request's story: in its record, the metrics, the trace and the log."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.common.cost import FIRST_TOKEN_FACTOR
+from baton.common.errors import RequestError
+from baton.common.tracing import Tracer
+from baton.router.admission import Placement
+from baton.router.failure import WorkerFailure
+from baton.router.metrics import RouterMetrics
+from baton.router.placement import Demand
+from baton.state.records import FINAL_STATES, Record, Records, State, Step
+from baton.v1.types_pb2 import Output, Usage
+
+logger = logging.getLogger(__name__)
+
+_MAX_STEPS = 64
+_TIMINGS = ("queue_seconds", "transfer_seconds", "prefill_seconds", "decode_seconds")
+
+
+@dataclass(slots=True)
+class Books:
+    """What the accounts of one router share."""
+
+    metrics: RouterMetrics
+    records: Records
+    tracer: Tracer
+    first_token_target: float | None
+    requests: int = 0
+    output_tokens: int = 0
+    recoveries: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=10))
+
+
+class Account:
+    def __init__(self, books: Books, record: Record, traceparent: str, arrived: float) -> None:
+        self.record = record
+        self.placed = asyncio.Event()
+        self.span = books.tracer.start("request", traceparent, record.id)
+        self._books = books
+        self._metrics = books.metrics
+        self._arrived = arrived
+        self._last_output_at: float | None = None
+        self._first_token_target = self._gap_target = float("inf")
+        self._longest_gap = 0.0
+        self._step("queued")
+
+    def note_placement(self, placement: Placement, demand: Demand) -> None:
+        record, prefiller = self.record, placement.context or placement.generation
+        if not self.placed.is_set():
+            cost = prefiller.load.view.cost
+            unloaded = cost.step + cost.prefill_seconds(demand.prompt_tokens)
+            self._first_token_target = self._books.first_token_target or FIRST_TOKEN_FACTOR * unloaded
+            record.timings["admission_seconds"] = time.monotonic() - self._arrived
+            self.placed.set()
+        if not record.output_tokens:
+            record.placement = "disaggregated" if placement.context else "local"
+            record.placement_reason = placement.reason
+        if placement.context:
+            record.context_worker = placement.context.id
+        self._gap_target = placement.generation.load.view.gap_target
+        self._metrics.placements.labels(placement.reason).inc()
+
+    def enter(self, state: State, worker: str) -> None:
+        workers = self.record.generation_workers
+        if state == "generating" and workers[-1:] != [worker] and len(workers) < _MAX_STEPS:
+            workers.append(worker)
+        self._step(state, worker)
+
+    def note_failure(self, failure: WorkerFailure) -> None:
+        logger.warning("Attempt failed at %s", failure, extra={"request_id": self.record.id})
+        self._metrics.recoveries.labels(failure.cause).inc()
+        self._books.recoveries.append(
+            {"time": time.time(), "request": self.record.id, "worker": failure.worker, "cause": failure.cause}
+        )
+        self._step("queued", note=str(failure))
+
+    def count_usage(self, usage: Usage, *, again: bool) -> None:
+        self.record.transferred_tokens += usage.transferred_tokens
+        if again:
+            self.record.recomputed_tokens += usage.computed_tokens
+            self._metrics.recomputed_tokens.inc(usage.computed_tokens)
+        else:
+            self.record.cached_tokens += usage.cached_tokens
+            self._metrics.prompt_tokens.inc(usage.cached_tokens + usage.computed_tokens)
+
+    def count_output(self, output: Output) -> None:
+        now = time.monotonic()
+        if self._last_output_at is None:
+            self.record.timings["first_token_seconds"] = now - self._arrived
+            self._metrics.first_token.observe(now - self._arrived)
+        elif (gap := now - self._last_output_at) > 1e-3 or not output.choice:  # not between choices of one step
+            self._metrics.token_gap.observe(gap)
+            self._longest_gap = max(self._longest_gap, gap)
+        self._last_output_at = now
+        self._books.output_tokens += len(output.token_ids)
+        self._metrics.output_tokens.inc(len(output.token_ids))
+        if output.HasField("timings") and not output.choice:
+            for name in _TIMINGS:
+                self.record.timings[name] = self.record.timings.get(name, 0.0) + getattr(output.timings, name)
+
+    def close(self, error: RequestError | None) -> None:
+        """Gives the request its one final state."""
+        record, phase = self.record, self.record.state
+        if phase in FINAL_STATES:
+            return
+        outcome: State = "finished" if error is None else "cancelled" if error.status == 499 else "failed"
+        record.error = str(error) if error else None
+        record.timings |= {"total_seconds": time.monotonic() - self._arrived, "longest_gap_seconds": self._longest_gap}
+        self._step(outcome)
+        self._books.requests += 1
+        try:
+            self._publish(outcome, phase)
+        except Exception:
+            logger.exception("Could not publish a request's metrics", extra={"request_id": record.id})
+
+    def _publish(self, outcome: str, phase: str) -> None:
+        self._metrics.requests.labels(outcome, phase).inc()
+        if self.record.timings.get("first_token_seconds", 0.0) > self._first_token_target:
+            self._metrics.targets_missed.labels("first_token").inc()
+        if self._longest_gap > self._gap_target:
+            self._metrics.targets_missed.labels("gap").inc()
+        self.span.end(outcome)
+        logger.debug("Request %s", outcome, extra={"request_id": self.record.id})
+
+    def _step(self, state: State, worker: str | None = None, note: str | None = None) -> None:
+        record = self.record
+        if record.state in FINAL_STATES:
+            return
+        record.state = state
+        del record.timeline[_MAX_STEPS - 1 :]
+        record.timeline.append(Step(round(time.monotonic() - self._arrived, 4), state, worker, note))
+        self._books.records.save(record)

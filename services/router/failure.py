@@ -1,0 +1,54 @@
+"""A failed attempt, and how many of them one request may have."""
+
+from baton.common.errors import RequestError
+from baton.v1 import types_pb2 as pb
+
+# A request that has got this far since its last failure was not the cause of it.
+_PROGRESS_TOKENS = 16
+_HANDOFF_CODES = (pb.FAILURE_CODE_BAD_HANDLE, pb.FAILURE_CODE_TRANSFER_FAILED, pb.FAILURE_CODE_BAD_REPLY)
+_HANDOFF_ATTEMPTS = 2
+
+
+class WorkerFailure(Exception):
+    def __init__(self, worker: str, code: pb.FailureCode.ValueType, message: str) -> None:
+        super().__init__(f"worker {worker}: {message}")
+        self.worker = worker
+        self.code = code
+
+    @property
+    def cause(self) -> str:
+        name = pb.FailureCode.Name(self.code) if self.code in pb.FailureCode.values() else "unspecified"
+        return name.removeprefix("FAILURE_CODE_").lower()
+
+    @property
+    def is_handoff_fault(self) -> bool:
+        return self.code in _HANDOFF_CODES
+
+
+class Retries:
+    """Bounds a request's attempts, so that one which crashes engines cannot work through the fleet."""
+
+    def __init__(self, max_retries: int, max_crashes: int) -> None:
+        self._max_retries = max_retries
+        self._max_crashes = max_crashes
+        self._failures = self._crashes = self._bad_handoffs = self._tokens_at_failure = 0
+
+    @property
+    def may_transfer(self) -> bool:
+        return self._bad_handoffs < _HANDOFF_ATTEMPTS
+
+    def count(self, failure: WorkerFailure, output_tokens: int) -> None:
+        """Raises RequestError when the request may not try again."""
+        if failure.code == pb.FAILURE_CODE_INVALID:
+            raise RequestError(400, str(failure))
+        if output_tokens - self._tokens_at_failure >= _PROGRESS_TOKENS:
+            self._failures = self._crashes = 0
+        self._tokens_at_failure = output_tokens
+        self._failures += 1
+        self._crashes += failure.code == pb.FAILURE_CODE_ENGINE_CRASHED
+        self._bad_handoffs += failure.is_handoff_fault
+        if self._crashes >= self._max_crashes:
+            raise RequestError(500, f"{self._crashes} engines crashed while running this request; {failure}")
+        if self._failures > self._max_retries:
+            status = 502 if failure.code == pb.FAILURE_CODE_BAD_REPLY else 503
+            raise RequestError(status, f"gave up after {self._failures} attempts; {failure}")

@@ -1,0 +1,178 @@
+"""The door of a router: an allow-list of routes, then keys, limits and the right handler."""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import msgspec
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton.common.errors import RequestError
+from baton.router.core import Router
+from baton.router.exchange import Caller, Exchange
+from baton.router.http import routes
+from baton.router.http.auth import Keys
+from baton.router.http.errors import error_response
+from baton.router.http.limits import parse_body, read_body
+from baton.router.http.relay import Relay
+from baton.state.store import RedisAway
+from baton.state.token_logs import Lease
+
+Handler = Callable[[Router, Caller, str, dict[str, Any]], Awaitable[Response]]
+
+_GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_VLLM_ROUTES = re.compile(
+    rf"POST (?:{'|'.join(_GENERATING)}|/v1/messages/count_tokens|/tokenize|/detokenize)"
+    r"|GET /v1/(?:models|responses/[^/]+)"
+)
+_OWN_ROUTES: tuple[tuple[re.Pattern[str], Handler, bool], ...] = (  # the last field: for admins only
+    (re.compile(r"GET /v1/requests/([^/]+)"), routes.show_request, False),
+    (re.compile(r"POST /v1/requests/([^/]+)/cancel"), routes.cancel_request, False),
+    (re.compile(r"GET /admin/cluster()"), routes.show_cluster, True),
+    (re.compile(r"POST /admin/workers/(.+)/drain"), routes.drain_worker, True),
+    (re.compile(r"POST /admin/check_transfers()"), routes.check_transfers, True),
+    (re.compile(r"POST /v1/load_lora_adapter()"), routes.load_adapter, True),
+    (re.compile(r"POST /v1/unload_lora_adapter()"), routes.unload_adapter, True),
+)
+_BODY_SECONDS = 60
+_INLINE_PARSE_BYTES = 1 << 18
+_MAX_KEY_BYTES = 1024
+
+
+class Gateway:
+    def __init__(self, router: Router) -> None:
+        self.open_calls = 0
+        self._router = router
+        self._settings = router.settings
+        self._keys = Keys(router.settings)
+        self._with_cors: ASGIApp | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._with_cors is None and self._router.api:
+            self._with_cors = CORSMiddleware(self._serve, expose_headers=["x-request-id"], **self._router.api.cors)
+        from_browser = any(name == b"origin" for name, _ in scope["headers"])
+        await (self._with_cors if from_browser and self._with_cors else self._serve)(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = _Reply(send, closes=self._router.is_draining)
+        self.open_calls += 1
+        try:
+            response = self._probe(scope["path"]) or await self._route(scope, receive, reply)
+        except RequestError as error:
+            self._router.metrics.rejected.labels(error.status).inc()
+            response = error_response(error, scope["path"])
+        finally:
+            self.open_calls -= 1
+        if response:
+            await response(scope, receive, reply.send)
+
+    def _probe(self, path: str) -> Response | None:
+        router = self._router
+        match path:
+            case "/live":
+                return routes.probe(None)
+            case "/ready":
+                return routes.probe(
+                    "the router is draining" if router.is_draining else None if router.api else "loading"
+                )
+            case "/health" | "/ping":
+                return routes.probe(router.why_unhealthy())
+            case "/metrics":
+                return routes.render_metrics(router)
+        return None
+
+    async def _route(self, scope: Scope, receive: Receive, reply: "_Reply") -> Response | None:
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        caller = self._keys.identify(headers)
+        if why := self._router.why_closed():
+            raise RequestError(503, f"not ready: {why}")
+        route = f"{scope['method']} {scope['path']}"
+        if _VLLM_ROUTES.fullmatch(route):
+            await self._relay(scope, receive, reply, headers, caller)
+            return None
+        for pattern, handler, admin_only in _OWN_ROUTES:
+            if found := pattern.fullmatch(route):
+                if admin_only and not caller.is_admin:
+                    raise RequestError(403, "this route takes the admin key")
+                return await handler(self._router, caller, found[1], (await self._read(receive, headers))[1])
+        raise RequestError(404, f"Baton does not serve {route[:200]}; docs/api.md lists what it does")
+
+    async def _read(self, receive: Receive, headers: Mapping[bytes, bytes]) -> tuple[bytes, dict[str, Any]]:
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                body = await read_body(receive, headers, self._settings)
+        except TimeoutError:
+            raise RequestError(408, f"the body did not arrive in {_BODY_SECONDS} s") from None
+        if len(body) > _INLINE_PARSE_BYTES:
+            return body, await asyncio.to_thread(parse_body, body, self._settings)
+        return body, parse_body(body, self._settings) if body else {}
+
+    async def _relay(
+        self, scope: Scope, receive: Receive, reply: "_Reply", headers: Mapping[bytes, bytes], caller: Caller
+    ) -> None:
+        router, lease, last_event_id = self._router, None, 0
+        body, fields = await self._read(receive, headers)
+        if scope["path"] in _GENERATING:
+            last_event_id = _last_event_id(headers)
+            lease = await self._open_log(scope["path"], fields, headers, caller, reply.request_id)
+        if lease:
+            # vLLM would name the completion after this header, which a retry may not repeat.
+            scope = {**scope, "headers": [header for header in scope["headers"] if header[0] != b"x-request-id"]}
+        exchange = Exchange(
+            router, caller, reply.request_id, headers.get(b"traceparent", b"")[:512].decode("latin-1"), lease
+        )
+        reply.request_id = exchange.id
+        relay = Relay(exchange, scope, body, reply.send, last_event_id)
+        del body, fields
+        assert router.api
+        await relay.serve(router.api.app, receive, self._settings.resume_grace_seconds)
+        if (
+            exchange.error
+            and exchange.error.status < 499
+            and not (exchange.account and exchange.account.record.placement)
+        ):
+            router.metrics.rejected.labels(exchange.error.status).inc()
+            if lease:
+                with contextlib.suppress(RedisAway):
+                    await router.token_logs.discard_if_empty(lease)
+
+    async def _open_log(
+        self, path: str, fields: dict[str, Any], headers: Mapping[bytes, bytes], caller: Caller, request_id: str
+    ) -> Lease | None:
+        key, resuming = headers.get(b"idempotency-key"), bool(headers.get(b"last-event-id"))
+        if key is None:
+            if resuming:
+                raise RequestError(400, "Last-Event-ID needs the request's Idempotency-Key")
+            return None
+        if not 0 < len(key) <= _MAX_KEY_BYTES:
+            raise RequestError(400, f"an Idempotency-Key has 1 to {_MAX_KEY_BYTES} bytes")
+        # Spacing and the order of top-level fields do not matter. Deeper order does, as in a schema's properties.
+        digest = hashlib.sha256(msgspec.json.encode([path, sorted(fields.items())])).hexdigest()
+        return await self._router.token_logs.open(caller.credential, key, digest, request_id, resuming=resuming)
+
+
+class _Reply:
+    def __init__(self, send: Send, *, closes: bool) -> None:
+        self.request_id = f"req_{secrets.token_hex(12)}"
+        self._send = send
+        self._closes = closes
+
+    def send(self, message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
+            if self._closes:
+                message["headers"].append((b"connection", b"close"))
+        return self._send(message)
+
+
+def _last_event_id(headers: Mapping[bytes, bytes]) -> int:
+    value = headers.get(b"last-event-id", b"").strip() or b"0"
+    if not (value.isdigit() and len(value) < 20):
+        raise RequestError(400, "Last-Event-ID must be the id of an event")
+    return int(value)

@@ -1,0 +1,84 @@
+"""Carries a resumable request's outputs to the API layer, by way of Redis.
+
+The API layer gets them one at a time in their stored order, so any router that replays them streams the same events.
+"""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator
+
+from baton.common.tasks import wait_at_most
+from baton.engine.interface import Decoded
+from baton.router.run import Run
+from baton.state.store import RedisAway
+from baton.state.token_logs import Entry, Lease, TokenLogs
+from baton.v1.types_pb2 import Output
+
+_LEASE_CHECK_SECONDS = 0.5
+_REDIS_ATTEMPTS = 3
+
+
+class Journal:
+    def __init__(self, logs: TokenLogs, lease: Lease) -> None:
+        self._logs = logs
+        self._lease = lease
+        self._stored = len(lease.entries)
+        self._unstored: list[Entry] = []
+        self._has_unstored = asyncio.Event()
+        self._order = deque(entry.prompt for entry in lease.entries)  # of the stored outputs that are still unread
+        self._unread: defaultdict[int, deque[Decoded | None]] = defaultdict(deque)
+        self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+
+    def attach(self, run: Run) -> None:
+        """Brings a new run up to what is stored, and stores what it gets from then on."""
+        unread = self._unread[run.position]
+        run.deliver = lambda output, decoded: unread.append(decoded)
+        for entry in self._lease.entries:
+            if entry.prompt == run.position:
+                run.replay(Output.FromString(entry.output))
+
+        def deliver(output: Output, decoded: Decoded | None, position: int = run.position) -> None:
+            unread.append(decoded)
+            output.ClearField("job_id")
+            self._unstored.append(Entry(position, output.SerializeToString()))
+            self._has_unstored.set()
+
+        run.deliver = deliver
+
+    async def read(self, position: int) -> AsyncGenerator[Decoded, None]:
+        turn, unread, finished = self._turns[position], self._unread[position], False
+        while not finished:
+            while not (self._order and self._order[0] == position):
+                turn.clear()
+                await turn.wait()
+            if (decoded := unread.popleft()) is not None:
+                finished = decoded.finished
+                yield decoded
+            # Only now has the API layer taken it, so only now may another prompt's output follow.
+            self._order.popleft()
+            self._call_next()
+
+    async def keep_storing(self) -> None:
+        """Ends only by RequestError: Redis is away, or the log is no longer ours."""
+        while True:
+            await wait_at_most(self._has_unstored, _LEASE_CHECK_SECONDS)
+            self._has_unstored.clear()
+            entries, self._unstored = self._unstored, []
+            await self._append(entries)
+            self._stored += len(entries)
+            self._order.extend(entry.prompt for entry in entries)
+            self._call_next()
+
+    async def _append(self, entries: list[Entry]) -> None:
+        for attempts_left in reversed(range(_REDIS_ATTEMPTS)):
+            try:
+                return await self._logs.append(self._lease, self._stored, entries)
+            except RedisAway:
+                if not attempts_left:
+                    raise
+                await asyncio.sleep(0.5)
+        return None
+
+    def _call_next(self) -> None:
+        if self._order:
+            self._turns[self._order[0]].set()

@@ -1,0 +1,71 @@
+"""One prompt's token log, as the router keeps it from the first attempt to the last."""
+
+import functools
+import secrets
+from collections.abc import Callable
+
+from baton.engine.interface import Decoded, Prompt
+from baton.router.account import Account
+from baton.router.placement import Demand
+from baton.v1 import types_pb2 as pb
+
+
+class Run:
+    def __init__(
+        self, prompt: Prompt, position: int, account: Account, deliver: Callable[[pb.Output, Decoded | None], None]
+    ) -> None:
+        self.position = position
+        self.account = account
+        self.deliver = deliver
+        self.block_hashes = functools.lru_cache(1)(prompt.block_hashes)
+        self.output_tokens = 0
+        self._decoder = prompt.decoder
+        self._log = prompt.log
+        self._log.request_id = f"{account.record.id}.{position}"
+        self._log.traceparent = account.span.traceparent
+        self._open: dict[int, list[int]] = {choice.index: [] for choice in prompt.log.choices}
+        self._was_prefilled = False
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._open
+
+    @property
+    def priority(self) -> int:
+        return self._log.priority
+
+    def demand(self, *, may_transfer: bool) -> Demand:
+        earlier = len(next(iter(self._open.values())))
+        return Demand(len(self._log.prompt_token_ids), self._log.max_tokens, len(self._open), earlier, may_transfer)
+
+    def job(self, *loads: pb.Load) -> pb.Job:
+        """The log as it stands now, under a job id that no other attempt has."""
+        job = pb.Job(job_id=secrets.token_hex(8), router_id=self.account.record.router, log=self._log)
+        for load in loads:
+            job.load.streams += load.streams
+            job.load.kv_tokens += load.kv_tokens
+            job.load.prefill_tokens += load.prefill_tokens
+        del job.log.choices[:]
+        for index, tokens in self._open.items():
+            job.log.choices.add(index=index, output_token_ids=tokens)
+        return job
+
+    def accept(self, output: pb.Output) -> bool:
+        """Adds a worker's output to the log and passes it on. Returns whether its choice has ended."""
+        if output.HasField("usage"):
+            self.account.count_usage(output.usage, again=self._was_prefilled)
+        self.account.count_output(output)
+        return self.replay(output)
+
+    def replay(self, output: pb.Output) -> bool:
+        """As `accept`, for an output that an earlier owner of the request has counted."""
+        self._was_prefilled = True
+        self.output_tokens += len(output.token_ids)
+        self.account.record.output_tokens += len(output.token_ids)
+        self._open[output.choice].extend(output.token_ids)
+        decoded, stopped = self._decoder.decode(output)
+        ended = stopped or bool(output.finish_reason)
+        if ended:
+            del self._open[output.choice]
+        self.deliver(output, decoded)
+        return ended

@@ -1,0 +1,54 @@
+"""Keeps placement's view of one worker: its reports, plus what this router has placed on it."""
+
+import time
+
+from baton.common.cost import CostModel
+from baton.router.placement import WorkerView
+from baton.v1.types_pb2 import Load
+from baton.v1.worker_pb2 import WatchResponse
+
+_FAULTS_TO_SET_ASIDE = 3
+_SET_ASIDE_SECONDS = 30.0
+
+
+class WorkerLoad:
+    def __init__(self, slot: int) -> None:
+        self.view = WorkerView(slot, False, CostModel(), 1.0, 1, 0, 0)
+        self.own = Load()
+        self._report = WatchResponse()
+        self._handoff_faults = 0
+        self._set_aside_until = 0.0
+
+    def update(self, report: WatchResponse) -> None:
+        if report.info.incarnation != self._report.info.incarnation:
+            self._handoff_faults, self._set_aside_until = 0, 0.0
+        view, info, self._report = self.view, report.info, report
+        view.is_context = report.role == "context"
+        view.cost = CostModel.from_proto(report.cost)
+        view.gap_target = report.stats.gap_target_seconds or view.gap_target
+        view.block_size = info.fingerprint.block_size or 1
+        view.kv_total_tokens, view.max_streams = info.kv_total_tokens, info.max_streams
+        view.can_transfer = time.monotonic() >= self._set_aside_until
+        self._sum()
+
+    def add(self, load: Load, sign: int) -> None:
+        self.own.streams += sign * load.streams
+        self.own.kv_tokens += sign * load.kv_tokens
+        self.own.prefill_tokens += sign * load.prefill_tokens
+        self._sum()
+
+    def count_handoff(self, *, succeeded: bool) -> bool:
+        """Returns whether this sets the worker aside. It may still serve whole requests, and is tried again later."""
+        self._handoff_faults = 0 if succeeded else self._handoff_faults + 1
+        if self._handoff_faults < _FAULTS_TO_SET_ASIDE or not self.view.can_transfer:
+            return False
+        self._set_aside_until = time.monotonic() + _SET_ASIDE_SECONDS
+        self.view.can_transfer = False
+        return True
+
+    def _sum(self) -> None:
+        view, own, report = self.view, self.own, self._report
+        others = report.other_load
+        view.streams = own.streams + others.streams
+        view.kv_tokens = max(0, own.kv_tokens + others.kv_tokens - report.stats.kv_shared_tokens)
+        view.prefill_tokens = max(0, own.prefill_tokens - report.prefilled_tokens) + others.prefill_tokens
