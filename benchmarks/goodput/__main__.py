@@ -1,7 +1,6 @@
 """`python -m benchmarks.goodput`: calibrate, sweep the peers, compare and report."""
 
 import argparse
-import os
 import signal
 import sys
 from pathlib import Path
@@ -12,9 +11,10 @@ from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKL
 from benchmarks.goodput import stages
 from benchmarks.goodput.plan import Plan, parse_entry, parse_load
 from benchmarks.goodput.processes import StartError
+from benchmarks.goodput.setup import add_setup_arguments, setup_from
 from benchmarks.goodput.sweep import CANDIDATES
-from benchmarks.goodput.systems import DEFAULT_MODEL, SYSTEMS, Setup
-from benchmarks.tools import ROOT
+from benchmarks.goodput.systems import SYSTEMS
+from benchmarks.tools import RESULTS
 
 SYSTEMS_COMPARED = ("vllm", "replicas", "pd-shipped", "pd-fixed", "baton")
 LOADS_COMPARED = (
@@ -23,7 +23,6 @@ LOADS_COMPARED = (
     "short=2,1,3,0.5,1.5,2.5,4",
     "n4=0.2,0.4,0.1,0.3,0.6,0.05",
 )
-LOAD_SWEPT = "mixed=0.4/24x1"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -56,33 +55,28 @@ def build_parser() -> argparse.ArgumentParser:
     add("--bursts", choices=WORKLOADS, nargs="*", default=["short"], help="workloads for saturated tokens/s")
     add("--burst-requests", type=positive_int, default=48)
     add("--append", action="store_true", help="add to the stage's results instead of replacing them")
-    add("--results", type=Path, default=ROOT / "benchmarks" / "results", help="folder of all results")
-    add("--model", default=DEFAULT_MODEL)
-    add("--dtype", default="float32", help="bfloat16 is emulated, and slow, on CPUs without it (default: float32)")
-    add("--max-model-len", type=positive_int, default=4096)
+    add("--results", type=Path, default=RESULTS, help="folder of all results")
+    add_setup_arguments(parser)
     return parser
 
 
 def run(args: argparse.Namespace) -> None:
     folder = stages.Folder(args.results)
+    if args.stage == "sweep" and bool(args.systems) != bool(args.loads):
+        raise BenchError("give a sweep both --systems and --loads, or neither")
     if args.stage == "report":
         stages.report(folder)
         return
-    cores = tuple(sorted(os.sched_getaffinity(0))[:2])
-    if len(cores) < 2:
-        raise BenchError("the comparison needs two cores")
-    # Every server inherits this, so routers and the load generator share the workers' cores.
-    os.sched_setaffinity(0, cores)
-    setup = Setup(args.model, args.dtype, args.max_model_len, cores, ROOT / "build" / "benchmark-logs")
+    setup = setup_from(args)
     if args.stage == "calibrate" or not folder.calibration.exists():
         stages.calibrate(folder, setup)
-    candidates, swept = list(map(parse_entry, CANDIDATES)), (parse_load(LOAD_SWEPT),)
-    if args.stage == "sweep":
-        plan = Plan(tuple(args.loads or swept), skip_idle=not args.real_time)
-        stages.sweep(folder, setup, args.systems or candidates, plan, args.append)
-    elif args.stage == "compare":
-        if not folder.settings.exists():
-            stages.sweep(folder, setup, candidates, Plan(swept), append=False)
+    if args.stage == "sweep" and args.systems:
+        stages.sweep(folder, setup, args.systems, Plan(tuple(args.loads), skip_idle=not args.real_time), args.append)
+    elif args.stage == "sweep" or (args.stage == "compare" and not folder.settings.exists()):
+        for number, (load, candidates) in enumerate(CANDIDATES.items()):
+            plan = Plan((parse_load(load),), skip_idle=not args.real_time)
+            stages.sweep(folder, setup, list(map(parse_entry, candidates)), plan, append=number > 0)
+    if args.stage == "compare":
         entries = args.systems or list(map(parse_entry, SYSTEMS_COMPARED))
         stages.compare(folder, setup, entries, _comparison_plan(args), args.append)
         stages.report(folder)

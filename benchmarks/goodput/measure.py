@@ -13,11 +13,13 @@ from baton.bench.load import run_load, warm_up
 from baton.bench.schedule import Arrival, Schedule, poisson_schedule
 from baton.bench.summary import good_share
 from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
+from benchmarks.goodput.interference import InterferenceMeter
 from benchmarks.goodput.plan import Load, Plan, is_decided
 from benchmarks.goodput.processes import StartError
 from benchmarks.goodput.results import Measurement
 from benchmarks.goodput.settings import Settings
-from benchmarks.goodput.systems import Setup, running
+from benchmarks.goodput.setup import Setup
+from benchmarks.goodput.systems import running
 
 CALIBRATED_LENGTHS = (SHORT_PROMPT_TOKENS, 600, LONG_PROMPT_TOKENS)
 CALIBRATION_REPEATS = 5
@@ -67,7 +69,9 @@ def measure(into: Measurement, plan: Plan, setup: Setup, targets: Targets, save:
     start = time.monotonic()
     try:
         with running(into.system, into.settings, setup) as url:
+            meter = InterferenceMeter(setup.cores)
             asyncio.run(on(url))
+            into.foreign_cpu_share = meter.share()
     except (StartError, BenchError) as error:
         into.error = str(error)
     into.seconds = round(time.monotonic() - start, 1)

@@ -64,10 +64,11 @@ def serving(command: Sequence[str], environment: Mapping[str, str], log: Path) -
     try:
         yield Server(f"http://127.0.0.1:{port}", process, log)
     finally:
-        _stop(process)
+        stop(process)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def stop(process: subprocess.Popen[bytes]) -> None:
+    """The process must lead a session of its own."""
     children: list[psutil.Process] = []
     with contextlib.suppress(psutil.NoSuchProcess):
         children = psutil.Process(process.pid).children(recursive=True)

@@ -35,8 +35,7 @@ def summaries(results: Results) -> dict[str, dict[str, Summary]]:
 
 def comparison_report(results: Results) -> str:
     conditions = ", ".join(f"{name}: {value}" for name, value in results.conditions.items())
-    starts = [(each.label, str(each.settings), each.started, each.error or "") for each in results.measurements]
-    parts = ["# Goodput\n", f"{conditions}\n", _table(("system", "settings", "started", "error"), starts)]
+    parts = ["# Goodput\n", f"{conditions}\n", _starts_table(results)]
     for workload, systems in summaries(results).items():
         goodputs = {label: summary.goodput for label, summary in systems.items()}
         parts += [
@@ -70,6 +69,20 @@ def ratio_to_best_peer(goodputs: Mapping[str, Goodput]) -> str:
 
 def _bounds(goodput: Goodput) -> tuple[float, float]:
     return goodput.estimate or goodput.held_rate or 0.0, goodput.estimate or goodput.failed_rate or float("inf")
+
+
+def _starts_table(results: Results) -> str:
+    rows = [
+        (
+            each.label,
+            str(each.settings),
+            each.started,
+            "" if each.foreign_cpu_share is None else f"{each.foreign_cpu_share:.0%}",
+            each.error or "",
+        )
+        for each in results.measurements
+    ]
+    return _table(("system", "settings", "started", "CPU taken by others", "error"), rows)
 
 
 def _rates_table(systems: Mapping[str, Summary]) -> str:

@@ -13,7 +13,8 @@ from baton.bench.files import read_json
 from baton.bench.goodput import Targets
 from baton.bench.load import Run
 from benchmarks.goodput.settings import Settings
-from benchmarks.goodput.systems import VLLM_ROUTER_VERSION, Setup
+from benchmarks.goodput.setup import Setup
+from benchmarks.goodput.systems import VLLM_ROUTER_VERSION
 
 
 def now() -> str:
@@ -28,6 +29,7 @@ class Measurement(msgspec.Struct):
     settings: Settings
     started: str = msgspec.field(default_factory=now)
     seconds: float = 0.0
+    foreign_cpu_share: float | None = None
     unloaded: Calibration | None = None
     runs: list[Run] = []
     bursts: list[Run] = []

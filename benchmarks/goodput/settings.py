@@ -12,6 +12,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
     batch: int | None = None
     # --long-prefill-token-threshold: bounds one prompt's share of a step, so that a short prompt can pass a long one.
     threshold: int | None = None
+    # --long-prefill-token-threshold-adaptive: raises the threshold to an equal share of the step.
+    adaptive: bool = False
     # vllm-router's --policy.
     policy: str | None = None
     # Runs the model in the scheduler's process, which otherwise polls a worker process on the same cores.
@@ -28,6 +30,8 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
             flags += [f"--max-num-batched-tokens={self.batch}", f"--max-num-seqs={sequences}"]
         if self.threshold is not None:
             flags.append(f"--long-prefill-token-threshold={self.threshold}")
+        if self.adaptive:
+            flags.append("--long-prefill-token-threshold-adaptive")
         return flags
 
 

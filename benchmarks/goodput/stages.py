@@ -16,8 +16,9 @@ from benchmarks.goodput.plan import Entry, Plan
 from benchmarks.goodput.report import comparison_report, summaries, sweep_report
 from benchmarks.goodput.results import Measurement, Results, describe, open_results
 from benchmarks.goodput.settings import Settings
+from benchmarks.goodput.setup import Setup
 from benchmarks.goodput.sweep import choose_settings
-from benchmarks.goodput.systems import PEERS, Setup
+from benchmarks.goodput.systems import PEERS
 
 
 class Folder:

@@ -9,22 +9,27 @@ from baton.bench.summary import good_share
 from benchmarks.goodput.results import Measurement, Results
 from benchmarks.goodput.settings import Settings
 
-CANDIDATES = ()
+# By load. Settings can be told apart only near a system's limit, so one that holds a load is tried at a higher one.
+CANDIDATES: dict[str, tuple[str, ...]] = {}
 
 
 def choose_settings(sweep: Results) -> dict[str, Settings]:
-    """The largest share of good requests wins, and among equals the most room below the limits."""
+    """At the highest rate that a system was tried at, the most good requests win, and then the most room."""
     chosen = {}
-    for system in dict.fromkeys(measurement.system for measurement in sweep.measurements):
-        tried = [each for each in sweep.measurements if each.system == system and each.runs and not each.error]
-        if (
-            len({tuple((run.workload, run.rate, run.seed, len(run.outcomes)) for run in each.runs) for each in tried})
-            > 1
-        ):
+    tried = [measurement for measurement in sweep.measurements if measurement.runs and not measurement.error]
+    for system in dict.fromkeys(measurement.system for measurement in tried):
+        own = [measurement for measurement in tried if measurement.system == system]
+        highest_rate = max(_load(measurement)[0][0] for measurement in own)
+        finalists = [measurement for measurement in own if _load(measurement)[0][0] == highest_rate]
+        if len(set(map(_load, finalists))) > 1:
             raise BenchError(f"the settings of {system} were tried under different loads, so they cannot be ranked")
-        if tried:
-            chosen[system] = max(tried, key=lambda measurement: score(measurement, sweep.targets)).settings
+        chosen[system] = max(finalists, key=lambda measurement: score(measurement, sweep.targets)).settings
     return chosen
+
+
+def _load(measurement: Measurement) -> tuple[tuple[float, str, int, int], ...]:
+    """Highest rate first."""
+    return tuple(sorted(((run.rate, run.workload, run.seed, len(run.outcomes)) for run in measurement.runs), reverse=True))
 
 
 def score(measurement: Measurement, targets: Targets) -> tuple[float, float]:

@@ -11,9 +11,9 @@ from typing import Any
 
 from benchmarks.goodput.processes import Server, free_port, serving
 from benchmarks.goodput.settings import Settings
+from benchmarks.goodput.setup import Setup
 from benchmarks.tools import install_tool
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLLM_ROUTER_VERSION = "0.1.17"
 CACHE_GIB_PER_CORE = 1
 LOOPBACK = {
@@ -29,15 +29,6 @@ QUIET_CONNECTOR = {
     "kv_connector_module_path": "benchmarks.goodput.quiet_nixl",
     "kv_connector_extra_config": {"num_threads": 0},
 }
-
-
-@dataclass(frozen=True)
-class Setup:
-    model: str
-    dtype: str
-    max_model_len: int
-    cores: tuple[int, ...]
-    logs: Path
 
 
 @dataclass(frozen=True)

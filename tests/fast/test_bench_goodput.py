@@ -120,5 +120,5 @@ def test_the_sweep_prefers_more_good_requests_and_then_more_room() -> None:
 
 
 def test_settings_survive_their_text_form() -> None:
-    settings = Settings(96, 48, "round_robin", in_process=True)
+    settings = Settings(96, 48, policy="round_robin", in_process=True)
     assert parse_entry(f"replicas:{settings}").settings == settings

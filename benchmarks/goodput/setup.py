@@ -1,0 +1,35 @@
+"""What every system has in common: the model and the cores."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.bench.arguments import positive_int
+from baton.bench.errors import BenchError
+from benchmarks.tools import ROOT
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    dtype: str
+    max_model_len: int
+    cores: tuple[int, ...]
+    logs: Path
+
+
+def add_setup_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--dtype", default="float32", help="bfloat16 is emulated, and slow, on CPUs without it (default: float32)")
+    add("--max-model-len", type=positive_int, default=4096)
+
+
+def setup_from(args: argparse.Namespace) -> Setup:
+    """Confines this process to two cores. Every server inherits that, so routers get no core of their own."""
+    cores = tuple(sorted(os.sched_getaffinity(0))[:2])
+    if len(cores) < 2:
+        raise BenchError("the comparison needs two cores")
+    os.sched_setaffinity(0, cores)
+    return Setup(args.model, args.dtype, args.max_model_len, cores, ROOT / "build" / "benchmark-logs")
