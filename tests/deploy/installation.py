@@ -1,0 +1,68 @@
+"""A release with one pod for each component, replaced as its Deployments would do it."""
+
+import contextlib
+from pathlib import Path
+
+import httpx
+
+from tests.deploy.chart import SERVICES, Release
+from tests.deploy.kubelet import Kubelet, Pod
+from tests.deploy.network import Network
+
+
+class Installation(contextlib.ExitStack):
+    """The first pods advertise their IPv4 address, and their successors their IPv6 one."""
+
+    def __init__(self, release: Release, network: Network, api_key: str, logs: Path) -> None:
+        super().__init__()
+        self.model = release.flag("router", "--model")
+        self.pods: dict[str, Pod] = {}
+        self.http = self.enter_context(
+            httpx.Client(headers={"Authorization": f"Bearer {api_key}"}, timeout=120, trust_env=False)
+        )
+        self._network = network
+        # A Service's address outlives its pods.
+        self._redis_host = network.add_host()
+        self._kubelet = Kubelet(release, {"baton-redis": self._redis_host.ipv4}, logs)
+
+    @property
+    def url(self) -> str:
+        return self.pods["router"].url("http")
+
+    def start(self) -> None:
+        self.pods = {component: self._start(component, "old") for component in ("redis", *SERVICES)}
+        for service in SERVICES:
+            self.pods[service].wait_until_ready()
+        self._wait_until_known(self.pods["router"], self.pods["context"], self.pods["generation"])
+
+    def start_successor(self, service: str) -> Pod:
+        successor = self._start(service, "new")
+        successor.wait_until_ready()
+        pods = self.pods | {service: successor}
+        self._wait_until_known(*(pods[name] for name in SERVICES))
+        return successor
+
+    def retire(self, service: str, successor: Pod) -> None:
+        old, self.pods[service] = self.pods[service], successor
+        assert old.terminate() == 0, old.server.log.read_text()
+        self._network.unplug(old.host)
+
+    def stop_redis(self) -> None:
+        assert self.pods["redis"].terminate() == 0
+
+    def start_redis(self) -> None:
+        self.pods["redis"] = self._start("redis", "new")
+
+    def _start(self, component: str, age: str) -> Pod:
+        host = self._redis_host if component == "redis" else self._network.add_host()
+        ip = host.ipv4 if age == "old" else host.ipv6
+        return self.enter_context(self._kubelet.running(component, f"{component}-{age}", host, ip))
+
+    def _wait_until_known(self, router: Pod, *workers: Pod) -> None:
+        """Does the job of minReadySeconds."""
+
+        def all_are_ready() -> bool:
+            known = self.http.get(router.url("http") + "/admin/cluster").raise_for_status().json()["workers"]
+            return {pod.name for pod in workers} <= {worker["id"] for worker in known if worker["state"] == "ready"}
+
+        router.server.wait_until(all_are_ready, f"{router.name} sees its workers")
