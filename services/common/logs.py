@@ -36,3 +36,5 @@ def configure_logging(service: str, log_format: str, level: str) -> None:
     handler.setFormatter(_JsonFormatter(service) if log_format == "json" else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("baton").setLevel(level.upper())
+    for name in ("vllm", "torch.utils.cpp_extension"):
+        logging.getLogger(name).setLevel(logging.INFO if level == "debug" else logging.ERROR)

@@ -25,6 +25,7 @@ def build_engine(settings: WorkerSettings) -> EngineCore:
     dynamic = _size_cache(arguments, settings, on_cpu)
     if on_cpu and not any(flag.startswith(("--no-enforce-eager", "-O", "-cc")) for flag in settings.vllm_args):
         arguments.enforce_eager = True  # compiling takes minutes there, for a tenth more speed
+    arguments.use_tqdm_on_load = settings.log_level == "debug"
     arguments.scheduling_policy = "fcfs"  # the scheduler orders that queue itself, by priority too
     arguments.worker_cls = "baton.engine." + ("cpu_worker.CpuWorker" if on_cpu else "model_worker.ContinuingWorker")
     arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")

@@ -9,6 +9,7 @@ import traceback
 import msgspec
 
 from baton.common.errors import one_line
+from baton.common.logs import configure_logging
 from baton.common.processes import parse_cpus
 from baton.common.settings import WorkerSettings
 from baton.engine.channel import Channel
@@ -18,6 +19,7 @@ from baton.v1.engine_pb2 import EngineEvent
 def main() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     settings = msgspec.json.decode(channel.receive(), type=WorkerSettings)
+    configure_logging(f"{settings.id or 'worker'} engine", settings.log_format, settings.log_level)
     try:
         if settings.cpus:
             os.sched_setaffinity(0, parse_cpus(settings.cpus))

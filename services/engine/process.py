@@ -81,6 +81,7 @@ def vllm_environment(log_level: str) -> dict[str, str]:
             "TRANSFORMERS_VERBOSITY": "error",
             "HF_HUB_VERBOSITY": "error",
             "PYTHONWARNINGS": "ignore",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
             "TQDM_DISABLE": "1",
         }
     return defaults
