@@ -13,6 +13,9 @@ from baton.common.settings import WorkerSettings
 from baton.engine.channel import HEADER, frame
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent
 
+# Weights on huge pages, and activations that are reused instead of being faulted in again at every step.
+_MALLOC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={128 << 20}"
+
 
 class EngineProcess:
     def __init__(self, settings: WorkerSettings, advertise_host: str) -> None:
@@ -55,6 +58,7 @@ class EngineProcess:
     def _environment(self) -> dict[str, str]:
         settings = self._settings
         defaults = {
+            "GLIBC_TUNABLES": _MALLOC_TUNABLES,
             "VLLM_HOST_IP": self._host,
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a CPU engine starts one more process
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",

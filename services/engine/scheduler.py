@@ -30,6 +30,8 @@ class BatonScheduler(Scheduler):
         config = self.scheduler_config
         self._can_chunk = config.enable_chunked_prefill and not config.disable_chunked_mm_input
         self._passed_over: set[Request] = set()
+        self._allotted: dict[Request, int] = {}
+        self._put_off_prefill = False
         self._steps: deque[tuple[float, StepWork | None]] = deque()
         self._last_step_ended = 0.0
 
@@ -67,6 +69,7 @@ class BatonScheduler(Scheduler):
 
     def _choose(self, waiting: list[Request], now: float) -> tuple[list[Request], int]:
         """The waiting requests to offer, and the step's token budget. Makes running ones sit the step out."""
+        self._allotted = {}
         ready = [request for request in waiting if self._is_ready(request)]
         transfers = [request for request in ready if (request.kv_transfer_params or {}).get("do_remote_prefill")]
         if self._can_hurry(transfers):
@@ -91,12 +94,18 @@ class BatonScheduler(Scheduler):
 
         cost = self.fit.model
         seconds = cost.prefill_budget(self.gap_target, len(streams), sum(stream.num_tokens for stream in streams))
-        allotted = dict(allot(in_order(prefills, cost), cost, seconds))
+        # A handed-off stream has waited for a step and a transfer already, so its own step carries no prefill.
+        self._put_off_prefill = not self._put_off_prefill and any(request in streams for request in arrived)
+        allotted = self._allotted = {} if self._put_off_prefill else dict(allot(in_order(prefills, cost), cost, seconds))
         self._sit_out([prefill.item for prefill in prefills if prefill.item not in allotted])
-        self.running.sort(key=allotted.__contains__)  # a prefill may take more than its share, so streams go first
         joining = [request for request in (*streams, *allotted) if request in others]
         budget = len(streams) * (1 + self.num_spec_tokens) + sum(allotted.values()) + bool(first)
         return first + joining, min(max(budget, 1), self._most_tokens)
+
+    def _reserve_prefill_lookahead(self, request: Request, num_computed_tokens: int, num_new_tokens: int) -> int:
+        """vLLM's last word on a request's tokens. Left alone, a running prefill would take the newcomers' too."""
+        tokens = min(num_new_tokens, self._allotted.get(request, num_new_tokens))
+        return int(super()._reserve_prefill_lookahead(request, num_computed_tokens, tokens))
 
     def _is_ready(self, request: Request) -> bool:
         if not self._handle_blocked_waiting_request(request):

@@ -92,19 +92,6 @@ class Plan:
     generation: WorkerView
     prefill_tokens: int  # not cached on the worker that prefills
     reason: str
-    transfer_tokens: int = 0  # not cached on `generation`, when there is a hand-off
-
-    def holds_first_token(self) -> bool:
-        """Whether to keep the first token back until the second has come. Ask when the first arrives.
-
-        A hand-off waits out one step, the transfer and another step. Where that would show as a stall, the wait is
-        better spent before the stream starts: the first token's target has room for it.
-        """
-        if self.context is None:
-            return False
-        worker = self.generation
-        seconds = 2 * worker.step_seconds() + self.transfer_tokens * worker.cost.transfer_token
-        return worker.prefill_tokens > 0 or seconds > GAP_HEADROOM * worker.gap_target
 
 
 @dataclass(slots=True)
@@ -195,7 +182,7 @@ def _whole(option: _Option, reason: str) -> Plan:
 
 
 def _handed_off(prefiller: _Option, decoder: _Option, reason: str) -> Plan:
-    return Plan(prefiller.worker, decoder.worker, prefiller.uncached, reason, decoder.uncached)
+    return Plan(prefiller.worker, decoder.worker, prefiller.uncached, reason)
 
 
 def _best_whole(options: Iterable[_Option]) -> _Option | None:

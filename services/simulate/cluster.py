@@ -63,13 +63,11 @@ class Cluster:
     def on_prefilled(self, job: Job) -> None:
         plan = _plan(job)
         del self._unprefilled[job]
+        job.first_token_at = self.clock.now
         if job.request.output_tokens == 1:
-            job.first_token_at = self.clock.now
             self.on_transferred(job)
             self.on_finished(job)
             return
-        if not plan.holds_first_token():
-            job.first_token_at = self.clock.now
         worker = self.workers[plan.generation.slot]
         if plan.context:
             worker.receive(job)
@@ -77,8 +75,6 @@ class Cluster:
             worker.decode(job)
 
     def on_transferred(self, job: Job) -> None:
-        if job.first_token_at is None:
-            job.first_token_at = self.clock.now
         if context := _plan(job).context:
             context.kv_tokens -= job.demand.room(context.block_size, decodes=False)
             self.workers[context.slot].release(job, job.request.prompt_tokens)

@@ -57,7 +57,7 @@ class Worker:
         self._hand_offs: list[Job] = []
         self._joining: list[Job] = []
         self._run: _Run | None = None
-        self._awake = False
+        self._awake = self._put_off_prefill = False
 
     def prefill(self, job: Job) -> None:
         self._prompts.append(_Prompt(job, self._clock.now, self._cached_tokens(job)))
@@ -110,7 +110,8 @@ class Worker:
         if not (batch.streams or self._prompts):
             self._awake = False
             return
-        chunks = self._chunks()
+        self._put_off_prefill = bool(transfers) and not self._put_off_prefill
+        chunks = [] if self._put_off_prefill else self._chunks()
         steps = 1 if chunks or transfers else batch.steps_until_one_ends()
         seconds = cost.decode_seconds(batch.streams, batch.context_tokens + batch.streams * (steps - 1) // 2)
         seconds += sum(cost.prefill_seconds(tokens, prompt.known_tokens) for prompt, tokens in chunks)

@@ -106,7 +106,7 @@ def test_a_long_queue_outweighs_a_cached_prefix() -> None:
 def test_an_idle_generation_worker_does_not_redo_what_a_context_worker_has() -> None:
     plan = planned(LONG, [context(), generation()], held={0: 9, 1: 2})
 
-    assert (plan.reason, plan.prefill_tokens, plan.transfer_tokens) == ("protects_streams", 48, 1200 - 2 * BLOCK)
+    assert (plan.reason, plan.prefill_tokens) == ("protects_streams", 48)
 
 
 def test_a_wholly_cached_prompt_still_computes_its_last_block() -> None:
@@ -144,19 +144,6 @@ def test_a_family_shares_its_whole_blocks_and_waits_for_room_for_all() -> None:
     assert decide(family, [generation(streams=61)]) is None
     assert family.could_fit(generation(streams=61))
     assert not Demand(10, 10, choices=65).could_fit(generation())
-
-
-def test_the_first_token_is_held_only_when_the_hand_off_would_stall() -> None:
-    decoder = generation(streams=2)
-    plan = planned(LONG, [context(), decoder])
-    assert not plan.holds_first_token()
-
-    decoder.prefill_tokens = 500
-    assert plan.holds_first_token()
-    assert not planned(TINY, [decoder]).holds_first_token()
-
-    decoder.prefill_tokens, decoder.streams = 0, 50
-    assert plan.holds_first_token()
 
 
 loads = st.fixed_dictionaries(
