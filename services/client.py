@@ -29,7 +29,9 @@ class Client:
     ) -> None:
         options = [("grpc.max_receive_message_length", 1 << 30), ("grpc.max_reconnect_backoff_ms", 1000)]
         self._channel = (
-            grpc.secure_channel(address, credentials, options) if credentials else grpc.insecure_channel(address, options)
+            grpc.secure_channel(address, credentials, options)
+            if credentials
+            else grpc.insecure_channel(address, options)
         )
         self._stub = InferenceServiceStub(self._channel)
         self._api_key = api_key
@@ -82,7 +84,9 @@ class Client:
         return self._stub.GetModelInfo(pb.GetModelInfoRequest(), self._timeout, self._metadata())
 
     def _note_id(self, call: grpc.Call) -> None:
-        self.last_request_id = next((str(value) for key, value in call.initial_metadata() if key == "x-request-id"), None)
+        self.last_request_id = next(
+            (str(value) for key, value in call.initial_metadata() if key == "x-request-id"), None
+        )
 
     def _metadata(self, idempotency_key: str | None = None, last_event_id: str = "") -> tuple[tuple[str, str], ...]:
         pairs = {

@@ -29,7 +29,9 @@ def choose_settings(sweep: Results) -> dict[str, Settings]:
 
 def _load(measurement: Measurement) -> tuple[tuple[float, str, int, int], ...]:
     """Highest rate first."""
-    return tuple(sorted(((run.rate, run.workload, run.seed, len(run.outcomes)) for run in measurement.runs), reverse=True))
+    return tuple(
+        sorted(((run.rate, run.workload, run.seed, len(run.outcomes)) for run in measurement.runs), reverse=True)
+    )
 
 
 def score(measurement: Measurement, targets: Targets) -> tuple[float, float]:

@@ -12,5 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     call_router(args, f"/admin/workers/{quoted(args.worker)}/drain", "POST")
-    print(f"{args.worker} is draining. It exits once its streams have moved; `baton up` or Kubernetes then restarts it.")
+    print(
+        f"{args.worker} is draining. It exits once its streams have moved; `baton up` or Kubernetes then restarts it."
+    )
     return 0

@@ -22,7 +22,9 @@ _BAR_WIDTH = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_router_arguments(parser)
     parser.add_argument("--watch", action="store_true", help="refresh every second")
-    parser.add_argument("--json", action="store_true", help="print GET /admin/cluster; with --watch, one line each time")
+    parser.add_argument(
+        "--json", action="store_true", help="print GET /admin/cluster; with --watch, one line each time"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -76,4 +78,6 @@ def _cache(worker: dict[str, Any]) -> Text:
     size = f"{share:.1%} of {format_size(worker['kv_total_bytes'])}"
     if worker["kv_mode"] == "dynamic":
         size = f"dynamic {format_size(worker['kv_committed_bytes'])}"
-    return Text.assemble(("█" * filled, "red" if share > 0.9 else "green"), ("░" * (_BAR_WIDTH - filled), "dim"), " ", size)
+    return Text.assemble(
+        ("█" * filled, "red" if share > 0.9 else "green"), ("░" * (_BAR_WIDTH - filled), "dim"), " ", size
+    )

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from baton.common.metrics import never_fails
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
     traceparent: str
     _span: Any = None
 
+    @never_fails
     def end(self, outcome: str) -> None:
         if self._span:
             self._span.set_attribute("baton.outcome", outcome)

@@ -14,7 +14,9 @@ from baton.engine.channel import HEADER, frame
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent
 
 # Weights on huge pages, and activations that are reused instead of being faulted in again at every step.
-_MALLOC_TUNABLES = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={128 << 20}"
+_MALLOC_TUNABLES = (
+    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={128 << 20}"
+)
 
 
 class EngineProcess:

@@ -96,7 +96,9 @@ class BatonScheduler(Scheduler):
         seconds = cost.prefill_budget(self.gap_target, len(streams), sum(stream.num_tokens for stream in streams))
         # A handed-off stream has waited for a step and a transfer already, so its own step carries no prefill.
         self._put_off_prefill = not self._put_off_prefill and any(request in streams for request in arrived)
-        allotted = self._allotted = {} if self._put_off_prefill else dict(allot(in_order(prefills, cost), cost, seconds))
+        allotted = self._allotted = (
+            {} if self._put_off_prefill else dict(allot(in_order(prefills, cost), cost, seconds))
+        )
         self._sit_out([prefill.item for prefill in prefills if prefill.item not in allotted])
         joining = [request for request in (*streams, *allotted) if request in others]
         budget = len(streams) * (1 + self.num_spec_tokens) + sum(allotted.values()) + bool(first)

@@ -9,6 +9,7 @@ from typing import Any
 
 from baton.common.cost import FIRST_TOKEN_FACTOR
 from baton.common.errors import RequestError
+from baton.common.metrics import never_fails
 from baton.common.tracing import Tracer
 from baton.router.admission import Placement
 from baton.router.failure import WorkerFailure
@@ -44,19 +45,21 @@ class Account:
         self._books = books
         self._metrics = books.metrics
         self._arrived = arrived
+        self._began = arrived - (time.time() - record.created) if record.timeline else arrived  # before it resumed
         self._last_output_at: float | None = None
         self._first_token_target = self._gap_target = float("inf")
         self._longest_gap = 0.0
         self._step("queued")
 
+    @never_fails
     def note_placement(self, placement: Placement, demand: Demand) -> None:
         record, prefiller = self.record, placement.context or placement.generation
         if not self.placed.is_set():
+            self.placed.set()
             cost = prefiller.load.view.cost
             unloaded = cost.step + cost.prefill_seconds(demand.prompt_tokens)
             self._first_token_target = self._books.first_token_target or FIRST_TOKEN_FACTOR * unloaded
             record.timings["admission_seconds"] = time.monotonic() - self._arrived
-            self.placed.set()
         if not record.output_tokens:
             record.placement = "disaggregated" if placement.context else "local"
             record.placement_reason = placement.reason
@@ -71,6 +74,7 @@ class Account:
             workers.append(worker)
         self._step(state, worker)
 
+    @never_fails
     def note_failure(self, failure: WorkerFailure) -> None:
         logger.warning("Attempt failed at %s", failure, extra={"request_id": self.record.id})
         self._metrics.recoveries.labels(failure.cause).inc()
@@ -79,6 +83,7 @@ class Account:
         )
         self._step("queued", note=str(failure))
 
+    @never_fails
     def count_usage(self, usage: Usage, *, again: bool) -> None:
         self.record.transferred_tokens += usage.transferred_tokens
         if again:
@@ -88,10 +93,11 @@ class Account:
             self.record.cached_tokens += usage.cached_tokens
             self._metrics.prompt_tokens.inc(usage.cached_tokens + usage.computed_tokens)
 
+    @never_fails
     def count_output(self, output: Output) -> None:
         now = time.monotonic()
         if self._last_output_at is None:
-            self.record.timings["first_token_seconds"] = now - self._arrived
+            self.record.timings.setdefault("first_token_seconds", now - self._began)
             self._metrics.first_token.observe(now - self._arrived)
         elif (gap := now - self._last_output_at) > 1e-3 or not output.choice:  # not between choices of one step
             self._metrics.token_gap.observe(gap)
@@ -104,20 +110,19 @@ class Account:
                 self.record.timings[name] = self.record.timings.get(name, 0.0) + getattr(output.timings, name)
 
     def close(self, error: RequestError | None) -> None:
-        """Gives the request its one final state."""
+        """Gives the request its one final state, unless it is the replay of a finished one."""
         record, phase = self.record, self.record.state
         if phase in FINAL_STATES:
+            self.span.end("replayed")
             return
         outcome: State = "finished" if error is None else "cancelled" if error.status == 499 else "failed"
         record.error = str(error) if error else None
-        record.timings |= {"total_seconds": time.monotonic() - self._arrived, "longest_gap_seconds": self._longest_gap}
+        record.timings |= {"total_seconds": time.monotonic() - self._began, "longest_gap_seconds": self._longest_gap}
         self._step(outcome)
         self._books.requests += 1
-        try:
-            self._publish(outcome, phase)
-        except Exception:
-            logger.exception("Could not publish a request's metrics", extra={"request_id": record.id})
+        self._publish(outcome, phase)
 
+    @never_fails
     def _publish(self, outcome: str, phase: str) -> None:
         self._metrics.requests.labels(outcome, phase).inc()
         if self.record.timings.get("first_token_seconds", 0.0) > self._first_token_target:
@@ -133,5 +138,5 @@ class Account:
             return
         record.state = state
         del record.timeline[_MAX_STEPS - 1 :]
-        record.timeline.append(Step(round(time.monotonic() - self._arrived, 4), state, worker, note))
+        record.timeline.append(Step(round(time.monotonic() - self._began, 4), state, worker, note))
         self._books.records.save(record)

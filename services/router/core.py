@@ -107,7 +107,7 @@ class Router:
 
     async def find_record(self, request_id: str, caller: Caller) -> Record:
         live, record = self.exchanges.get(request_id), None
-        if live and live.account:
+        if live and live.account and live.account.record.state not in FINAL_STATES:
             record = live.account.record
         elif _REQUEST_ID.fullmatch(request_id):
             record = await self.records.load(request_id)

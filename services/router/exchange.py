@@ -35,8 +35,15 @@ class Caller:
 
 class Exchange:
     def __init__(
-        self, router: "Router", caller: Caller, request_id: str, traceparent: str = "", lease: Lease | None = None
+        self,
+        router: "Router",
+        caller: Caller,
+        request_id: str,
+        traceparent: str = "",
+        lease: Lease | None = None,
+        earlier: Record | None = None,
     ) -> None:
+        """`earlier` is the record that a resumed request had."""
         self.id = lease.head.request_id if lease else request_id
         self.lease = lease
         self.error: RequestError | None = None
@@ -44,6 +51,7 @@ class Exchange:
         self.account: Account | None = None  # from the first prompt on: a call that generates nothing has no record
         self._router = router
         self._caller = caller
+        self._earlier = earlier
         self._traceparent = traceparent
         self._arrived = time.monotonic()
         self._prompts = 0
@@ -100,6 +108,8 @@ class Exchange:
     def _open_account(self) -> Account:
         router = self._router
         record = Record(self.id, self._caller.name, router.id, time.time(), self.lease.epoch if self.lease else 0)
+        if self._earlier:
+            record = self._earlier.resumed(router.id, record.epoch)
         self.account = Account(router.books, record, self._traceparent, self._arrived)
         router.exchanges[self.id] = self
         if self._journal:

@@ -1,6 +1,7 @@
 """Each request's record, written behind the token path. A record holds no prompt or output."""
 
 import asyncio
+import copy
 import itertools
 from collections.abc import Callable
 from typing import Literal
@@ -61,6 +62,15 @@ class Record(msgspec.Struct):
     timeline: list[Step] = []
     error: str | None = None
     version: int = 1
+
+    def resumed(self, router: str, epoch: int) -> "Record":
+        """A copy for its next owner, who counts the tokens afresh. A finished record stays final, and is not saved."""
+        record = copy.deepcopy(self)
+        record.router, record.epoch, record.prompt_tokens, record.output_tokens = router, epoch, 0, 0
+        if record.state != "finished":
+            record.state, record.error = "queued", None
+            record.timeline = [step for step in record.timeline if step.state not in FINAL_STATES]
+        return record
 
 
 class Records:

@@ -85,7 +85,10 @@ def _connect(url: str) -> Redis:
             [(host.hostname or "", host.port or 26379) for host in hosts],
             sentinel_kwargs=options | query | {"password": sentinel_password, "socket_timeout": 0.5},
         )
-        login: dict[str, Any] = {"username": unquote(parts.username or "") or None, "password": unquote(parts.password or "") or None}
+        login: dict[str, Any] = {
+            "username": unquote(parts.username or "") or None,
+            "password": unquote(parts.password or "") or None,
+        }
         master: Redis = sentinel.master_for(service, db=int(database or 0), **(options | query | login))
         return master
     except (ValueError, TypeError):

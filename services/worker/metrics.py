@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from baton.common.metrics import SECONDS_BUCKETS
+from baton.common.metrics import SECONDS_BUCKETS, never_fails
 from baton.v1.types_pb2 import Usage
 
 
@@ -39,6 +39,7 @@ class WorkerMetrics:
         ).labels(role)
         self._jobs = Counter("baton_jobs", "Jobs by how they ended", ["role", "phase", "outcome"], registry=registry)
 
+    @never_fails
     def count_usage(self, usage: Usage, bytes_per_token: int) -> None:
         self._prefix_queries.inc(usage.cached_tokens + usage.transferred_tokens + usage.computed_tokens)
         self._prefix_hits.inc(usage.cached_tokens)
@@ -46,5 +47,6 @@ class WorkerMetrics:
             self._transfer_bytes.inc(usage.transferred_tokens * bytes_per_token)
             self._transfer_seconds.observe(usage.transfer_seconds)
 
+    @never_fails
     def count_job(self, phase: str, outcome: str) -> None:
         self._jobs.labels(self.role, phase, outcome).inc()

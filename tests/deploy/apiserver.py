@@ -10,7 +10,8 @@ from pathlib import Path
 
 import trustme
 
-from tests.deploy.programs import ProgramFailed, free_ports, run, serving
+from baton.common.network import free_ports
+from tests.support.programs import ProgramFailed, run, serving
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 import yaml
 
 from tests.deploy.chart import CHART, GPU_8B, render
-from tests.deploy.programs import DEPLOY
+from tests.support.programs import DEPLOY
 
 ALERTS = CHART / "files/alerts.yaml"
 JOB = "baton"

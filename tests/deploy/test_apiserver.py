@@ -7,7 +7,7 @@ import pytest
 
 from tests.deploy.apiserver import Kubernetes, running_kubernetes
 from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, GPU_8B, SERVICES
-from tests.deploy.programs import DEPLOY, ProgramFailed
+from tests.support.programs import DEPLOY, ProgramFailed
 
 # Other projects' kinds are registered without their schemas, so the server checks only their metadata.
 FOREIGN_KINDS = [

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, GPU_8B, SERVICES, Release, render, selects
-from tests.deploy.programs import DEPLOY, ROOT, ProgramFailed, run
+from tests.support.programs import DEPLOY, ROOT, ProgramFailed, run
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from baton.v1.engine_pb2 import EngineCommand, EngineEvent, Submit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FINGERPRINT = pb.Fingerprint(
-    protocol_version=PROTOCOL_VERSION, engine_version="0.32.0", model=MODEL, max_model_len=8192, block_size=16
+    protocol_version=PROTOCOL_VERSION, engine_version="0.32.0", model=MODEL, max_model_len=131072, block_size=16
 )
 # A prompt that starts with one of these ends at its first token, or kills the engine that runs it.
 ENDS_AT_ONCE, POISON = 101, 102
@@ -161,7 +161,10 @@ class ScriptedEngine:
         prompt_state = int.from_bytes(handle) if handle else _absorb(0, log.prompt_token_ids)
         for choice in log.choices:
             if choice.index in job.choices:
-                job.choices[choice.index] += _absorb(prompt_state, choice.output_token_ids), len(choice.output_token_ids)
+                job.choices[choice.index] += (
+                    _absorb(prompt_state, choice.output_token_ids),
+                    len(choice.output_token_ids),
+                )
         if job.submit.hold:
             self.held.add(job_id)
             self._event.held[job_id] = prompt_state.to_bytes(4)

@@ -121,12 +121,12 @@ class Gateway:
         if scope["path"] in _GENERATING:
             last_event_id = _last_event_id(headers)
             lease = await self._open_log(scope["path"], fields, headers, caller, reply.request_id)
+        earlier = await router.records.load(lease.head.request_id) if lease and lease.epoch > 1 else None
         if lease:
             # vLLM would name the completion after this header, which a retry may not repeat.
             scope = {**scope, "headers": [header for header in scope["headers"] if header[0] != b"x-request-id"]}
-        exchange = Exchange(
-            router, caller, reply.request_id, headers.get(b"traceparent", b"")[:512].decode("latin-1"), lease
-        )
+        traceparent = headers.get(b"traceparent", b"")[:512].decode("latin-1")
+        exchange = Exchange(router, caller, reply.request_id, traceparent, lease, earlier)
         reply.request_id = exchange.id
         relay = Relay(exchange, scope, body, reply.send, last_event_id)
         del body, fields

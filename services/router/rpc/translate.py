@@ -1,5 +1,6 @@
 """Between the Inference API's messages and the JSON of the HTTP API."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -13,6 +14,9 @@ def to_http(request: pb.CompleteRequest | pb.StreamCompleteRequest, *, stream: b
     body: dict[str, Any] = {
         field.name: list(value) if field.is_repeated else value for field, value in request.sampling.ListFields()
     }
+    for name, value in body.items():
+        if isinstance(value, float) and not math.isfinite(value):  # as JSON it would be null, and so the default
+            raise RequestError(400, f"sampling.{name} must be a finite number")
     try:
         body = msgspec.json.decode(body.pop("extra_json", "{}"), type=dict[str, msgspec.Raw]) | body
     except (msgspec.DecodeError, RecursionError) as error:

@@ -1,10 +1,9 @@
-"""Runs the programs that check the deployment files."""
+"""Runs other programs: tools, and servers that end with their test."""
 
 import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +13,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
+# As the user had it: importing vLLM changes this process's.
+ENVIRONMENT = dict(os.environ)
 
 
 class ProgramFailed(Exception):
@@ -28,7 +29,7 @@ def find(program: str | Path) -> str:
 def run(program: str | Path, *arguments: object, timeout: float = 120, **options) -> str:
     """The program's output. A failure raises with all that it printed."""
     command = [find(program), *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **{"env": ENVIRONMENT} | options)
     if result.returncode:
         raise ProgramFailed(f"{' '.join(command)}\n{result.stdout}{result.stderr}")
     return result.stdout
@@ -51,6 +52,7 @@ class Server:
 def serving(log: Path, program: str, *arguments: object, **options) -> Iterator[Server]:
     """Runs a server, and in the end kills whatever is left of its process group."""
     command = [find(program), *map(str, arguments)]
+    options.setdefault("env", ENVIRONMENT)
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **options)
     try:
@@ -59,8 +61,3 @@ def serving(log: Path, program: str, *arguments: object, **options) -> Iterator[
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait(30)
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

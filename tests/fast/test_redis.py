@@ -1,0 +1,114 @@
+"""Redis going away, the forms of its URL, and what is stored in it."""
+
+import asyncio
+import signal
+
+import pytest
+import trustme
+
+from baton.common.errors import StartError
+from baton.state.members import Member, Members
+from baton.state.records import MAX_BUFFERED, Record, Records
+from baton.state.store import RedisAway, Store
+from tests.support.events import token_ids
+from tests.support.redis_server import RedisServer
+from tests.support.scripted import expected_tokens
+from tests.support.stack import PROMPT, Stack, completion, until
+
+
+async def test_only_resumable_requests_and_look_ups_need_redis():
+    with RedisServer() as redis:
+        async with Stack(redis.url) as stack:
+            front = await stack.start()
+            async with front.stream(completion(200)) as (first, events):
+                redis.kill()
+                assert token_ids([event async for event in events]) == expected_tokens(PROMPT, 200)
+            assert (await front.http.post("/v1/completions", json=completion())).status_code == 200
+            record = f"/v1/requests/{first.headers['X-Request-Id']}"
+            resumable = await front.http.post("/v1/completions", json=completion(), headers={"Idempotency-Key": "k"})
+            for reply in (resumable, await front.http.get(record)):
+                assert (reply.status_code, reply.json()["error"]["message"]) == (503, "this needs Redis, which is away")
+
+            redis.start()
+            newcomer = await stack.add_router()
+            await until(lambda: not front.router.records._buffer)
+            assert (await newcomer.http.get(record)).json()["state"] == "finished"
+
+
+async def test_a_frozen_redis_holds_up_no_ordinary_request():
+    with RedisServer() as redis:
+        async with Stack(redis.url) as stack:
+            front = await stack.start()
+            redis.process.send_signal(signal.SIGSTOP)
+            assert (await front.http.post("/v1/completions", json=completion())).status_code == 200
+            assert front.router.store.is_up  # so the reply came before any call to Redis gave up
+            redis.process.send_signal(signal.SIGCONT)
+
+
+async def test_buffered_writes_are_bounded():
+    dropped = []
+    records = Records(Store("redis://127.0.0.1:1", "test"), 60, lambda: dropped.append(1))
+    for index in range(MAX_BUFFERED + 7):
+        records.save(Record(str(index), "caller", "router", 0.0))
+    assert len(dropped) == 7
+
+
+async def test_a_final_state_is_left_only_by_a_later_owner(redis):
+    store = Store(redis.url, "transitions")
+    records = Records(store, 60, int)
+    for epoch, state, expected in [
+        (1, "generating", "generating"),
+        (1, "queued", "queued"),
+        (1, "cancelled", "cancelled"),
+        (1, "generating", "cancelled"),
+        (2, "prefilling", "prefilling"),
+        (1, "failed", "prefilling"),
+    ]:
+        records.save(Record("id", "caller", "router", 0.0, epoch, state))
+        await records.flush()
+        assert (await records.load("id")).state == expected
+    await store.close()
+
+
+async def assert_works(url):
+    store, member = Store(url, "urls"), Member("worker", "context", "127.0.0.1:9000", 1)
+    try:
+        await Members(store).beat(member)
+        assert await Members(store).live() == [member]
+    finally:
+        await store.close()
+
+
+async def test_a_url_with_a_password():
+    with RedisServer("requirepass p@ss") as redis:
+        await assert_works(f"redis://:p%40ss@127.0.0.1:{redis.port}/2")
+        with pytest.raises(RedisAway):
+            await assert_works(f"redis://:wrong@127.0.0.1:{redis.port}")
+
+
+async def test_a_url_with_tls(tmp_path):
+    authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    tls = ("port 0", "tls-port {port}", f"tls-cert-file {pem}", f"tls-key-file {pem}", "tls-auth-clients no")
+    with RedisServer(*tls) as redis:
+        await assert_works(f"rediss://127.0.0.1:{redis.port}?ssl_ca_certs={ca}")
+        with pytest.raises(RedisAway):
+            await assert_works(f"rediss://127.0.0.1:{redis.port}")
+
+
+async def test_a_url_with_sentinel():
+    with RedisServer("requirepass secret") as redis:
+        watch = (f"sentinel monitor main 127.0.0.1 {redis.port} 1", "sentinel auth-pass main secret")
+        with RedisServer(*watch, program="redis-sentinel") as sentinel:
+            await asyncio.sleep(0.05)
+            await assert_works(f"redis+sentinel://:secret@127.0.0.1:{sentinel.port}/main/1")
+
+
+@pytest.mark.parametrize(
+    "url", ["localhost:6379", "http://:secret@host", "redis+sentinel://:secret@host", "redis://h:x"]
+)
+def test_a_bad_url_is_refused_without_being_quoted(url):
+    with pytest.raises(StartError, match="must have the form") as caught:
+        Store(url, "test")
+    assert "secret" not in str(caught.value)

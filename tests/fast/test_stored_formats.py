@@ -1,0 +1,48 @@
+"""Version 1 of what Baton stores, byte for byte. Every later release must open these."""
+
+import hashlib
+
+import pytest
+
+from baton.state.adapters import AdapterChange, merge_adapters
+from baton.state.records import Records, Step
+from baton.state.store import Store
+from baton.state.token_logs import Head, TokenLogs
+from baton.v1.types_pb2 import Output
+
+
+@pytest.fixture
+async def store(redis):
+    store = Store(redis.url, "v1")
+    yield store
+    await store.close()
+
+
+async def test_a_record(store):
+    stored = (
+        b'{"id":"req_1","caller":"anyone","router":"router-0","created":1.5,"epoch":0,"state":"finished",'
+        b'"context_worker":"context-0","generation_workers":["generation-0"],"placement":"disaggregated",'
+        b'"placement_reason":"always","prompt_tokens":9,"output_tokens":4,"cached_tokens":0,"transferred_tokens":9,'
+        b'"recomputed_tokens":0,"timings":{"total_seconds":0.5},"timeline":[{"seconds":0.0,"state":"queued"}],'
+        b'"error":null,"version":1}'
+    )
+    await store._redis.hset("v1:request:req_1", mapping={"epoch": 0, "final": 1, "record": stored})
+    record = await Records(store, 60, int).load("req_1")
+    assert (record.state, record.generation_workers, record.transferred_tokens) == ("finished", ["generation-0"], 9)
+    assert (record.timings, record.timeline) == ({"total_seconds": 0.5}, [Step(0.0, "queued")])
+
+
+async def test_a_token_log(store):
+    name = "v1:log:" + hashlib.sha256(b"credential\0key").hexdigest()
+    head = b'{"request_id":"req_1","created":1790000000,"id_seed":7,"version":1}'
+    await store._redis.hset(name, mapping={"head": head, "body": "digest", "owner": "gone", "epoch": 1})
+    await store._redis.rpush(f"{name}:entries", b"\x92\x02\xc4\x0c\x10\x01\x1a\x02\xe8\x072\x04stop")
+    lease = await TokenLogs(store, 60).open("credential", b"key", "digest", "req_2", resuming=True)
+    (entry,) = lease.entries
+    assert (lease.head, lease.epoch, entry.prompt) == (Head("req_1", 1790000000, 7), 2, 2)
+    assert Output.FromString(entry.output) == Output(choice=1, token_ids=[1000], finish_reason="stop")
+
+
+async def test_an_adapter(store):
+    await store._redis.hset("v1:adapters", "sql", b'{"name":"sql","path":"/adapters/sql","changed":5,"version":1}')
+    assert await merge_adapters(store, []) == [AdapterChange("sql", "/adapters/sql", 5)]

@@ -1,0 +1,34 @@
+"""The tests in this folder share one cluster, which each of them finds whole."""
+
+import pytest
+
+from tests.support.cluster import baton_up
+from tests.support.collector import Collector
+
+VLLM_FLAGS = ("--dtype=float32", "--max-model-len=2048", "--enable-auto-tool-choice", "--tool-call-parser=hermes")
+
+
+@pytest.fixture(scope="package")
+def vllm_flags():
+    return VLLM_FLAGS
+
+
+@pytest.fixture(scope="package")
+def collector():
+    collector = Collector()
+    yield collector
+    collector.server.stop(0)
+
+
+@pytest.fixture(scope="package")
+def shared_cluster(tmp_path_factory, collector):
+    flags = ["--generation=2", "--routers=2", "--disaggregate=always", "--status-seconds=0.5", "--kv-cache-cap=1GB"]
+    flags += [f"--otlp-traces-endpoint={collector.address}", "--lease-seconds=4", *VLLM_FLAGS]
+    with baton_up(tmp_path_factory.mktemp("shared"), *flags) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    shared_cluster.wait_until_whole()
+    return shared_cluster

@@ -1,0 +1,101 @@
+"""Baton's answers against those of a plain `vllm serve`, in float32."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from baton.common.network import free_ports
+from tests.support.answers import comparable, joined, plain
+from tests.support.cluster import MODEL, START_SECONDS, Api
+from tests.support.programs import ENVIRONMENT, serving
+from tests.support.requests import NAMED_TOOL, PENALTIES, SEEDED, STORY, WEATHER, chat, complete, random_tokens, saying
+
+EOS = 2
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER["function"]["parameters"]}}
+CASES = {
+    "greedy": complete(),
+    "chat": chat("What is the capital of France?", max_tokens=30),
+    "seeded": complete(**SEEDED),
+    "seeded top-p and top-k": chat("Tell a story", **SEEDED, top_p=0.8, top_k=30, min_p=0.01),
+    "penalties": complete("one one one one", **PENALTIES, max_tokens=20),
+    "one token": complete(max_tokens=1),
+    "two tokens": complete(max_tokens=2),
+    "EOS first": complete(logit_bias={EOS: 100}),
+    "min_tokens": complete(logit_bias={EOS: 100}, min_tokens=5),
+    "ignore_eos": complete(logit_bias={EOS: 100}, ignore_eos=True, max_tokens=4),
+    "stop string": complete("1, 2, 3, 4,", stop=[", 7"]),
+    "stop string first": complete("A B C D E", stop=["F"]),
+    "stop string kept": complete("1, 2, 3, 4,", stop=["6, 7"], include_stop_str_in_output=True),
+    "stop token": complete("1, 2, 3, 4,", stop_token_ids=[28]),
+    "bad words": chat("Say hello", bad_words=["Hello!", "Hi"]),
+    "logprobs": complete(logprobs=3),
+    "chat logprobs": chat("Hello", logprobs=True, top_logprobs=2),
+    "echo": complete(echo=True, logprobs=1),
+    "echo alone": complete(echo=True, logprobs=1, max_tokens=0),
+    "JSON schema": chat("Weather in Oslo?", response_format=SCHEMA, max_tokens=40),
+    "regex": complete(structured_outputs={"regex": "[a-z]{3}-[0-9]{4}-(yes|no)"}, **SEEDED, max_tokens=20),
+    "named tool": chat("Weather in Oslo?", **NAMED_TOOL, max_tokens=40),
+    "n": complete(n=3, **SEEDED, logprobs=1),
+    "n with a long prompt": complete(random_tokens(200, 1), n=3, **SEEDED, **PENALTIES),
+    "n of which some stop first": complete(n=6, **SEEDED, stop=[" there"]),
+    "several prompts": complete([STORY, "The capital of Italy is", "def add(a, b):"], n=2, **SEEDED),
+    "split characters": complete(**saying("🦄漢字é🌍")),
+    "to the end of the window": complete(random_tokens(2044, 2), max_tokens=None, ignore_eos=True),
+    **{f"{size} tokens": complete(random_tokens(size, size), logprobs=1) for size in (1, 127, 128, 129, 255, 256, 257)},
+}
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory, vllm_flags):
+    (port,) = free_ports(1)
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={MODEL}", "--enforce-eager"]
+    quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = ENVIRONMENT | quiet | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    log = tmp_path_factory.mktemp("vllm") / "log"
+    with serving(log, *command, "--host=127.0.0.1", f"--port={port}", *vllm_flags, env=environment) as server:
+        api = Api(f"http://127.0.0.1:{port}")
+        server.wait_until(api.is_healthy, "vLLM is ready", START_SECONDS)
+        yield api
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_answer_is_vllms(shared_cluster, vllm, case):
+    cluster, body = shared_cluster, CASES[case] | {"return_token_ids": True}
+    reply = cluster.post(body)
+    assert plain(reply.json()) == comparable(vllm.post(body).json())
+    record = cluster.record(reply)
+    assert (record["placement"], record["recomputed_tokens"]) == ("disaggregated", 0)
+    assert bool(record["transferred_tokens"]) == bool(record["generation_workers"])
+
+    body |= {"stream_options": {"include_usage": True}}
+    assert plain(joined(cluster.events(body))) == comparable(joined(vllm.events(body)))
+    cluster.wait_until_nothing_is_held(2)
+
+
+def test_prompt_logprobs_are_vllms(cluster, vllm):
+    body = complete(random_tokens(300, 3), prompt_logprobs=1, n=2, **SEEDED)
+    assert plain(cluster.post(body).json()) == comparable(vllm.post(body).json())
+
+
+def test_answers_do_not_depend_on_their_neighbours_or_on_chunking(cluster, vllm):
+    bodies = [complete(random_tokens(size, -size), **SEEDED, n=n) for size in (20, 140, 500) for n in (1, 3)]
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        replies = list(pool.map(cluster.post, bodies))
+    assert [plain(reply.json()) for reply in replies] == [comparable(vllm.post(body).json()) for body in bodies]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"messages": chat("Hello")["messages"], "return_token_strs": True}),
+        ("/detokenize", {"tokens": [1500, 1600]}),
+        ("/v1/messages/count_tokens", {"model": MODEL, "messages": chat("Hello")["messages"]}),
+        ("/v1/completions", complete(model="unknown")),
+        ("/v1/completions", complete(max_tokens=5000)),
+        ("/v1/chat/completions", chat("Hello", temperature=-1, stream=True)),
+    ],
+)
+def test_other_routes_and_errors_are_vllms(shared_cluster, vllm, path, body):
+    ours, theirs = (api.http.post(path, json=body) for api in (shared_cluster, vllm))
+    assert (ours.status_code, ours.json()) == (theirs.status_code, theirs.json())

@@ -1,0 +1,69 @@
+"""Cache hits, families, the order of prefills, and blocks that are freed."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import httpx
+import pytest
+
+from tests.support.requests import SEEDED, complete, random_tokens
+
+BLOCK = 128
+
+
+def test_a_next_turn_returns_to_its_history_and_moves_only_what_is_new(cluster):
+    prompt = random_tokens(2 * BLOCK + 10)
+    first = cluster.post(complete(prompt))
+    assert first.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    for extra in (20, 30, 40):
+        time.sleep(0.3)  # the workers' cache events reach the router
+        later = cluster.post(complete(prompt + random_tokens(extra)))
+        assert later.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 2 * BLOCK
+        record = cluster.record(later)
+        assert record["generation_workers"] == cluster.record(first)["generation_workers"]
+        assert record["transferred_tokens"] == 10 + extra
+
+
+def test_a_salt_keeps_caches_apart(cluster):
+    prompt = random_tokens(BLOCK + 1)
+    records = [cluster.record(cluster.post(complete(prompt, cache_salt=salt, max_tokens=2))) for salt in "aba"]
+    assert [record["cached_tokens"] for record in records] == [0, 0, BLOCK]
+    assert records[1]["transferred_tokens"] == BLOCK + 1
+
+
+def test_a_family_is_prefilled_once_and_transferred_once(cluster):
+    def computed():
+        totals = [cluster.metrics(worker) for worker in cluster.workers()]
+        return sum(each["vllm:prompt_tokens_total"] - each["vllm:prompt_tokens_cached_total"] for each in totals)
+
+    before, size = computed(), BLOCK + 100
+    record = cluster.record(cluster.post(complete(random_tokens(size), n=8, **SEEDED)))
+    assert (record["transferred_tokens"], record["recomputed_tokens"]) == (size, 0)
+    assert size <= computed() - before <= size + 8  # each choice samples from the last token
+
+
+def test_a_short_prompt_passes_a_long_one_unless_that_has_priority(cluster):
+    for priority, short_wins in ((0, True), (-1, False)):
+        with ThreadPoolExecutor(2) as pool:
+            long = pool.submit(cluster.post, complete(random_tokens(1200), max_tokens=1, priority=priority))
+            cluster.wait_until(lambda: cluster.workers()["context-0"]["running"], "the long prefill has begun")
+            short = pool.submit(cluster.post, complete(random_tokens(150), max_tokens=1))
+            assert wait([long, short], return_when="FIRST_COMPLETED").done == {short if short_wins else long}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(("phase", "prompt_tokens"), [("context", 2000), ("generation", 10)])
+def test_a_disconnect_frees_the_blocks(cluster, stream, phase, prompt_tokens):
+    def is_running():
+        return any(each["running"] for each in cluster.workers().values() if each["role"] == phase)
+
+    body = complete(random_tokens(prompt_tokens), max_tokens=None, ignore_eos=True, n=2, temperature=1, stream=stream)
+    with httpx.Client(base_url=cluster.url, trust_env=False) as client, ThreadPoolExecutor(1) as pool:
+        request = client.build_request("POST", "/v1/completions", json=body, timeout=1.5)
+        asking = pool.submit(client.send, request, stream=True)
+        cluster.wait_until(is_running, "the request runs", 30)
+        if stream:
+            asking.result().close()
+        else:
+            assert isinstance(asking.exception(), httpx.ReadTimeout)
+    cluster.wait_until_nothing_is_held(3)  # less than a lease, and than the work

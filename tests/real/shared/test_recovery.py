@@ -1,0 +1,181 @@
+"""Real processes die, freeze and drain in the middle of real requests."""
+
+import contextlib
+import itertools
+import os
+import signal
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.answers import comparable, joined, plain
+from tests.support.events import token_ids
+from tests.support.programs import run
+from tests.support.requests import PENALTIES, SEEDED, WEATHER, chat, complete, random_tokens
+
+LONG = {"max_tokens": 70, "ignore_eos": True, "return_token_ids": True}
+COUNTING = ", ".join(map(str, range(5, 22)))
+LONG_TOOL = {"type": "function", "function": WEATHER["function"] | {"parameters": {"const": {"numbers": COUNTING}}}}
+REQUESTS = [
+    complete(**LONG, **SEEDED, **PENALTIES, logprobs=2),
+    complete(random_tokens(120, 0), **LONG, **SEEDED, n=3),
+    complete(**LONG, logit_bias={2: 100}, min_tokens=60) | {"ignore_eos": False},
+    complete(**SEEDED, structured_outputs={"regex": "([0-9]{3}🦄){10}"}, max_tokens=100),
+    complete(structured_outputs={"choice": [f"a b c {COUNTING}!"]}, stop=[COUNTING], max_tokens=100),  # all held back
+    chat("Count", tools=[LONG_TOOL], tool_choice={"type": "function", "function": {"name": "weather"}}, max_tokens=99),
+]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(shared_cluster):
+    shared_cluster.wait_until_whole()
+    with ThreadPoolExecutor(len(REQUESTS)) as pool:
+        return [comparable(joined(events)) for events in pool.map(shared_cluster.events, REQUESTS)]
+
+
+def disturb(cluster, undisturbed, fault):
+    """Causes the fault once every request is being decoded, and returns their records."""
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(cluster.stream(body)) for body in REQUESTS]
+
+        def records():
+            return [cluster.record(reply) for reply, _ in streams]
+
+        cluster.wait_until(lambda: all(each["output_tokens"] > 8 for each in records()), "all are decoding")
+        fault()
+        assert [plain(joined(list(events))) for _, events in streams] == undisturbed
+        return records()
+
+
+def test_streams_outlive_every_generation_worker(cluster, undisturbed):
+    engine = psutil.Process(cluster.workers()["generation-0"]["pid"]).children()[0]
+
+    def fault():
+        cluster.signal("generation-0", signal.SIGKILL)
+        cluster.signal("generation-1", signal.SIGKILL, engine=True)
+
+    records = disturb(cluster, undisturbed, fault)
+    assert {record["generation_workers"][-1] for record in records} == {"context-0"}
+    assert not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE
+    cluster.wait_until_whole()
+    record = cluster.record(cluster.post(complete()))
+    assert (record["placement"], record["recomputed_tokens"]) == ("disaggregated", 0)
+
+
+@pytest.mark.parametrize("engine", [False, True], ids=["service", "engine"])
+def test_streams_leave_a_frozen_worker_by_way_of_the_context_worker(cluster, undisturbed, engine):
+    frozen = {}
+
+    def fault():
+        frozen.update(max((each for each in cluster.workers().values()), key=lambda each: each["running"]))
+        cluster.signal(frozen["id"], signal.SIGSTOP, engine=engine)
+
+    try:
+        moved = [each for each in disturb(cluster, undisturbed, fault) if len(each["generation_workers"]) == 2]
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(frozen["pid"], signal.SIGCONT)
+    assert moved
+    for record in moved:
+        assert [step["worker"] for step in record["timeline"] if step["state"] == "prefilling"] == ["context-0"] * 2
+    cluster.wait_until_whole()
+    assert (cluster.workers()[frozen["id"]]["pid"] != frozen["pid"]) == engine
+    cluster.wait_until_nothing_is_held()
+
+
+def test_a_draining_worker_passes_its_streams_on_and_exits(cluster, undisturbed):
+    before = cluster.workers()
+
+    def fault():
+        busiest = max(cluster.workers().values(), key=lambda each: each["running"])
+        cluster.signal(busiest["id"], signal.SIGTERM)
+
+    records = disturb(cluster, undisturbed, fault)
+    (drained,) = {each["generation_workers"][0] for each in records if len(each["generation_workers"]) == 2}
+    cluster.wait_until(lambda: f"{drained} exited (status 0)" in cluster.server.log.read_text(), "it has exited", 30)
+    cluster.wait_until_whole()
+    assert cluster.workers()[drained]["pid"] != before[drained]["pid"]
+
+
+def test_a_long_prefill_is_no_hang_and_outlives_its_worker(cluster):
+    body = complete(random_tokens(1900), **SEEDED, max_tokens=5)
+    expected = cluster.post(body | {"cache_salt": "undisturbed"})
+    assert len(cluster.record(expected)["timeline"]) == 5
+    with cluster.stream(body) as (reply, events):
+        cluster.wait_until(lambda: cluster.workers()["context-0"]["running"], "the prefill has begun")
+        cluster.signal("context-0", signal.SIGKILL)
+        assert joined(list(events))[0]["text"] == expected.json()["choices"][0]["text"]
+    assert cluster.record(reply)["placement_reason"] == "no_context_worker"
+
+
+@pytest.mark.parametrize("cause", ["expired", "holder killed"])
+def test_a_bad_handle_is_recomputed(cluster, cause):
+    """The readers' engines stand still while the handle goes bad. An adapter or a grammar may hold one that long."""
+    body = complete(random_tokens(200), structured_outputs={"regex": "[a-z ]{40}"}, **SEEDED)
+    expected = cluster.post(body | {"cache_salt": "undisturbed"}).json()["choices"][0]["text"]
+    holder = cluster.workers()["context-0"]["pid"]
+    with cluster.stream(body) as (reply, events):
+        readers = [psutil.Process(each["pid"]) for each in cluster.workers().values() if each["role"] == "generation"]
+        engines = [reader.children()[0] for reader in readers]
+        for engine in engines:
+            engine.suspend()
+        try:
+            first = next(events)
+            if cause == "expired":
+                os.kill(holder, signal.SIGSTOP)
+                cluster.wait_until(lambda: cluster.workers()["context-0"]["state"] == "dead", "the lease is out")
+                os.kill(holder, signal.SIGCONT)
+            else:
+                os.kill(holder, signal.SIGKILL)
+        finally:
+            for engine in engines:
+                engine.resume()
+        assert joined([first, *events])[0]["text"] == expected
+    assert cluster.record(reply)["recomputed_tokens"] > 0
+    cluster.wait_until_whole()
+    cluster.wait_until_nothing_is_held(10)
+
+
+def test_a_request_resumes_on_another_router(cluster, undisturbed):
+    survivor, doomed = cluster.routers
+    (pid,) = (each["pid"] for each in doomed.get("/admin/cluster")["routers"] if each["url"] == doomed.url)
+    keys = [{"Idempotency-Key": uuid.uuid4().hex} for _ in REQUESTS]
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(doomed.stream(body, **key)) for body, key in zip(REQUESTS, keys, strict=True)]
+        before = [list(itertools.islice(events, 5)) for _, events in streams[:4]]  # the others resume from the start
+        os.kill(pid, signal.SIGKILL)
+        with pytest.raises(httpx.TransportError):
+            list(streams[0][1])
+
+    def resume(body, key, seen):
+        with survivor.stream(body, **key, **{"Last-Event-ID": seen[-1].id} if seen else {}) as (_, events):
+            whole = [*(seen or ()), *events]
+        assert len({event.data["id"] for event in whole[:-1]}) == 1
+        return plain(joined(whole))
+
+    with ThreadPoolExecutor(len(REQUESTS)) as pool:
+        assert list(pool.map(resume, REQUESTS, keys, [*before, None, None])) == undisturbed
+    cluster.wait_until_nothing_is_held(10)
+
+
+def test_serving_goes_on_while_redis_is_restarted(cluster):
+    (redis,) = (process for process in cluster.processes() if "redis" in process.name())
+    with cluster.stream(complete(**LONG)) as (_, events):
+        redis.kill()
+        assert len(token_ids(list(events))) == LONG["max_tokens"]
+    cluster.wait_until(lambda: cluster.get("/admin/cluster")["redis"] == "up", "Redis is back")
+    reply = cluster.post(complete(), **{"Idempotency-Key": uuid.uuid4().hex})
+    cluster.wait_until(
+        lambda: cluster.routers[1].http.get(f"/v1/requests/{reply.headers['X-Request-Id']}").is_success,
+        "it is found",
+        10,
+    )
+
+
+def test_the_drain_command(cluster):
+    run("baton", "drain", "context-0", "--url", cluster.url)
+    cluster.wait_until(lambda: cluster.workers()["context-0"]["state"] != "ready", "it drains", 10)
+    assert cluster.record(cluster.post(complete()))["placement"] == "local"

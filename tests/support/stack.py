@@ -1,0 +1,125 @@
+"""Routers and scripted workers in this process, over real HTTP, gRPC and Redis and vLLM's real API layer."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import ssl
+import uuid
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import httpx
+
+from baton.cli.router import load_api
+from baton.common.network import free_ports
+from baton.common.settings import RouterSettings, WorkerSettings
+from baton.context.service import ContextService
+from baton.generation.service import GenerationService
+from baton.router.core import Router
+from baton.router.server import serve_router
+from baton.worker.server import Worker
+from tests.support.events import Event, EventParser
+from tests.support.scripted import FINGERPRINT, Script, ScriptedEngine
+
+_TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every root certificate for each client
+
+
+@functools.cache
+def api_layer():
+    """Blocks, and runs an event loop of its own."""
+    with patch.dict(os.environ, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"):
+        return load_api(RouterSettings(vllm_args=(f"--max-model-len={FINGERPRINT.max_model_len}",)))
+
+
+async def until(condition: Callable[[], object], seconds: float = 30) -> None:
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+
+@dataclass
+class RunningWorker:
+    worker: Worker
+    engine: ScriptedEngine
+    life: asyncio.Task
+
+
+@dataclass
+class Front:
+    router: Router
+    http: httpx.AsyncClient
+    grpc_address: str
+    stop: asyncio.Event
+    life: asyncio.Task
+
+    @contextlib.asynccontextmanager
+    async def stream(self, body: dict, path: str = "/v1/completions", **headers: str):
+        """Yields the reply and its events."""
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        async with self.http.stream("POST", path, json=body | {"stream": True}, headers=headers) as reply:
+
+            async def events() -> AsyncIterator[Event]:
+                parser = EventParser()
+                async for line in reply.aiter_lines():
+                    if event := parser.take(line):
+                        yield event
+
+            async with contextlib.aclosing(events()) as iterator:
+                yield reply, iterator
+
+
+class Stack(contextlib.AsyncExitStack):
+    def __init__(self, redis_url: str | None, **shared) -> None:
+        super().__init__()
+        self.workers: list[RunningWorker] = []
+        self._shared = {"redis": redis_url, "cluster": uuid.uuid4().hex, "drain_seconds": 5} | shared
+        self._lives: list[asyncio.Task] = []
+
+    async def __aexit__(self, *exception) -> None:
+        await super().__aexit__(*exception)
+        for life in self._lives:
+            life.cancel()
+        await asyncio.gather(*self._lives, return_exceptions=True)
+
+    async def add_worker(self, role: str, script: Script | None = None, **settings) -> RunningWorker:
+        ports = dict(zip(("port", "http_port", "kv_port"), free_ports(3), strict=True))
+        engine = ScriptedEngine(script)
+        settings = WorkerSettings(id=f"{role}-{len(self.workers)}", **ports | self._shared | settings)
+        worker = Worker(role, settings, lambda: engine)
+        life = asyncio.create_task(worker.serve([ContextService(worker), GenerationService(worker)]))
+        self._lives.append(life)
+        self.workers.append(RunningWorker(worker, engine, life))
+        await until(lambda: worker.host.state == "ready" or life.done())
+        await asyncio.sleep(0.02)  # its first heartbeat
+        return self.workers[-1]
+
+    async def add_router(self, wait: bool = True, **settings) -> Front:
+        api, (port, grpc_port) = await asyncio.to_thread(api_layer), free_ports(2)
+        defaults = {
+            "port": port,
+            "grpc_port": grpc_port,
+            "disaggregate": "always",
+            "min_workers": len(self.workers) or 1,
+        }
+        router, stop = Router(RouterSettings(**defaults | self._shared | settings)), asyncio.Event()
+        life = asyncio.create_task(serve_router(router, lambda: api, stop))
+        self._lives.append(life)
+        client = httpx.AsyncClient(base_url=router.url, timeout=30, trust_env=False, verify=_TRUST)
+        await until(lambda: life.done() or (router.api and not (wait and router.why_unhealthy())))
+        return Front(router, await self.enter_async_context(client), f"127.0.0.1:{grpc_port}", stop, life)
+
+    async def start(self, **settings) -> Front:
+        await asyncio.gather(self.add_worker("context"), self.add_worker("generation"))
+        return await self.add_router(**settings)
+
+    async def wait_until_idle(self) -> None:
+        await until(lambda: not any(each.engine.jobs or each.engine.held for each in self.workers), 5)
+
+
+def completion(max_tokens: int = 8, **fields) -> dict:
+    return {"prompt": PROMPT, "max_tokens": max_tokens, "return_token_ids": True} | fields
+
+
+PROMPT = [1500, 1600, 1700]
