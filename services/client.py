@@ -110,4 +110,6 @@ def _sampling(options: dict[str, Any]) -> pb.Sampling:
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]  # or protobuf would take each character for a stop string
     extra = {name: options.pop(name) for name in list(options) if name not in pb.Sampling.DESCRIPTOR.fields_by_name}
-    return pb.Sampling(**options, **({"extra_json": json.dumps(extra)} if extra else {}))
+    if extra:
+        options["extra_json"] = json.dumps(extra)
+    return pb.Sampling(**options)

@@ -6,7 +6,6 @@ import contextlib
 import json
 import logging
 import shlex
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -81,8 +80,8 @@ async def _greet_when_ready(args: argparse.Namespace, layout: Layout, began: flo
     print(
         f"\nBaton is ready in {time.monotonic() - began:.0f} s at {', '.join(layout.urls)} "
         f"(gRPC at {', '.join(layout.grpc_addresses)}). Try:\n\n"
-        f"  curl {layout.urls[0]}/v1/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n",
-        file=sys.stdout,
+        f"  curl {layout.urls[0]}/v1/chat/completions -H 'Content-Type: application/json'{key} "
+        f"-d {shlex.quote(body)}\n",
         flush=True,
     )
 

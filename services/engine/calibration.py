@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from typing import Any
 
 from vllm import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
@@ -15,6 +16,10 @@ _LONG_STEP_SECONDS = 0.15
 
 def calibrate(core: EngineCore) -> None:
     scheduler = core.scheduler
+    # What compiles at its first use must do so now, for one stream and for several: later it would look like a hang.
+    options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 0.1, "logprobs": 1}
+    for streams in (1, 2):
+        _run(core, streams, prompt_tokens=4, output_tokens=2, **options)
     _run(core, streams=1, prompt_tokens=8, output_tokens=2)
     scheduler.fit = CostFit()  # first calls pay for lazy set-up
     longest = min(scheduler.max_model_len - 2, scheduler.scheduler_config.max_num_batched_tokens)
@@ -28,11 +33,13 @@ def calibrate(core: EngineCore) -> None:
     scheduler.make_stats()  # takes the counts of these requests, so that no metric shows them
 
 
-def _run(core: EngineCore, streams: int, prompt_tokens: int, output_tokens: int) -> float:
+def _run(core: EngineCore, streams: int, prompt_tokens: int, output_tokens: int, **options: Any) -> float:
     began = time.monotonic()
     for _ in range(streams):
         name = uuid.uuid4().hex
-        params = SamplingParams(max_tokens=output_tokens, temperature=0, extra_args={EARLIER_TOKENS: []})
+        params = SamplingParams(
+            max_tokens=output_tokens, extra_args={EARLIER_TOKENS: []}, **{"temperature": 0} | options
+        )
         request, _ = core.preprocess_add_request(
             EngineCoreRequest(name, [0] * prompt_tokens, None, params, None, time.time(), None, name, None)
         )

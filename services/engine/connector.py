@@ -1,6 +1,7 @@
 """vLLM's NIXL connector, taught to continue token logs and to free blocks when told."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,11 @@ from vllm.v1.request import Request
 from baton.engine.choices import shareable_tokens
 
 _PROGRESS_DELAY_MICROSECONDS = 100_000
+
+# A reader's release may overtake its NIXL notice, which vLLM then takes for a read of expired blocks.
+logging.getLogger("vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker").addFilter(
+    lambda record: not str(record.msg).startswith("Potentially invalid KV blocks")
+)
 
 
 class NixlConnector(NixlPullConnector):

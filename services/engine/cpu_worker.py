@@ -11,6 +11,12 @@ from baton.engine.model_worker import ContinuingWorker
 
 
 class CpuWorker(ContinuingWorker, CPUWorker):
+    def init_device(self) -> None:
+        if self.model_config.enforce_eager:
+            # Even then vLLM compiles a few helpers at their first use, in a step that would stall for many seconds.
+            torch.compiler.set_stance("force_eager")
+        super().init_device()
+
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         if not self.vllm_config.kv_transfer_config.get_from_extra_config("dynamic_cache", False):
             super().initialize_from_config(kv_cache_config)

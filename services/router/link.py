@@ -137,6 +137,7 @@ class Link:
         finally:
             watch.cancel()
             generate.cancel()
+            self._outbox.close()
             for reader in readers:
                 reader.cancel()
                 reader.add_done_callback(lambda task: task.cancelled() or task.exception())

@@ -21,6 +21,7 @@ class Outbox:
         self._starts: dict[str, Start] = {}
         self._stops: list[Stop] = []
         self._filled = asyncio.Event()
+        self._is_closed = False
 
     def start(self, start: Start) -> None:
         self._starts[start.job.job_id] = start
@@ -31,8 +32,13 @@ class Outbox:
             self._stops.append(stop)
             self._filled.set()
 
+    def close(self) -> None:
+        """gRPC goes on waiting for the next batch of a call that has failed."""
+        self._is_closed = True
+        self._filled.set()
+
     async def batches(self) -> AsyncIterator[GenerateRequest]:
-        while await self._filled.wait():
+        while await self._filled.wait() and not self._is_closed:
             batch, self._stops, size = GenerateRequest(stops=self._stops), [], 0
             while self._starts and size < _MAX_BATCH_BYTES:
                 batch.starts.append(self._starts.pop(next(iter(self._starts))))

@@ -78,7 +78,7 @@ def _connect(url: str) -> Redis:
         service, _, database = parts.path.strip("/").partition("/")
         if not service:
             raise ValueError("a Sentinel URL ends in the name of its service")
-        options = _OPTIONS | {"ssl": parts.scheme.startswith("rediss")}
+        options: dict[str, Any] = _OPTIONS | {"ssl": parts.scheme.startswith("rediss")}
         query: dict[str, Any] = dict(parse_qsl(parts.query))
         sentinel_password = query.pop("sentinel_password", None)
         sentinel = Sentinel(

@@ -1,10 +1,12 @@
 """The HTTP front: routes, records, cancelling, keys and the life of a router."""
 
 import asyncio
+import gc
 
 import pytest
 
 from baton.common.errors import StartError
+from baton.common.network import free_ports
 from baton.v1.types_pb2 import Fingerprint
 from tests.support.events import token_ids
 from tests.support.scripted import Script, expected_tokens
@@ -168,3 +170,10 @@ async def test_workers_refuse_a_router_without_their_token(redis, caplog):
         stranger = await stack.add_router(wait=False, worker_token="wrong")
         await until(lambda: "refuses this router's --worker-token" in caplog.text)
         assert not stranger.router.fleet.usable
+
+
+async def test_calling_an_absent_worker_again_and_again_leaves_no_task_behind(stack, caplog):
+    await stack.add_router(wait=False, workers=(f"127.0.0.1:{free_ports(1)[0]}",))
+    await asyncio.sleep(0.7)
+    gc.collect()
+    assert "destroyed but it is pending" not in caplog.text

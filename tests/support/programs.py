@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from baton.common.processes import dies_with_parent
+
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 # As the user had it: importing vLLM changes this process's.
@@ -54,7 +56,9 @@ def serving(log: Path, program: str, *arguments: object, **options) -> Iterator[
     command = [find(program), *map(str, arguments)]
     options.setdefault("env", ENVIRONMENT)
     with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True, **options)
+        process = subprocess.Popen(
+            command, stdout=output, stderr=output, start_new_session=True, preexec_fn=dies_with_parent(), **options
+        )
     try:
         yield Server(process, log)
     finally:

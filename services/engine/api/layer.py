@@ -47,7 +47,7 @@ class VllmApiLayer:
             ToolParserManager.import_tool_parser(arguments.tool_parser_plugin)
         if arguments.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(arguments.reasoning_parser_plugin)
-        config = _config_without_engine(arguments)
+        config = config_without_engine(arguments)
         self.fingerprint = model_fingerprint(config.model_config)
         self.model_names = tuple(arguments.served_model_name or [arguments.model])
         static = {module.name: module.path for module in arguments.lora_modules or ()}
@@ -80,7 +80,7 @@ class VllmApiLayer:
         }
 
 
-def _config_without_engine(arguments: Any) -> VllmConfig:
+def config_without_engine(arguments: Any) -> VllmConfig:
     engine = AsyncEngineArgs.from_cli_args(arguments)
     model = engine.create_model_config()
     model.quantization = None  # its check wants the device, which a router lacks

@@ -56,6 +56,9 @@ class Relay:
             body, self._body = self._body, None
             return {"type": "http.request", "body": body}
         await self._exchange.ended.wait()
+        if self._is_complete:
+            # A disconnect would cancel the last write to a slow reader. The handler cancels this wait after it.
+            await asyncio.Future()
         return {"type": "http.disconnect"}
 
     async def _send(self, message: Message) -> None:

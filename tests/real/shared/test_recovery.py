@@ -11,9 +11,10 @@ import httpx
 import psutil
 import pytest
 
+from baton.common.network import free_ports
 from tests.support.answers import comparable, joined, plain
 from tests.support.events import token_ids
-from tests.support.programs import run
+from tests.support.programs import ProgramFailed, run
 from tests.support.requests import PENALTIES, SEEDED, WEATHER, chat, complete, random_tokens
 
 LONG = {"max_tokens": 70, "ignore_eos": True, "return_token_ids": True}
@@ -179,3 +180,11 @@ def test_the_drain_command(cluster):
     run("baton", "drain", "context-0", "--url", cluster.url)
     cluster.wait_until(lambda: cluster.workers()["context-0"]["state"] != "ready", "it drains", 10)
     assert cluster.record(cluster.post(complete()))["placement"] == "local"
+
+
+def test_a_worker_of_another_dtype_is_refused(cluster):
+    redis = psutil.Process(cluster.workers()["generation-0"]["pid"]).environ()["BATON_REDIS"]
+    ports = [f"--{name}={port}" for name, port in zip(("port", "http-port", "kv-port"), free_ports(3), strict=True)]
+    with pytest.raises(ProgramFailed, match="dtype is 'bfloat16', not 'float32'"):
+        run("baton", "generation", f"--redis={redis}", *ports, "--dtype=bfloat16", "--max-model-len=2048", timeout=600)
+    cluster.wait_until(lambda: len(cluster.workers()) == 3, "it is forgotten", 60)

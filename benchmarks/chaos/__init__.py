@@ -1,0 +1,1 @@
+"""Faults under load, on loopback: `python -m benchmarks.chaos.scripted` and `python -m benchmarks.chaos.real`."""

@@ -1,0 +1,13 @@
+"""`python -m benchmarks.scripted.worker STEP_SECONDS ROLE [flags]`: a worker with a scripted engine."""
+
+import sys
+
+from baton.cli.flags import read_settings
+from baton.cli.main import parse
+from baton.cli.worker import run_worker
+from baton.common.settings import WorkerSettings
+from tests.support.scripted import Script, ScriptedEngine
+
+if __name__ == "__main__":
+    args, script = parse(sys.argv[2:]), Script(step_seconds=float(sys.argv[1]))
+    sys.exit(run_worker(args.command, read_settings(WorkerSettings, args), lambda: ScriptedEngine(script)))

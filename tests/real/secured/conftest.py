@@ -1,0 +1,49 @@
+"""The tests in this folder share a cluster with keys, TLS, adapters, a reasoning parser and two router processes."""
+
+import ssl
+
+import pytest
+import trustme
+
+from tests.support.adapters import make_adapter
+from tests.support.cluster import baton_up
+
+
+@pytest.fixture(scope="package")
+def authority():
+    return trustme.CA()
+
+
+@pytest.fixture(scope="package")
+def trust(authority):
+    context = ssl.create_default_context()
+    authority.configure_trust(context)
+    return context
+
+
+@pytest.fixture(scope="package")
+def adapters(tmp_path_factory):
+    return {name: make_adapter(tmp_path_factory.mktemp(name), seed) for seed, name in enumerate(("first", "second"))}
+
+
+@pytest.fixture(scope="package")
+def secured_cluster(tmp_path_factory, authority, trust, adapters):
+    folder = tmp_path_factory.mktemp("secured")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := folder / "server.pem")
+    flags = [
+        *("--api-key", "key-of-ann", "key-of-bob", "--admin-key=key-of-root"),
+        *(f"--ssl-certfile={pem}", f"--ssl-keyfile={pem}", "--processes=2", "--disaggregate=always"),
+        *("--kv-cache-size=256MB", "--status-seconds=0.5", "--log-format=json", "--max-model-len=2048"),
+        *("--dtype=float32", "--enable-lora", "--max-loras=2", f"--lora-modules=first={adapters['first']}"),
+        *("--reasoning-parser=granite", "--structured-outputs-config.enable_in_reasoning=true"),
+    ]
+    with baton_up(
+        folder, *flags, http={"verify": trust, "headers": {"Authorization": "Bearer key-of-root"}}
+    ) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(secured_cluster):
+    secured_cluster.wait_until_whole()
+    return secured_cluster

@@ -1,0 +1,62 @@
+"""A cluster with default placement, whose workers sleep when idle."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.cluster import baton_up
+from tests.support.requests import complete, random_tokens
+
+IDLE_SECONDS = 6
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    flags = [f"--sleep-idle-seconds={IDLE_SECONDS}", "--dtype=float32", "--max-model-len=2048"]
+    with baton_up(tmp_path_factory.mktemp("sleep"), *flags) as cluster:
+        yield cluster
+
+
+def states(cluster):
+    return {worker["state"] for worker in cluster.workers().values()}
+
+
+def text_of(cluster):
+    return cluster.post(complete()).json()["choices"][0]["text"]
+
+
+def test_auto_prefills_on_an_idle_generation_worker_but_not_beside_its_streams(cluster):
+    with cluster.stream(complete(max_tokens=2000, ignore_eos=True)) as (first, events):
+        next(events)
+        cluster.wait_until(lambda: states(cluster) == {"ready"} or not text_of(cluster), "both workers are awake")
+        tiny, long = (cluster.record(cluster.post(complete(random_tokens(size)))) for size in (4, 900))
+        assert (tiny["placement"], tiny["placement_reason"]) == ("local", "fits_gap")
+        assert (long["placement"], long["placement_reason"]) == ("disaggregated", "protects_streams")
+        assert cluster.record(first)["placement"] == "local"
+
+
+def test_sleep_gives_back_memory_and_only_a_request_ends_it(cluster):
+    expected = text_of(cluster)
+    cluster.wait_until(lambda: states(cluster) == {"sleeping"}, "both workers sleep")
+    services = [psutil.Process(worker["pid"]) for worker in cluster.workers().values()]
+    cluster.wait_until(lambda: not any(service.children() for service in services), "the engines have gone", 30)
+    assert max(service.memory_info().rss for service in services) < 200 << 20  # the weights alone are 540 MB
+
+    for url in ("/health", "/v1/models", "/metrics", f"{cluster.worker_url('generation-0')}/metrics"):
+        assert cluster.http.get(url).status_code == 200
+    time.sleep(1)
+    assert states(cluster) == {"sleeping"}
+
+    with ThreadPoolExecutor(4) as pool:  # the later ones arrive during the wake-up
+        answers = pool.map(lambda delay: time.sleep(delay) or text_of(cluster), (0, 0, 2, 8))
+        assert list(answers) == [expected] * 4
+
+
+def test_requests_race_with_falling_asleep(cluster):
+    expected, began = text_of(cluster), cluster.server.log.read_text().count("going to sleep")
+    for pause in (IDLE_SECONDS - 0.1, IDLE_SECONDS + 0.1, IDLE_SECONDS + 0.3):
+        time.sleep(pause)
+        assert text_of(cluster) == expected
+    assert cluster.server.log.read_text().count("going to sleep") > began

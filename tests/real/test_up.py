@@ -1,0 +1,90 @@
+"""How `baton up` starts, refuses to start, and ends, from a wheel and from a git URL."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from baton.common.network import free_ports
+from tests.support.cluster import baton_up
+from tests.support.programs import ENVIRONMENT, ROOT, find, run
+from tests.support.requests import chat
+
+
+def install(folder, requirement):
+    """By the README's commands, outside the checkout."""
+    run("uv", "venv", "--python", sys.executable, cwd=folder)
+    pins = ["--overrides", ROOT / "overrides.txt", "--constraints", ROOT / "constraints.txt"]
+    run("uv", "pip", "install", "--python", folder / ".venv", requirement, *pins, cwd=folder, timeout=900)
+    return folder / ".venv/bin/baton"
+
+
+def assert_serves(cluster):
+    reply = cluster.post(chat("What is the capital of France?"))
+    assert "Paris" in reply.json()["choices"][0]["message"]["content"]
+    return reply
+
+
+def assert_leaves_nothing(cluster, end):
+    def alive():
+        return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+    processes = cluster.processes()
+    assert len(processes) >= 5
+    end(cluster.server.process.pid)
+    psutil.wait_procs(processes, 20)
+    assert alive() == []
+
+
+def test_a_wheel_serves_and_ctrl_c_leaves_nothing(tmp_path):
+    run("uv", "build", "--wheel", "--out-dir", tmp_path, ROOT, timeout=600)
+    (wheel,) = tmp_path.glob("*.whl")
+    with baton_up(tmp_path, program=install(tmp_path, f"{wheel}[cpu]"), cwd=tmp_path) as cluster:
+        assert cluster.record(assert_serves(cluster))["state"] == "finished"
+        assert_leaves_nothing(cluster, lambda pid: os.killpg(pid, signal.SIGINT))
+        assert cluster.server.process.wait(30) == 0
+        assert "Traceback" not in cluster.server.log.read_text()
+
+
+def test_a_git_url_serves_without_redis_and_its_death_leaves_nothing(tmp_path):
+    program = install(tmp_path, f"baton[cpu] @ git+file://{ROOT}")
+    (programs := tmp_path / "programs").mkdir()
+    for each in os.scandir("/usr/bin"):
+        if not each.name.startswith(("redis", "valkey")):
+            (programs / each.name).symlink_to(each.path)
+    environment = ENVIRONMENT | {"PATH": str(programs)}
+    with baton_up(tmp_path, "--disaggregate=always", program=program, cwd=tmp_path, env=environment) as cluster:
+        assert "these are off: resumable requests" in cluster.server.log.read_text()
+        assert_serves(cluster)
+        resumable = cluster.http.post("/v1/chat/completions", json=chat("Hi"), headers={"Idempotency-Key": "key"})
+        assert resumable.status_code == 503
+        assert_leaves_nothing(cluster, lambda pid: os.kill(pid, signal.SIGKILL))
+
+
+def last_line_of_failure(*flags, port=None, lines=1):
+    command = [find("baton"), "up", f"--port={port or free_ports(1)[0]}", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=ENVIRONMENT)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, lines), result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause", "lines"),
+    [
+        ("--model=./no/such/folder", "no folder or Hugging Face model is named", 1),
+        ("--kv-cache-size=100TB", "too little memory", 1),
+        ("--no-such-flag", "--no-such-flag", 2),  # after the line that tells of loading
+    ],
+)
+def test_a_mistake_gets_one_clear_line(flag, cause, lines):
+    assert cause in last_line_of_failure(flag, lines=lines)
+
+
+def test_a_taken_port_gets_one_clear_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert str(port) in last_line_of_failure(port=port)
