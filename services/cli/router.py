@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(RouterSettings, args)
-    configure_logging(settings.id or "router", settings.log_format, settings.log_level)
+    configure_logging(settings.id or "router", settings.log_format, settings.log_level, sees_text=True)
     if settings.processes > 1 and args.process_index is None:
         uvloop.run(_run_processes(settings))
         return 0

@@ -30,8 +30,22 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps({name: value for name, value in line.items() if value is not None})
 
 
-def configure_logging(service: str, log_format: str, level: str) -> None:
+def _redact_vllm(record: logging.LogRecord) -> bool:
+    """Its handlers and parsers quote requests and replies in their errors."""
+    if record.name.startswith("vllm"):
+        kind = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else "an error"
+        record.msg, record.args = (
+            "vLLM reports %s at %s:%d; --log-level debug shows it",
+            (kind, record.name, record.lineno),
+        )
+        record.exc_info = record.exc_text = None
+    return True
+
+
+def configure_logging(service: str, log_format: str, level: str, *, sees_text: bool = False) -> None:
     handler = logging.StreamHandler()
+    if sees_text and level != "debug":
+        handler.addFilter(_redact_vllm)
     text = _TextFormatter("{asctime} {levelname} {service}: {message}", "%H:%M:%S", "{", defaults={"service": service})
     handler.setFormatter(_JsonFormatter(service) if log_format == "json" else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

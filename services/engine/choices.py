@@ -66,7 +66,7 @@ def engine_requests(submit: Submit) -> list[EngineCoreRequest]:
     log = submit.job.log
     template = decode_request(log.engine_params)
     template.prompt_token_ids = list(log.prompt_token_ids)
-    template.arrival_time = time.time()
+    template.arrival_time, template.priority = time.time(), log.priority
     requests = [_for_choice(template, submit.job.job_id, choice) for choice in log.choices]
     extra = requests[0].sampling_params.extra_args
     if submit.hold:

@@ -79,7 +79,9 @@ def test_two_processes_share_the_port_and_the_records(cluster, trust):
 
 def test_the_log_is_json_with_a_static_caches_line_and_no_keys(cluster):
     cluster.post(complete(max_tokens=30, ignore_eos=True))
+    cluster.http.post("/v1/completions", json=complete(structured_outputs={"regex": "a"}, allowed_token_ids=[5]))
     log = cluster.server.log.read_text()
-    messages = [json.loads(line)["message"] for line in log.splitlines() if line.startswith("{")]
+    lines = (line for line in log.splitlines() if line and not line.startswith(("Baton is ready", "  curl")))
+    messages = [json.loads(line)["message"] for line in lines]
     assert any(re.search(r"Cache usage static \d+\.\d% of 2\d\d\.\d MB$", message) for message in messages)
     assert "key-of" not in log

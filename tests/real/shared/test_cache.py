@@ -44,6 +44,7 @@ def test_a_family_is_prefilled_once_and_transferred_once(cluster):
 
 def test_a_short_prompt_passes_a_long_one_unless_that_has_priority(cluster):
     for priority, short_wins in ((0, True), (-1, False)):
+        cluster.wait_until_nothing_is_held()
         with ThreadPoolExecutor(2) as pool:
             long = pool.submit(cluster.post, complete(random_tokens(1200), max_tokens=1, priority=priority))
             cluster.wait_until(lambda: cluster.workers()["context-0"]["running"], "the long prefill has begun")
@@ -57,7 +58,8 @@ def test_a_disconnect_frees_the_blocks(cluster, stream, phase, prompt_tokens):
     def is_running():
         return any(each["running"] for each in cluster.workers().values() if each["role"] == phase)
 
-    body = complete(random_tokens(prompt_tokens), max_tokens=None, ignore_eos=True, n=2, temperature=1, stream=stream)
+    body = complete(random_tokens(prompt_tokens), max_tokens=2048 - prompt_tokens, ignore_eos=True, stream=stream)
+    body |= {"n": 2, "temperature": 1}
     with httpx.Client(base_url=cluster.url, trust_env=False) as client, ThreadPoolExecutor(1) as pool:
         request = client.build_request("POST", "/v1/completions", json=body, timeout=1.5)
         asking = pool.submit(client.send, request, stream=True)

@@ -8,9 +8,9 @@ import psutil
 
 from baton.common.network import free_ports
 from tests.deploy.queries import ALERTS, JOB, all_queries, selectors
-from tests.support.cluster import Api
+from tests.support.cluster import MODEL, Api
 from tests.support.programs import run, serving
-from tests.support.requests import complete, random_tokens
+from tests.support.requests import WEATHER, chat, complete, random_tokens, saying
 
 
 def test_status_request_and_doctor(cluster):
@@ -32,7 +32,10 @@ def test_bench_measures_it(cluster, tmp_path):
 def test_the_log_has_status_lines_and_neither_prompts_nor_vllms_flood(cluster):
     cluster.post(complete("an unusual phrase", max_tokens=40, ignore_eos=True))
     cluster.http.post("/v1/completions", json=complete("an unusual phrase", temperature=-1))
+    cluster.post(chat("Call", tools=[WEATHER | {"function": {"name": "f"}}], **saying("<tool_call>{unusual")))
+    cluster.http.post("/v1/messages", json=chat("Hi", model=MODEL, tools=[{"name": "f", "input_schema": "unusual"}]))
     log = cluster.server.log.read_text()
+    assert "vLLM reports JSONDecodeError" in log
     assert re.search(r"generation-\d: Running 1, waiting 0\. Cache usage dynamic \d+\.\d MB\n", log)
     assert "unusual" not in log
     assert len(log.partition("Baton is ready")[0].splitlines()) < 12

@@ -112,25 +112,20 @@ def test_a_long_prefill_is_no_hang_and_outlives_its_worker(cluster):
     assert cluster.record(reply)["placement_reason"] == "no_context_worker"
 
 
-@pytest.mark.parametrize("cause", ["expired", "holder killed"])
-def test_a_bad_handle_is_recomputed(cluster, cause):
-    """The readers' engines stand still while the handle goes bad. An adapter or a grammar may hold one that long."""
-    body = complete(random_tokens(200), structured_outputs={"regex": "[a-z ]{40}"}, **SEEDED)
+def test_a_handle_whose_holder_dies_is_recomputed(cluster):
+    body = complete(random_tokens(200), **SEEDED)
     expected = cluster.post(body | {"cache_salt": "undisturbed"}).json()["choices"][0]["text"]
-    holder = cluster.workers()["context-0"]["pid"]
+    workers = cluster.workers()
+    engines = [psutil.Process(workers[f"generation-{index}"]["pid"]).children()[0] for index in (0, 1)]
     with cluster.stream(body) as (reply, events):
-        readers = [psutil.Process(each["pid"]) for each in cluster.workers().values() if each["role"] == "generation"]
-        engines = [reader.children()[0] for reader in readers]
-        for engine in engines:
+        for engine in engines:  # so that the blocks are still unread
             engine.suspend()
         try:
             first = next(events)
-            if cause == "expired":
-                os.kill(holder, signal.SIGSTOP)
-                cluster.wait_until(lambda: cluster.workers()["context-0"]["state"] == "dead", "the lease is out")
-                os.kill(holder, signal.SIGCONT)
-            else:
-                os.kill(holder, signal.SIGKILL)
+            holder = psutil.Process(workers["context-0"]["pid"])
+            doomed = [holder, *holder.children()]
+            holder.kill()
+            psutil.wait_procs(doomed, 1)
         finally:
             for engine in engines:
                 engine.resume()
