@@ -26,7 +26,8 @@ test-fast: test-tools
 	pytest tests/fast $(ARGS)
 
 test-tools: install
-	@scripts/install-tools redis-server redis-sentinel grpcurl prometheus promtool helm kubectl kube-apiserver etcd ip
+	@scripts/install-tools redis-server redis-sentinel grpcurl prometheus promtool helm kubectl kube-apiserver etcd ip \
+		docker-compose
 
 # mypy and import-linter find a package by its folder's name, hence the link.
 lint: install

@@ -53,10 +53,12 @@ def open_results(path: Path, setup: Setup, targets: Targets, append: bool) -> Re
 
 
 def describe(setup: Setup) -> dict[str, str]:
-    cpu_names = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    cpu_names = [line for line in cpuinfo.splitlines() if line.startswith("model name")]
     engine = metadata.packages_distributions()["vllm"][0]
     return {
         "cpu": cpu_names[0].partition(":")[2].strip() if cpu_names else platform.machine(),
+        "instructions": next((each for each in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if each in cpuinfo), ""),
         "cores": str(len(setup.cores)),
         "model": setup.model,
         "dtype": setup.dtype,

@@ -22,7 +22,7 @@ class Setup:
 def add_setup_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--dtype", default="float32", help="bfloat16 is emulated, and slow, on CPUs without it (default: float32)")
+    add("--dtype", default="bfloat16", help="use float32 on CPUs that only emulate bfloat16 (default: bfloat16)")
     add("--max-model-len", type=positive_int, default=4096)
 
 

@@ -24,7 +24,6 @@ _UNSUPPORTED = (
     "enable_prompt_embeds",
     "enable_mm_embeds",
     "enable_sleep_mode",
-    "model_tag",
 )
 
 
@@ -41,8 +40,9 @@ def parse_vllm_arguments(settings: ServiceSettings) -> argparse.Namespace:
     arguments: argparse.Namespace = parser.parse_args([*inherited, "--model", settings.model, *settings.vllm_args])
     for name in _UNSUPPORTED:
         if getattr(arguments, name) != parser.get_default(name):
-            what = "a model without --model" if name == "model_tag" else "--" + name.replace("_", "-")
-            raise StartError(f"Baton does not take {what}")
+            raise StartError(f"Baton does not take --{name.replace('_', '-')}")
+    if arguments.model_tag:
+        raise StartError(f"{arguments.model_tag!r} belongs to no flag; a model goes first, or after --model")
     validate_parsed_serve_args(arguments)
     # Any worker may get any request, so an image has to travel whole each time.
     arguments.mm_processor_cache_gb = 0

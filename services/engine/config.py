@@ -1,6 +1,7 @@
 """Builds a worker's vLLM engine, with Baton's classes at its plug-in points."""
 
 import argparse
+import logging
 
 import psutil
 from vllm.config import KVEventsConfig, KVTransferConfig
@@ -44,7 +45,11 @@ def build_engine(settings: WorkerSettings) -> EngineCore:
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     scheduler = "AsyncBatonScheduler" if config.scheduler_config.async_scheduling else "BatonScheduler"
     config.scheduler_config.scheduler_cls = f"baton.engine.scheduler.{scheduler}"
-    return EngineCore(config, Executor.get_class(config), log_stats=True)
+    core = EngineCore(config, Executor.get_class(config), log_stats=True)
+    # From here on its lines take Baton's format, which may be JSON.
+    vllm_logger = logging.getLogger("vllm")
+    vllm_logger.handlers, vllm_logger.propagate = [], True
+    return core
 
 
 def _size_cache(arguments: argparse.Namespace, settings: WorkerSettings, on_cpu: bool) -> bool:

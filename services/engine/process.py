@@ -81,7 +81,7 @@ def vllm_environment(log_level: str) -> dict[str, str]:
     defaults = {"VLLM_NO_USAGE_STATS": "1"}
     if log_level != "debug":
         defaults |= {
-            "VLLM_CONFIGURE_LOGGING": "0",  # its errors then take Baton's format
+            "VLLM_LOGGING_LEVEL": "ERROR",
             "NIXL_LOG_LEVEL": "ERROR",
             "UCX_LOG_LEVEL": "error",
             "TRANSFORMERS_VERBOSITY": "error",

@@ -11,11 +11,12 @@ from tests.deploy.network import Network
 
 
 class Installation(contextlib.ExitStack):
-    """The first pods advertise their IPv4 address, and their successors their IPv6 one."""
+    """Each host has an address of both families. A new pod advertises the one of `family`."""
 
     def __init__(self, release: Release, network: Network, api_key: str, logs: Path) -> None:
         super().__init__()
         self.model = release.flag("router", "--model")
+        self.family = "ipv4"
         self.pods: dict[str, Pod] = {}
         self.http = self.enter_context(
             httpx.Client(headers={"Authorization": f"Bearer {api_key}"}, timeout=120, trust_env=False)
@@ -55,7 +56,7 @@ class Installation(contextlib.ExitStack):
 
     def _start(self, component: str, age: str) -> Pod:
         host = self._redis_host if component == "redis" else self._network.add_host()
-        ip = host.ipv4 if age == "old" else host.ipv6
+        ip = getattr(host, self.family)
         return self.enter_context(self._kubelet.running(component, f"{component}-{age}", host, ip))
 
     def _wait_until_known(self, router: Pod, *workers: Pod) -> None:

@@ -17,8 +17,8 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    flags = [MODEL, "--disaggregate=always", "--dtype=float32", "--max-model-len=1024", "--allowed-media-domains"]
-    flags += ["localhost", '--mm-processor-kwargs={"size": {"longest_edge": 512}}', "--limit-mm-per-prompt.image=2"]
+    flags = [f"--model={MODEL}", "--disaggregate=always", "--dtype=float32", "--max-model-len=1024"]
+    flags += ["--allowed-media-domains=localhost", '--mm-processor-kwargs={"size": {"longest_edge": 512}}']
     with baton_up(tmp_path_factory.mktemp("images"), *flags) as cluster:
         yield cluster
 

@@ -6,6 +6,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
@@ -27,16 +28,23 @@ PROMPT_TOKENS = 140  # more than a block
 ENDLESS = 8000
 
 
-@pytest.fixture(scope="module")
-def installation(tmp_path_factory) -> Iterator[Installation]:
+@contextlib.contextmanager
+def installed(logs: Path, family: str) -> Iterator[Installation]:
     release = render(CPU_TRIAL, **VALUES)
     snapshot_download(release.flag("router", "--model"), allow_patterns=["*.json", "*.txt", "model.safetensors"])
     with (
         Network() as network,
         network.add_host().entered(),
-        Installation(release, network, API_KEY, tmp_path_factory.mktemp("pods")) as installation,
+        Installation(release, network, API_KEY, logs) as installation,
     ):
+        installation.family = family
         installation.start()
+        yield installation
+
+
+@pytest.fixture(scope="module")
+def installation(tmp_path_factory) -> Iterator[Installation]:
+    with installed(tmp_path_factory.mktemp("pods"), "ipv4") as installation:
         yield installation
 
 
@@ -155,6 +163,17 @@ def assert_kv_crosses_the_network(installation: Installation) -> None:
     assert record["recomputed_tokens"] == 0
     kv_bytes = metric(generation, "http", "baton_kv_transfer_bytes_total") - received
     assert context.host.sent_bytes() - sent >= kv_bytes > 0
+
+
+def test_kv_crosses_over_ipv6_and_a_worker_whose_transfers_fail_is_set_aside(tmp_path):
+    """UCX cannot connect an IPv4 address to an IPv6 one, so that hand-offs really fail."""
+    with installed(tmp_path, "ipv6") as installation:
+        assert_kv_crosses_the_network(installation)
+        installation.family = "ipv4"
+        installation.retire("context", installation.start_successor("context"))
+        records = [Completion(installation, 8).read().record() for _ in range(3)]
+        assert records[0]["recomputed_tokens"] > 0
+        assert (records[-1]["placement_reason"], records[-1]["recomputed_tokens"]) == ("transfers_failing", 0)
 
 
 def test_kv_crosses_between_hosts(installation):

@@ -26,13 +26,11 @@ from vllm.tool_parsers import ToolParserManager
 
 from baton.common.settings import RouterSettings
 from baton.engine.api.client import RouterEngineClient
+from baton.engine.api.media import close_media_access
 from baton.engine.api.responses import SharedResponses
 from baton.engine.arguments import model_fingerprint, parse_vllm_arguments
 from baton.engine.interface import current_exchange
 from baton.v1.types_pb2 import Adapter, TokenLog
-
-# To vLLM an empty list allows every domain. No host has this name.
-_NO_DOMAIN = "none; see --allowed-media-domains"
 
 
 class VllmApiLayer:
@@ -40,7 +38,7 @@ class VllmApiLayer:
 
     def __init__(self, settings: RouterSettings) -> None:
         arguments = parse_vllm_arguments(settings)
-        arguments.allowed_media_domains = arguments.allowed_media_domains or [_NO_DOMAIN]
+        close_media_access(arguments)
         arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # a huge prompt holds up only one
         arguments.enable_prompt_tokens_details |= "--no-enable-prompt-tokens-details" not in settings.vllm_args
         if arguments.tool_parser_plugin:
