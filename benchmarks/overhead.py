@@ -6,77 +6,23 @@ The server has the first core to itself. The clients, Redis and the scripted wor
 import asyncio
 import contextlib
 import os
-import random
 import resource
 import socket
 import statistics
-import time
 from collections.abc import AsyncIterator
 
-import aiohttp
-import msgspec
+import numpy as np
 import uvloop
 
 from baton.common.network import free_ports
 from benchmarks.scripted import processes
+from benchmarks.scripted.clients import Clients, Rates, chat, completion
 from benchmarks.scripted.processes import Service
 from tests.support.redis_server import RedisServer
 
 PROMPT_TOKENS, STREAMS, OUTPUT_TOKENS = 100, 64, 200
-WINDOW_SECONDS, ROUNDS = 4, 3
-ENDLESS = 100_000
-
-
-def body(prompt_tokens: int, max_tokens: int) -> bytes:
-    prompt = [random.randrange(1000, 9000), *range(1000, 999 + prompt_tokens)]
-    return msgspec.json.encode({"prompt": prompt, "max_tokens": max_tokens, "stream": True})
-
-
-class Clients:
-    """Closed-loop clients. They count events, so tokens that a busy router has merged into one count once."""
-
-    def __init__(self, server: Service) -> None:
-        self.events = self.requests = self.started = 0
-        self._server = server
-
-    @contextlib.asynccontextmanager
-    async def running(self, count: int, prompt_tokens: int, max_tokens: int) -> AsyncIterator["Clients"]:
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=120)
-        headers = {"content-type": "application/json"}
-        session = aiohttp.ClientSession(connector=connector, timeout=timeout, headers=headers)
-        async with session, asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._ask(session, prompt_tokens, max_tokens)) for _ in range(count)]
-            async with asyncio.timeout(120):
-                while self.started < count:  # noqa: ASYNC110
-                    await asyncio.sleep(0.1)
-            await asyncio.sleep(1)
-            yield self
-            for task in tasks:
-                task.cancel()
-
-    async def _ask(self, session: aiohttp.ClientSession, prompt_tokens: int, max_tokens: int) -> None:
-        while True:
-            async with session.post(
-                f"{self._server.url}/v1/completions", data=body(prompt_tokens, max_tokens)
-            ) as reply:
-                reply.raise_for_status()
-                self.started += 1
-                async for chunk in reply.content.iter_any():
-                    if b'"error"' in chunk:
-                        raise RuntimeError(chunk.decode())
-                    self.events += chunk.count(b"data: {")
-            self.requests += 1
-
-    async def window(self, seconds: float = WINDOW_SECONDS) -> tuple[float, float, float]:
-        """Events/s, requests/s, and the server's share of its core."""
-
-        def totals() -> list[float]:
-            return [self.events, self.requests, self._server.cpu_seconds(), time.monotonic()]
-
-        before = totals()
-        await asyncio.sleep(seconds)
-        events, requests, cpu, elapsed = (after - earlier for after, earlier in zip(totals(), before, strict=True))
-        return events / elapsed, requests / elapsed, cpu / elapsed
+ROUNDS, ENDLESS = 3, 100_000
+LONG_STREAM = completion(PROMPT_TOKENS, ENDLESS)
 
 
 @contextlib.asynccontextmanager
@@ -91,21 +37,26 @@ async def fleet(redis: str, step_seconds: float, *routers: Service) -> AsyncIter
 
 
 async def throughput(redis: str, servers: dict[str, Service]) -> None:
-    """The servers take turns. The step is short enough to offer more tokens than any of them can stream."""
-    print("| server | unit | a second, median (range) | of the peer's | its core's load |\n|---|---|---|---|---|")
-    for column, unit, clients, tokens, step in ((0, "tokens", 256, 1000, 0.012), (1, "requests", 64, 2, 0.002)):
-        samples: dict[str, list[tuple[float, float, float]]] = {name: [] for name in servers}
+    """The servers take turns, the peer first. Steps are short enough to keep a router's core busy."""
+    print("| load | server | a second, median (range) | of the peer's | events for a token | its core's load |")
+    print("|---|---|---|---|---|---|")
+    for load_name, unit, count, request, step in (
+        ("tokens of 256 streams", "tokens", 256, completion(PROMPT_TOKENS, 1000), 0.009),
+        ("chats of 16 tokens", "requests", 64, chat(16), 0.002),
+        ("completions of 2 tokens", "requests", 64, completion(PROMPT_TOKENS, 2), 0.002),
+    ):
+        samples: dict[str, list[Rates]] = {name: [] for name in servers}
         async with fleet(redis, step, *list(servers.values())[1:]):
             for _ in range(ROUNDS):
                 for name, server in servers.items():
-                    async with Clients(server).running(clients, PROMPT_TOKENS, tokens) as load:
+                    async with Clients(server).running(count, request) as load:
                         samples[name].append(await load.window())
-        rates = {name: [sample[column] for sample in own] for name, own in samples.items()}
-        peer = statistics.median(next(iter(rates.values())))
-        for name, own in rates.items():
-            median, busy = statistics.median(own), statistics.median(sample[2] for sample in samples[name])
-            spread = f"{min(own):,.0f} to {max(own):,.0f}"
-            print(f"| {name} | {unit} | {median:,.0f} ({spread}) | {median / peer:.2f} | {busy:.0%} |")
+        peer = statistics.median(getattr(each, unit) for each in next(iter(samples.values())))
+        for name, own in samples.items():
+            low, median, high = np.percentile([getattr(each, unit) for each in own], (0, 50, 100))
+            events = statistics.median(each.events / each.tokens for each in own)
+            cells = f"{median:,.0f} ({low:,.0f} to {high:,.0f}) | {median / peer:.2f} | {events:.2f}"
+            print(f"| {load_name} | {name} | {cells} | {statistics.median(each.busy for each in own):.0%} |")
 
 
 async def flat_cost(redis: str, router: Service) -> None:
@@ -116,17 +67,18 @@ async def flat_cost(redis: str, router: Service) -> None:
         (STREAMS, PROMPT_TOKENS, 10 * OUTPUT_TOKENS),
         (10 * STREAMS, PROMPT_TOKENS, 0),
     ):
-        async with fleet(redis, streams / 6000, router), Clients(router).running(streams, prompt, ENDLESS) as load:
+        request = completion(prompt, ENDLESS)
+        async with fleet(redis, streams / 6000, router), Clients(router).running(streams, request) as load:
             async with asyncio.timeout(120):
                 while load.events < streams * output:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
-            events, _, busy = await load.window()
-            print(f"| {streams} | {prompt} | {load.events // streams} | {1e6 * busy / events:.0f} |")
+            rates = await load.window()
+            print(f"| {streams} | {prompt} | {load.events // streams} | {1e6 * rates.busy / rates.tokens:.0f} |")
 
 
 async def slow_readers(redis: str, router: Service, count: int = 100) -> None:
-    async with fleet(redis, 0.02, router), Clients(router).running(16, PROMPT_TOKENS, ENDLESS) as load:
-        alone, data = (await load.window())[0], body(PROMPT_TOKENS, ENDLESS)
+    async with fleet(redis, 0.02, router), Clients(router).running(16, LONG_STREAM) as load:
+        alone, data = (await load.window()).events, LONG_STREAM()[1]
         head = (
             b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
         )
@@ -137,15 +89,15 @@ async def slow_readers(redis: str, router: Service, count: int = 100) -> None:
                 reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
                 reader.connect(("127.0.0.1", int(router.url.rpartition(":")[2])))
                 reader.sendall(head % len(data) + data)
-            beside = (await load.window(30))[0]
+            beside = (await load.window(30)).events
             print(f"\n{count} clients that read nothing for 30 s: {router.megabytes() - before:+.0f} MB,", end=" ")
             print(f"and the other streams at {beside / alone:.2f} of their rate.")
 
 
 async def many_streams(redis: str, router: Service, count: int = 5000) -> None:
-    async with fleet(redis, 0.5, router), Clients(router).running(count, PROMPT_TOKENS, ENDLESS) as load:
-        events, _, _ = await load.window(10)
-        print(f"\n{count:,} open streams at {events:,.0f} tokens/s: {router.megabytes():,.0f} MB resident.")
+    async with fleet(redis, 0.5, router), Clients(router).running(count, LONG_STREAM) as load:
+        tokens = (await load.window(10)).tokens
+        print(f"\n{count:,} open streams at {tokens:,.0f} tokens/s: {router.megabytes():,.0f} MB resident.")
 
 
 async def main() -> None:

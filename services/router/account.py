@@ -35,6 +35,12 @@ class Books:
     requests: int = 0
     output_tokens: int = 0
     recoveries: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=10))
+    _published_tokens: int = 0
+
+    def publish_tokens(self) -> None:
+        """At a scrape, which spares each token the counter's lock."""
+        self.metrics.output_tokens.inc(self.output_tokens - self._published_tokens)
+        self._published_tokens = self.output_tokens
 
 
 class Account:
@@ -104,7 +110,6 @@ class Account:
             self._longest_gap = max(self._longest_gap, gap)
         self._last_output_at = now
         self._books.output_tokens += len(output.token_ids)
-        self._metrics.output_tokens.inc(len(output.token_ids))
         if output.HasField("timings") and not output.choice:
             for name in _TIMINGS:
                 self.record.timings[name] = self.record.timings.get(name, 0.0) + getattr(output.timings, name)

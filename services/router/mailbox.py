@@ -13,22 +13,26 @@ class Mailbox:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._unread: Decoded | None = None
-        self._filled = asyncio.Event()
+        # A bare future, as an Event costs several times as much for each token.
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
 
     def deliver(self, output: Output, decoded: Decoded | None) -> None:
         if decoded is None:
             return
         if self._unread is None:
             self._unread = decoded
-            self._filled.set()
+            if self._waiter and not self._waiter.done():
+                self._waiter.set_result(None)
         else:
             self._decoder.merge(self._unread, decoded)
 
     async def read(self) -> AsyncGenerator[Decoded, None]:
-        while await self._filled.wait():
+        while True:
+            while self._unread is None:
+                self._waiter = self._loop.create_future()
+                await self._waiter
             decoded, self._unread = self._unread, None
-            self._filled.clear()
-            assert decoded is not None
             finished = decoded.finished
             yield decoded
             if finished:

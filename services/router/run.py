@@ -60,9 +60,10 @@ class Run:
     def replay(self, output: pb.Output) -> bool:
         """As `accept`, for an output that an earlier owner of the request has counted."""
         self._was_prefilled = True
-        self.output_tokens += len(output.token_ids)
-        self.account.record.output_tokens += len(output.token_ids)
-        self._open[output.choice].extend(output.token_ids)
+        tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
+        self.output_tokens += len(tokens)
+        self.account.record.output_tokens += len(tokens)
+        self._open[output.choice] += tokens
         decoded, stopped = self._decoder.decode(output)
         ended = stopped or bool(output.finish_reason)
         if ended:

@@ -28,6 +28,9 @@ from baton.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 
 logger = logging.getLogger(__name__)
 
+# One engine step makes thousands of objects that die with the next. Python's 700 would collect them all in vain.
+_YOUNG_OBJECTS = 50_000
+
 
 async def serve_router(router: Router, load_api: Callable[[], ApiLayer], stop: asyncio.Event, process: int = 0) -> None:
     """Answers probes from the first moment, and returns once drained."""
@@ -61,6 +64,7 @@ async def serve_router(router: Router, load_api: Callable[[], ApiLayer], stop: a
             if not router.api and loading.done():
                 router.start(loading.result())
                 gc.freeze()  # or every full collection walks vLLM's modules, and stalls every stream
+                gc.set_threshold(_YOUNG_OBJECTS)
             await rpc.set_serving(router.why_unhealthy() is None)
         router.is_draining = True
         await rpc.set_serving(False)

@@ -82,6 +82,13 @@ async def test_a_failure_in_metrics_fails_no_request(front, monkeypatch):
     assert reply.json()["choices"][0]["token_ids"] == expected_tokens(PROMPT, 8)
 
 
+async def test_each_scrape_counts_every_token_once(stack):
+    front = await stack.start()
+    for total in (8, 16):
+        await front.http.post("/v1/completions", json=completion(8))
+        assert f"baton_output_tokens_total {total}.0" in (await front.http.get("/metrics")).text
+
+
 async def test_a_slow_reader_holds_up_nobody(front, shared_stack):
     async with front.stream(completion(300)) as (_, events):
         assert (await front.http.post("/v1/completions", json=completion())).status_code == 200

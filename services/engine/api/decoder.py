@@ -38,7 +38,7 @@ class VllmDecoder:
             self._processor.add_request(child, prompt_text, parent, index)
 
     def decode(self, output: Output) -> tuple[Decoded | None, bool]:
-        step = EngineCoreOutput(self._ids[output.choice], list(output.token_ids))
+        step = EngineCoreOutput(self._ids[output.choice], output.token_ids[:])
         if output.logprobs:
             step.new_logprobs = codec.decode_logprobs(output.logprobs)
         if output.finish_reason:

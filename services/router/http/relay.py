@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -61,7 +62,13 @@ class Relay:
             await asyncio.Future()
         return {"type": "http.disconnect"}
 
-    async def _send(self, message: Message) -> None:
+    def _send(self, message: Message) -> Awaitable[None]:
+        exchange = self._exchange
+        if self._has_begun and message.get("more_body") and not (exchange.lease or exchange.error):
+            return self._client(message)  # nearly every token's path
+        return self._send_with_care(message)
+
+    async def _send_with_care(self, message: Message) -> None:
         exchange = self._exchange
         if message["type"] == "http.response.start":
             self._is_stream = any(b"text/event-stream" in value for _, value in message["headers"])

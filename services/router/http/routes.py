@@ -35,6 +35,7 @@ def probe(why_not: str | None) -> Response:
 
 def render_metrics(router: Router) -> Response:
     metrics, links = router.metrics, router.fleet.links.values()
+    router.books.publish_tokens()
     metrics.active.set(len(router.exchanges))
     metrics.queued.set(router.flow.admission.queued)
     metrics.redis_up.set(router.store.is_up if router.store.is_configured else math.nan)
