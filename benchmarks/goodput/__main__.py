@@ -17,11 +17,12 @@ from benchmarks.goodput.systems import SYSTEMS
 from benchmarks.tools import RESULTS
 
 SYSTEMS_COMPARED = ("vllm", "replicas", "pd-shipped", "pd-fixed", "baton")
+# In the order of trying. A rate above one that failed, or below one that held, is left out.
 LOADS_COMPARED = (
-    "mixed=0.4,0.8,0.2,0.6,1,0.3,0.1,1.2",
-    "chat=0.8,0.4,1.2,0.2,0.6,1,1.6",
-    "short=2,1,3,0.5,1.5,2.5,4",
-    "n4=0.2,0.4,0.1,0.3,0.6,0.05",
+    "mixed=0.95,1.3,1.6,2,0.65,0.4/36x3",
+    "chat=1.6,2.4,3.2,1,0.6/36x2",
+    "short=3,4.5,6,2,1/60x2",
+    "n4=0.7,1,1.4,0.45,0.25/18x2",
 )
 
 

@@ -9,13 +9,11 @@ from baton.bench.summary import good_share
 from benchmarks.goodput.results import Measurement, Results
 from benchmarks.goodput.settings import Settings
 
+_VLLM = ("vllm:batch=192,threshold=96", "vllm:batch=144,threshold=96", "vllm:batch=144,threshold=52")
 # By load, since settings can be told apart only near a system's limit. Larger steps cannot meet the gap limit.
 CANDIDATES: dict[str, tuple[str, ...]] = {
-    "mixed=1/24x1": (
-        "vllm:batch=192,threshold=96",
-        "vllm:batch=144,threshold=96",
-        "vllm:batch=144,threshold=52",
-    ),
+    "mixed=1/24x1": _VLLM,
+    "mixed=1.4/30x1": (*_VLLM, "vllm:batch=192,threshold=50"),
     "mixed=0.7/24x1": (
         "replicas:batch=96,threshold=52,policy=power_of_two,in_process=true",
         "replicas:batch=72,threshold=36,policy=power_of_two,in_process=true",

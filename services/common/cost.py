@@ -8,8 +8,8 @@ from baton.v1.types_pb2 import Cost
 FIRST_TOKEN_FACTOR = 5.0
 GAP_FACTOR = 8.0
 
-# A step aims below the gap target, since predictions err.
-GAP_HEADROOM = 0.7
+# A step aims well below the gap target: predictions err, and one overrun stalls every stream of its worker.
+GAP_HEADROOM = 0.55
 # With no stream to protect a step may be longer, but a short prompt or a cancel still waits for its end.
 SLICE_GAPS = 2.5
 MAX_SLICE_SECONDS = 0.7
