@@ -10,6 +10,9 @@ GAP_FACTOR = 8.0
 
 # A step aims well below the gap target: predictions err, and one overrun stalls every stream of its worker.
 GAP_HEADROOM = 0.55
+# Many streams would leave prefill nothing, so it keeps this share of the target while the step stays under the ceiling.
+PREFILL_FLOOR = 0.4
+GAP_CEILING = 0.75
 # With no stream to protect a step may be longer, but a short prompt or a cancel still waits for its end.
 SLICE_GAPS = 2.5
 MAX_SLICE_SECONDS = 0.7
@@ -53,7 +56,9 @@ class CostModel:
         """The seconds of prefill that one step may carry beside these streams."""
         if not streams:
             return min(SLICE_GAPS * max(gap_target, self.default_gap_target()), MAX_SLICE_SECONDS)
-        return GAP_HEADROOM * gap_target - self.decode_seconds(streams, context_tokens)
+        decoding = self.decode_seconds(streams, context_tokens)
+        floor = min(PREFILL_FLOOR * gap_target, GAP_CEILING * gap_target - decoding)
+        return max(GAP_HEADROOM * gap_target - decoding, floor)
 
     def default_gap_target(self) -> float:
         return GAP_FACTOR * self.decode_seconds(1, 0)

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from baton.common.cost import FIRST_TOKEN_FACTOR, GAP_HEADROOM, MIN_CHUNK_TOKENS, CostModel
+from baton.common.cost import FIRST_TOKEN_FACTOR, GAP_CEILING, MIN_CHUNK_TOKENS, CostModel
 from baton.router.prefix_index import Match
 
 # `max_tokens` is often the whole window. Room is set aside for this much of it; past that the engine preempts.
@@ -174,7 +174,7 @@ def _reason_to_keep(prefiller: _Option, peers: Iterable[_Option], generation: Wo
 def _can_spare(context: WorkerView, more_seconds: float = 0.0) -> bool:
     """Whether a context worker has little to prefill. Its first stream slows prefill most, and later ones less."""
     is_light = context.queued_seconds() + more_seconds <= context.gap_target * (context.streams + 1)
-    return is_light and context.step_seconds(1) < GAP_HEADROOM * context.gap_target
+    return is_light and context.step_seconds(1) < GAP_CEILING * context.gap_target
 
 
 def _whole(option: _Option, reason: str) -> Plan:

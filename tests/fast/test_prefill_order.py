@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -65,3 +66,8 @@ def test_a_chunk_is_the_most_tokens_that_fit(seconds: float, known: int) -> None
     tokens = COST.chunk_tokens(seconds, known)
 
     assert COST.prefill_seconds(tokens, known) - 1e-9 <= seconds < COST.prefill_seconds(tokens + 1, known) + 1e-9
+
+
+@pytest.mark.parametrize(("decoding", "prefill_seconds"), [(0.1, 0.45), (0.3, 0.4), (0.6, 0.15), (0.75, 0)])
+def test_streams_leave_prefill_a_share_of_the_gap_target_up_to_a_ceiling(decoding: float, prefill_seconds: float):
+    assert CostModel(step=decoding).prefill_budget(1.0, streams=1, context_tokens=0) == pytest.approx(prefill_seconds)
