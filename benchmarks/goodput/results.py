@@ -1,6 +1,7 @@
 """The file that a sweep or a comparison writes, after every run."""
 
 import platform
+import re
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -54,10 +55,12 @@ def open_results(path: Path, setup: Setup, targets: Targets, append: bool) -> Re
 
 def describe(setup: Setup) -> dict[str, str]:
     cpuinfo = Path("/proc/cpuinfo").read_text()
-    cpu_names = [line for line in cpuinfo.splitlines() if line.startswith("model name")]
+    # A virtual machine gives CPUs of very different speeds one name.
+    cpu = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", cpuinfo, re.MULTILINE))
     engine = metadata.packages_distributions()["vllm"][0]
     return {
-        "cpu": cpu_names[0].partition(":")[2].strip() if cpu_names else platform.machine(),
+        "cpu": cpu.get("model name", platform.machine()),
+        "family and model": f"{cpu.get('cpu family')}/{cpu.get('model')}",
         "instructions": next((each for each in ("amx_bf16", "avx512_bf16", "avx512f", "avx2") if each in cpuinfo), ""),
         "cores": str(len(setup.cores)),
         "model": setup.model,
