@@ -1,11 +1,15 @@
 """Fetches a model once, before several processes each try to."""
 
+import logging
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
 from baton.common.errors import StartError, one_line
+
+logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
@@ -40,6 +44,8 @@ def _download(model: str, revision: str | None) -> Path:
                 return cached
         except errors.LocalEntryNotFoundError:
             pass
+        if are_progress_bars_disabled():
+            logger.info("Downloading %s", model)
         folder = snapshot(*_SMALL_FILES, "*.safetensors")
         return folder if _weights(folder, "safetensors") else snapshot("*.bin")
     except errors.GatedRepoError:

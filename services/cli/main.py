@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from baton.common.environment import flags_from_environment
-from baton.common.errors import StartError
+from baton.common.errors import StartError, one_line
 
 # Name, module and summary.
 COMMANDS = {
@@ -66,7 +66,7 @@ def main() -> int:
         args = parse(sys.argv[1:] or ["--help"])
         return int(args.run(args))
     except StartError as error:
-        print(f"baton: {error}", file=sys.stderr)
+        print(f"baton: {one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 _FIRST_DELAY_SECONDS = 0.5
 _LONGEST_DELAY_SECONDS = 30.0
 _STABLE_SECONDS = 60.0
+_LONGEST_LINE_BYTES = 1 << 20
+_LAST_WORDS_PREFIX = b"baton: "
 
 
 @dataclass(eq=False)
@@ -88,17 +90,13 @@ class Supervisor:
             env={**os.environ, **service.environment},
             stdin=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.PIPE,
+            limit=_LONGEST_LINE_BYTES,
             start_new_session=True,  # Ctrl-C reaches only us, and we stop the services in order
             preexec_fn=dies_with_parent(),
         )
-        last_words = ""
         try:
             assert process.stderr
-            while lines := await process.stderr.read(1 << 16):
-                before, marker, after = (b"\n" + lines).partition(b"\nbaton: ")
-                last_words = after.decode(errors="replace").strip() if marker else last_words
-                with contextlib.suppress(OSError):
-                    os.write(2, before[1:] + b"\n" * bool(marker and before))
+            last_words = await _relay(process.stderr)
             return await process.wait(), last_words
         finally:
             await kill_group(process)
@@ -108,6 +106,22 @@ class Supervisor:
         if service.process:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(service.process.wait(), self._drain_seconds + 5)
+
+
+async def _relay(log: asyncio.StreamReader) -> str:
+    """Passes whole lines on, so that those of two services never mix. Keeps back why the service could not start."""
+    last_words = ""
+    while not log.at_eof():
+        try:
+            line = await log.readline()
+        except ValueError:  # past the limit, and dropped
+            continue
+        if line.startswith(_LAST_WORDS_PREFIX):
+            last_words = line.removeprefix(_LAST_WORDS_PREFIX).decode(errors="replace").strip()
+        else:
+            with contextlib.suppress(OSError):
+                os.write(2, line)
+    return last_words
 
 
 def _signal(service: Service, number: int) -> None:

@@ -49,6 +49,10 @@ def configure_logging(service: str, log_format: str, level: str, *, sees_text: b
     text = _TextFormatter("{asctime} {levelname} {service}: {message}", "%H:%M:%S", "{", defaults={"service": service})
     handler.setFormatter(_JsonFormatter(service) if log_format == "json" else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    if log_format == "json":
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        disable_progress_bars()
     logging.getLogger("baton").setLevel(level.upper())
     for name in ("vllm", "torch.utils.cpp_extension"):
         logging.getLogger(name).setLevel(logging.INFO if level == "debug" else logging.ERROR)

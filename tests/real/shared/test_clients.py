@@ -88,5 +88,9 @@ def test_grpc_answers_as_http_does(cluster):
                 over_http["logprobs"]["token_logprobs"], abs=2e-3
             )
         assert cluster.get(f"/v1/requests/{client.last_request_id}")["transferred_tokens"]
-        reply = client.complete(chat("Weather in Oslo?")["messages"], max_tokens=40, temperature=0, **NAMED_TOOL)
-    assert json.loads(reply.choices[0].tool_calls[0].arguments).keys() == ARGUMENTS.keys()
+        request = chat("Weather in Oslo?", max_tokens=80, **NAMED_TOOL)
+        (call,) = cluster.post(request).json()["choices"][0]["message"]["tool_calls"]
+        reply = client.complete(request["messages"], max_tokens=80, temperature=0, **NAMED_TOOL)
+    assert [(each.name, each.arguments) for each in reply.choices[0].tool_calls] == [
+        ("weather", call["function"]["arguments"])
+    ]
