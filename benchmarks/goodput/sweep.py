@@ -9,17 +9,25 @@ from baton.bench.summary import good_share
 from benchmarks.goodput.results import Measurement, Results
 from benchmarks.goodput.settings import Settings
 
-_VLLM = ("vllm:batch=192,threshold=96", "vllm:batch=144,threshold=96", "vllm:batch=144,threshold=52")
+_REPLICAS = "replicas:policy=power_of_two,in_process=true"
 # By load, since settings can be told apart only near a system's limit. Larger steps cannot meet the gap limit.
 CANDIDATES: dict[str, tuple[str, ...]] = {
-    "mixed=1/24x1": _VLLM,
-    "mixed=1.4/30x1": (*_VLLM, "vllm:batch=192,threshold=50"),
-    "mixed=0.7/24x1": (
-        "replicas:batch=96,threshold=52,policy=power_of_two,in_process=true",
-        "replicas:batch=72,threshold=36,policy=power_of_two,in_process=true",
-        "replicas:batch=96,threshold=52,policy=round_robin",
-        "pd-fixed:threshold=100,in_process=true",
-        "pd-fixed:threshold=200",
+    "mixed=1/30x1": ("pd-fixed:threshold=100,in_process=true", "pd-fixed:threshold=50,in_process=true"),
+    "mixed=1.5/39x1": (
+        "vllm:batch=144,threshold=52",
+        "vllm:batch=192,threshold=96",
+        "vllm:batch=144,threshold=52,in_process=true",
+        "vllm:batch=192,threshold=96,in_process=true",
+        "vllm:batch=256,threshold=128,in_process=true",
+        f"{_REPLICAS},batch=96,threshold=52",
+        f"{_REPLICAS},batch=128,threshold=64",
+    ),
+    "mixed=1.9/48x1": (
+        "vllm:batch=256,threshold=128,in_process=true",
+        "vllm:batch=256,threshold=100,in_process=true",
+        "vllm:batch=208,threshold=64,in_process=true",
+        f"{_REPLICAS},batch=128,threshold=64",
+        f"{_REPLICAS},batch=160,threshold=100",
     ),
 }
 
