@@ -19,6 +19,8 @@ DUPLICATE_WEIGHT = 10.0
 BUSY_SHARE = 0.4
 # A generation worker is busy once its streams make a step this many times as long as one stream does.
 BUSY_SLOWDOWN = 1.2
+# Beside its transfer, a handed-off stream waits for the step under way and for its own.
+HAND_OFF_STEPS = 2
 
 
 @dataclass(slots=True)
@@ -136,6 +138,8 @@ def place(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: ra
         return _whole(decoder, reason)
     if reason := _reason_to_keep(prefiller, prefillers, decoder.worker, demand):
         return _whole(prefiller, reason)
+    if whole := _instead_of_slow_transfer(decoder, prefiller, demand, policy):
+        return _whole(whole, "slow_transfer")
     return _handed_off(prefiller, decoder, "protects_streams")
 
 
@@ -149,9 +153,8 @@ def _reason_to_stay(decoder: _Option, prefiller: _Option, policy: Policy) -> str
         return "fits_gap"
     if is_cheaper and decoder.uncached < prefiller.uncached:
         return "cached_on_generation"
-    target = policy.first_token_target or FIRST_TOKEN_FACTOR * (prefiller.worker.cost.step + prefiller.work)
     # Well inside the target, since shorter prompts that arrive later will go ahead of this one.
-    if is_cheaper and prefiller.first_token > BUSY_SHARE * target:
+    if is_cheaper and prefiller.first_token > BUSY_SHARE * _first_token_target(prefiller, policy):
         return "context_busy"
     return None
 
@@ -169,6 +172,26 @@ def _reason_to_keep(prefiller: _Option, peers: Iterable[_Option], generation: Wo
     if not context.prefill_tokens and any(not (other.streams or other.prefill_tokens) for other in others):
         return "context_idle"
     return None
+
+
+def _instead_of_slow_transfer(decoder: _Option, prefiller: _Option, demand: Demand, policy: Policy) -> _Option | None:
+    """If the hand-off would make the first gap miss its target, a worker that can meet both targets alone."""
+    worker = decoder.worker
+    if decoder.uncached * worker.cost.transfer_token + HAND_OFF_STEPS * worker.step_seconds() <= worker.gap_target:
+        return None
+    target = _first_token_target(prefiller, policy)
+    keepers = [prefiller] if _with_room([prefiller.worker], demand) else []
+    in_time = [option for option in (decoder, *keepers) if option.first_token <= target]
+    return _best_whole(option for option in in_time if _can_mix(option.worker))
+
+
+def _can_mix(worker: WorkerView) -> bool:
+    """Whether the smallest chunk of prefill keeps the gap target beside one more stream."""
+    return worker.step_seconds(1) + worker.cost.prefill_seconds(MIN_CHUNK_TOKENS) <= worker.gap_target
+
+
+def _first_token_target(option: _Option, policy: Policy) -> float:
+    return policy.first_token_target or FIRST_TOKEN_FACTOR * (option.worker.cost.step + option.work)
 
 
 def _can_spare(context: WorkerView, more_seconds: float = 0.0) -> bool:

@@ -2,6 +2,7 @@ import copy
 import random
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,10 @@ def generation(slot: int = 1, **load: Any) -> WorkerView:
     return view(slot, False, **load)
 
 
+def behind_slow_link(worker: WorkerView) -> WorkerView:
+    return replace(worker, cost=replace(COST, transfer_token=2e-4))
+
+
 def decide(
     demand: Demand, workers: list[WorkerView], policy: Policy = AUTO, held: dict[int, int] | None = None, seed: int = 0
 ) -> Plan | None:
@@ -60,6 +65,7 @@ CASES: dict[str, tuple[Demand, list[WorkerView], Policy, dict[int, int], tuple[i
     "no_context_worker": (LONG, [generation(streams=2)], ALWAYS, {}, (1, 1)),
     "transfers_failing": (LONG, [context(), generation(streams=2, can_transfer=False)], ALWAYS, {}, (1, 1)),
     "protects_streams": (LONG, [context(), generation(streams=12)], AUTO, {}, (0, 1)),
+    "slow_transfer": (LONG, [context(), behind_slow_link(generation(streams=12))], AUTO, {}, (0, 0)),
     "always": (TINY, [context(), generation()], ALWAYS, {}, (0, 1)),
     "generation_busy": (SHORT, [context(), generation(streams=12)], AUTO, {}, (0, 0)),
     "context_idle": (LONG, [context(), context(2), generation(streams=2)], AUTO, {0: 1}, (0, 0)),
@@ -179,3 +185,19 @@ def test_a_plan_fits_and_changes_nothing(fleet: list[dict[str, Any]], demand: De
         assert plan.context.is_context and not plan.generation.is_context
         assert demand.may_transfer and plan.context.can_transfer and plan.generation.can_transfer
         assert plan.context.kv_tokens + demand.room(BLOCK, decodes=False) <= 50_000
+
+
+def test_a_slow_link_still_carries_what_it_can_in_time():
+    workers = [context(), behind_slow_link(generation(streams=12))]
+    assert planned(Demand(600, max_tokens=96), workers).reason == "protects_streams"
+
+
+def test_a_slow_transfer_is_avoided_on_the_generation_worker_when_the_context_worker_cannot_decode():
+    workers = [context(kv_tokens=48_600), behind_slow_link(generation(streams=12))]
+    plan = planned(Demand(1200, max_tokens=512), workers)
+    assert (plan.reason, plan.context, plan.generation.slot) == ("slow_transfer", None, 1)
+
+
+def test_a_slow_transfer_is_taken_when_no_worker_could_meet_the_first_token_target_alone():
+    workers = [context(kv_tokens=48_600), behind_slow_link(generation(streams=12, prefill_tokens=20_000))]
+    assert planned(Demand(1200, max_tokens=512), workers).reason == "protects_streams"
