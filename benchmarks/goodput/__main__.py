@@ -19,10 +19,10 @@ from benchmarks.tools import RESULTS
 SYSTEMS_COMPARED = ("vllm", "replicas", "pd-shipped", "pd-fixed", "baton")
 # In the order of trying. A rate above one that failed, or below one that held, is left out.
 LOADS_COMPARED = (
-    "mixed=0.95,1.3,1.6,2,0.65,0.4/36x3",
-    "chat=1.6,2.4,3.2,1,0.6/36x2",
-    "short=3,4.5,6,2,1/60x2",
-    "n4=0.7,1,1.4,0.45,0.25/18x2",
+    "mixed=1.9,2.3,2.8,1.45,1,0.6/48x3",
+    "chat=3,4.2,5.5,2.2,1.5,0.9/96x2",
+    "short=6,7.5,9,4.5,3,2/120x2",
+    "n4=0.8,1.1,1.4,0.5,0.3/24x2",
 )
 
 
