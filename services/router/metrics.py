@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from baton.common.metrics import SECONDS_BUCKETS
+from baton.state.records import FINAL_STATES, LIVE_STATES
 
 
 class RouterMetrics:
@@ -36,6 +37,9 @@ class RouterMetrics:
         self.redis_up = gauge("baton_redis_up", "1 while Redis answers")
 
         # A series that starts at 0 lets `increase` see its first event.
+        for outcome in FINAL_STATES:
+            for phase in LIVE_STATES:
+                self.requests.labels(outcome, phase)
         for target in ("first_token", "gap"):
             self.targets_missed.labels(target)
         for cause in ("worker_lost", "engine_crashed", "bad_handle", "transfer_failed", "bad_reply", "refused"):

@@ -11,6 +11,7 @@ import msgspec
 from baton.state.store import RedisAway, Store
 
 State = Literal["queued", "prefilling", "transferring", "generating", "finished", "failed", "cancelled"]
+LIVE_STATES = ("queued", "prefilling", "transferring", "generating")
 FINAL_STATES = ("finished", "failed", "cancelled")
 
 MAX_BUFFERED = 10_000

@@ -33,7 +33,8 @@ async def fail_with(*pieces):
 )
 async def test_last_words_are_told_from_the_log_however_they_are_split(pieces, capfd):
     await fail_with(*pieces)
-    assert capfd.readouterr().err == "loading\n"
+    # gRPC, if an earlier test left it running, adds a line of its own at each fork.
+    assert [line for line in capfd.readouterr().err.splitlines() if "fork_posix" not in line] == ["loading"]
 
 
 async def test_a_huge_line_does_not_end_the_log(capfd):
