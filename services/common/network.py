@@ -1,10 +1,15 @@
 """Addresses and listening sockets."""
 
+import contextlib
 import errno
 import ipaddress
+import random
 import socket
 
 from baton.common.errors import StartError
+
+# Below the ports that Linux gives out by default, so that no connection takes one while its service is loading.
+_SPARE_PORTS = range(10_000, 30_000)
 
 
 def join_address(host: str, port: int) -> str:
@@ -45,8 +50,10 @@ def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
 
 def free_ports(count: int) -> list[int]:
     """Distinct ports that are free now."""
-    sockets = [listen("127.0.0.1", 0) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(_SPARE_PORTS, len(_SPARE_PORTS)):
+        if len(ports) == count:
+            return ports
+        with contextlib.suppress(StartError), listen("127.0.0.1", port):
+            ports.append(port)
+    raise StartError(f"fewer than {count} ports from {_SPARE_PORTS[0]} to {_SPARE_PORTS[-1]} are free")

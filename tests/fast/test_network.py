@@ -1,0 +1,9 @@
+from baton.common.network import free_ports
+
+FIRST_EPHEMERAL_PORT = 32768
+
+
+def test_free_ports_are_not_those_that_connections_get():
+    ports = free_ports(200)
+    assert len(set(ports)) == 200
+    assert max(ports) < FIRST_EPHEMERAL_PORT
