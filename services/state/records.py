@@ -4,15 +4,15 @@ import asyncio
 import copy
 import itertools
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
 from baton.state.store import RedisAway, Store
 
 State = Literal["queued", "prefilling", "transferring", "generating", "finished", "failed", "cancelled"]
-LIVE_STATES = ("queued", "prefilling", "transferring", "generating")
 FINAL_STATES = ("finished", "failed", "cancelled")
+LIVE_STATES = tuple(state for state in get_args(State) if state not in FINAL_STATES)
 
 MAX_BUFFERED = 10_000
 _BATCH = 500
