@@ -3,9 +3,10 @@
 import copy
 from typing import Any
 
+from vllm import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import FINISH_REASON_STRINGS, EngineCoreOutput, EngineCoreRequest, FinishReason
-from vllm.v1.engine.output_processor import OutputProcessor
+from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.metrics.stats import PrefillStats
 
@@ -25,9 +26,14 @@ class VllmDecoder:
         self._processor = OutputProcessor(tokenizer, log_stats=False, stream_interval=stream_interval)
         self._unstarted = set(range(params.n))
         self._first: Output | None = None
+        self._plain: RequestState | None = None
         if params.n == 1:
             self._ids = [request.request_id]
             self._processor.add_request(request, prompt_text)
+            state = self._processor.request_states[request.request_id]
+            is_bare = params.num_logprobs is None and params.prompt_logprobs is None and not params.stop
+            if is_bare and self._is_delta and state.stream_interval == 1:
+                self._plain = state
             return
         self._ids = []
         parent = ParentRequest(request)
@@ -38,6 +44,8 @@ class VllmDecoder:
             self._processor.add_request(child, prompt_text, parent, index)
 
     def decode(self, output: Output) -> tuple[Decoded | None, bool]:
+        if self._plain and not (self._unstarted or output.finish_reason):
+            return _plain_delta(self._plain, output.token_ids[:]), False
         step = EngineCoreOutput(self._ids[output.choice], output.token_ids[:])
         if output.logprobs:
             step.new_logprobs = codec.decode_logprobs(output.logprobs)
@@ -61,3 +69,15 @@ class VllmDecoder:
         step.prefill_stats = PrefillStats(num_cached_tokens=first.usage.cached_tokens)
         if first.prompt_logprobs:
             step.new_prompt_logprobs_tensors = codec.decode_prompt_logprobs(first.prompt_logprobs)
+
+
+def _plain_delta(state: RequestState, token_ids: list[int]) -> RequestOutput:
+    """What the output processor gives in the middle of a stream of bare text, by a shorter way."""
+    state.detokenizer.update(token_ids, False)
+    choice = CompletionOutput(0, state.detokenizer.get_next_output_text(False, True), token_ids, None, None)
+    # Given None for the prompt's text, which only a first output needs, a handler would look for it at every token.
+    delta = RequestOutput(state.external_req_id, state.prompt or "", state.prompt_token_ids, None, [choice], False)
+    delta.lora_request = state.lora_request
+    delta.num_cached_tokens = state.num_cached_tokens
+    delta.num_cache_creation_tokens = state.num_cache_creation_tokens
+    return delta

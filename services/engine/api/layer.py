@@ -26,6 +26,7 @@ from vllm.tool_parsers import ToolParserManager
 
 from baton.common.settings import RouterSettings
 from baton.engine.api.client import RouterEngineClient
+from baton.engine.api.direct import DirectEndpoints
 from baton.engine.api.media import close_media_access
 from baton.engine.api.responses import SharedResponses
 from baton.engine.arguments import model_fingerprint, parse_vllm_arguments
@@ -59,7 +60,8 @@ class VllmApiLayer:
         arguments.lora_modules = None  # the router keeps the fleet's list
 
         self._client = RouterEngineClient(config, arguments.prefix_caching_hash_algo, arguments.stream_interval)
-        self.app = app = FastAPI(openapi_url=None)
+        app = FastAPI(openapi_url=None)
+        self.app, self._state = DirectEndpoints(app), app.state
         for module in (chat, completions, responses, messages, models, tokenize):
             app.include_router(module.router)
         init_exception_handler(app)
@@ -73,7 +75,7 @@ class VllmApiLayer:
 
     def set_adapters(self, adapters: Mapping[str, Adapter]) -> None:
         self._client.adapters = adapters
-        self.app.state.openai_serving_models.lora_requests = {
+        self._state.openai_serving_models.lora_requests = {
             name: LoRARequest(name, adapter.engine_id, adapter.path) for name, adapter in adapters.items()
         }
 

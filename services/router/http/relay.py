@@ -37,7 +37,7 @@ class Relay:
         try:
             await app(self._scope, self._receive, self._send)
         except Exception:
-            if not exchange.error:
+            if exchange.error in (None, self._refusal):  # otherwise it only follows from that error
                 logger.exception("A handler failed", extra={"request_id": exchange.id})
         finally:
             current_exchange.reset(token)
