@@ -162,7 +162,11 @@ def _reason_to_stay(decoder: _Option, prefiller: _Option, policy: Policy) -> str
 def _reason_to_keep(prefiller: _Option, peers: Iterable[_Option], generation: WorkerView, demand: Demand) -> str | None:
     """Why the context worker should decode the request too, if it should."""
     context = prefiller.worker
-    if context.streams >= generation.streams or not _with_room([context], demand):
+    if not _with_room([context], demand):
+        return None
+    if demand.max_tokens - demand.earlier_tokens <= 1 + HAND_OFF_STEPS:
+        return "short_output"  # it would end here in no more steps than a hand-off takes
+    if context.streams >= generation.streams:
         return None
     is_busy = generation.step_seconds() > BUSY_SLOWDOWN * generation.cost.decode_seconds(1, 0)
     if is_busy and _can_spare(context, prefiller.work - generation.queued_seconds()):

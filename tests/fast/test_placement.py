@@ -67,6 +67,7 @@ CASES: dict[str, tuple[Demand, list[WorkerView], Policy, dict[int, int], tuple[i
     "protects_streams": (LONG, [context(), generation(streams=12)], AUTO, {}, (0, 1)),
     "slow_transfer": (LONG, [context(), behind_slow_link(generation(streams=12))], AUTO, {}, (0, 0)),
     "always": (TINY, [context(), generation()], ALWAYS, {}, (0, 1)),
+    "short_output": (replace(LONG, max_tokens=3), [context(), generation(streams=12)], AUTO, {}, (0, 0)),
     "generation_busy": (SHORT, [context(), generation(streams=12)], AUTO, {}, (0, 0)),
     "context_idle": (LONG, [context(), context(2), generation(streams=2)], AUTO, {0: 1}, (0, 0)),
     "generation_full": (SHORT, [context(), generation(streams=64)], AUTO, {}, (0, 0)),
