@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlPullConnector
 from vllm.v1.request import Request
 
+from baton.common.network import listen
 from baton.engine.choices import shareable_tokens
 
 _PROGRESS_DELAY_MICROSECONDS = 100_000
@@ -35,6 +36,11 @@ class NixlConnector(NixlPullConnector):
         self._can_copy = len(groups) == 1 and type(groups[0].kv_cache_spec).__name__ == "FullAttentionSpec"
 
     # In the scheduler's process.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        """The parent would wait for ever on a port that was taken while the model loaded."""
+        listen(self.connector_scheduler.side_channel_host, self.connector_scheduler.side_channel_port).close()
+        super().set_xfer_handshake_metadata_pp_aware(metadata)
 
     def endpoint(self) -> bytes:
         side, parallel = self.connector_scheduler, self._vllm_config.parallel_config

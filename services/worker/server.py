@@ -63,7 +63,7 @@ class Worker:
             stack.push_async_callback(self._leave)
             stack.push_async_callback(self.peers.close)
             stack.push_async_callback(self.tasks.close)
-            listen(settings.host, settings.kv_port).close()  # the engine would wait for ever on a taken port
+            listen(settings.host, settings.kv_port).close()  # or a taken port shows only once the model has loaded
             await stack.enter_async_context(serving_http(self._observer.app, listen(settings.host, settings.http_port)))
             await rpc.start(settings.host, settings.port, ["baton.v1.WorkerService", *(each.name for each in services)])
             stack.push_async_callback(rpc.server.stop, 0.2)  # long enough for last outputs to leave

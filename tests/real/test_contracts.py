@@ -13,13 +13,18 @@ OVERRIDES = {
         "_update_request_with_output"
     ),
     "baton.engine.connector:NixlConnector": (
-        "on_new_request get_num_new_matched_tokens build_connector_meta start_load_kv get_transfer_results"
+        "on_new_request get_num_new_matched_tokens build_connector_meta start_load_kv get_transfer_results "
+        "set_xfer_handshake_metadata_pp_aware"
     ),
     "baton.engine.model_worker:ContinuingWorker": "init_device sample_tokens",
     "baton.engine.cpu_worker:CpuWorker": "init_device initialize_from_config",
     "baton.engine.cache_events:CacheEventCollector": "publish",
 }
 _NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
+_SKIPPED_DECORATORS = [
+    "dependencies=[Depends(validate_json_request)]",
+    ")\n@with_cancellation\n@load_aware_call\nasync",
+]
 # vLLM's code, and what it must say. These are the behaviours that no import or signature would show.
 SOURCES = {
     "vllm.v1.core.sched.scheduler:Scheduler": [
@@ -48,6 +53,8 @@ SOURCES = {
     ],
     f"{_NIXL}.pull_scheduler": ["remote_num_tokens", "do_remote_prefill", "do_remote_decode"],
     "vllm.v1.engine.parallel_sampling:ParentRequest": ["seed + index"],
+    "vllm.entrypoints.openai.chat_completion.api_router:create_chat_completion": _SKIPPED_DECORATORS,
+    "vllm.entrypoints.openai.completion.api_router:create_completion": _SKIPPED_DECORATORS,
     "vllm.utils:random_uuid": ["uuid.uuid4()"],
     "vllm.entrypoints.openai.responses.serving": [
         "async with self.response_store_lock",

@@ -1,5 +1,6 @@
 """How `baton up` starts, refuses to start, and ends, from a wheel and from a git URL."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ from baton.common.network import free_ports
 from tests.support.cluster import baton_up
 from tests.support.programs import ENVIRONMENT, ROOT, find, run
 from tests.support.requests import chat
+from tests.support.stack import until
 
 
 def install(folder, requirement):
@@ -88,3 +90,19 @@ def test_a_taken_port_gets_one_clear_line():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert str(port) in last_line_of_failure(port=port)
+
+
+def test_a_kv_port_that_is_taken_while_the_model_loads_ends_the_worker():
+    port, http_port, kv_port = free_ports(3)
+    command = [find("baton"), "generation", f"--port={port}", f"--http-port={http_port}", f"--kv-port={kv_port}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT) as worker:
+        try:
+            # Its first check is past once it has an engine.
+            asyncio.run(until(lambda: psutil.Process(worker.pid).children()))
+            with socket.create_server(("127.0.0.1", kv_port)):
+                errors = worker.communicate(timeout=300)[1]
+        finally:
+            worker.kill()
+    assert worker.returncode == 1
+    assert f"{kv_port}: the port is taken" in errors.splitlines()[-1]
+    assert "Traceback" not in errors
