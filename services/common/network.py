@@ -10,6 +10,7 @@ from baton.common.errors import StartError
 
 # Below the ports that Linux gives out by default, so that no connection takes one while its service is loading.
 _SPARE_PORTS = range(10_000, 30_000)
+_MOST_TAKEN_PORTS = 200  # that `free_ports` passes over
 
 
 def join_address(host: str, port: int) -> str:
@@ -51,9 +52,9 @@ def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
 def free_ports(count: int) -> list[int]:
     """Distinct ports that are free now."""
     ports: list[int] = []
-    for port in random.SystemRandom().sample(_SPARE_PORTS, len(_SPARE_PORTS)):
+    for port in random.SystemRandom().sample(_SPARE_PORTS, min(count + _MOST_TAKEN_PORTS, len(_SPARE_PORTS))):
         if len(ports) == count:
             return ports
         with contextlib.suppress(StartError), listen("127.0.0.1", port):
             ports.append(port)
-    raise StartError(f"fewer than {count} ports from {_SPARE_PORTS[0]} to {_SPARE_PORTS[-1]} are free")
+    raise StartError(f"cannot find {count} free ports from {_SPARE_PORTS[0]} to {_SPARE_PORTS[-1]}")
