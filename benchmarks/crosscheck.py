@@ -98,7 +98,8 @@ def crosscheck(args: argparse.Namespace) -> None:
     schedule = poisson_schedule("mixed", args.requests, args.rate, seed=0)
     setup.logs.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        url = args.url or stack.enter_context(running(args.system.system, args.system.settings or Settings(), setup))
+        settings = args.system.settings or Settings()
+        url = args.url or stack.enter_context(running(args.system.system, settings, setup)).url
         ours = asyncio.run(with_baton_bench(url, setup.model, schedule))
         theirs = with_aiperf(aiperf, url, setup.model, schedule, setup.logs / "aiperf.log")
     conditions = {"system": args.url or args.system.label, "rate": args.rate, "requests": args.requests}

@@ -3,26 +3,29 @@
 import argparse
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from baton.bench.arguments import natural_int, positive_int
+from baton.bench.calibration import Calibration
 from baton.bench.errors import BenchError
 from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from benchmarks.goodput import stages
-from benchmarks.goodput.plan import Plan, parse_entry, parse_load
+from benchmarks.goodput.plan import Plan, parse_entry, parse_load, scaled
 from benchmarks.goodput.processes import StartError
 from benchmarks.goodput.setup import add_setup_arguments, setup_from
 from benchmarks.goodput.sweep import CANDIDATES
 from benchmarks.goodput.systems import SYSTEMS
 from benchmarks.tools import RESULTS
 
-SYSTEMS_COMPARED = ("vllm", "replicas", "pd-shipped", "pd-fixed", "baton")
-# In the order of trying. A rate above one that failed, or below one that held, is left out.
+# The three strongest take turns with each other.
+SYSTEMS_COMPARED = ("vllm", "replicas", "baton", "pd-fixed", "pd-shipped")
+# In the order of trying, and `scaled`. A rate above one that failed, or below one that held, is left out.
 LOADS_COMPARED = (
-    "mixed=1.9,2.3,2.8,1.45,1,0.6/48x3",
-    "chat=3,4.2,5.5,2.2,1.5,0.9/96x2",
-    "short=6,7.5,9,4.5,3,2/120x2",
-    "n4=0.8,1.1,1.4,0.5,0.3/24x2",
+    "mixed=0.87,1.15,1.45,1.8,0.6,0.35/36x3",
+    "chat=1.3,1.8,2.4,3.1,0.85,0.5/48x2",
+    "short=3,3.8,4.8,6,2.2,1.4/72x2",
+    "n4=0.35,0.5,0.7,0.95,0.2/15x2",
 )
 
 
@@ -52,9 +55,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--every-rate", action="store_true", help="also run rates above one that failed and below one that held")
     add("--real-time", action="store_true", help="sit out the stretches in which no request is in flight")
-    add("--unloaded-repeats", type=natural_int, default=3, help="lone requests of each length; 0 for none")
+    add("--unloaded-repeats", type=natural_int, default=2, help="lone requests of a length in a round; 0 for none")
     add("--bursts", choices=WORKLOADS, nargs="*", default=["short"], help="workloads for saturated tokens/s")
     add("--burst-requests", type=positive_int, default=48)
+    add("--rounds", type=positive_int, default=Plan.rounds, help="turns at the lone requests and at each burst")
+    add("--together", type=positive_int, default=Plan.together, help="systems that take turns; each needs 6 GB")
     add("--append", action="store_true", help="add to the stage's results instead of replacing them")
     add("--results", type=Path, default=RESULTS, help="folder of all results")
     add_setup_arguments(parser)
@@ -71,27 +76,32 @@ def run(args: argparse.Namespace) -> None:
     setup = setup_from(args)
     if args.stage == "calibrate" or not folder.calibration.exists():
         stages.calibrate(folder, setup)
+    calibration = stages.read_targets(folder, setup).calibration
+    sweep_plan = partial(Plan, skip_idle=not args.real_time, together=args.together)
     if args.stage == "sweep" and args.systems:
-        stages.sweep(folder, setup, args.systems, Plan(tuple(args.loads), skip_idle=not args.real_time), args.append)
+        stages.sweep(folder, setup, args.systems, sweep_plan(tuple(args.loads)), args.append)
     elif args.stage == "sweep" or (args.stage == "compare" and not folder.settings.exists()):
         for number, (load, candidates) in enumerate(CANDIDATES.items()):
-            plan = Plan((parse_load(load),), skip_idle=not args.real_time)
+            plan = sweep_plan((scaled(parse_load(load), calibration),))
             stages.sweep(folder, setup, list(map(parse_entry, candidates)), plan, append=number > 0)
     if args.stage == "compare":
         entries = args.systems or list(map(parse_entry, SYSTEMS_COMPARED))
-        stages.compare(folder, setup, entries, _comparison_plan(args), args.append)
+        stages.compare(folder, setup, entries, _comparison_plan(args, calibration), args.append)
         stages.report(folder)
 
 
-def _comparison_plan(args: argparse.Namespace) -> Plan:
+def _comparison_plan(args: argparse.Namespace, calibration: Calibration) -> Plan:
+    usual_loads = [scaled(parse_load(load), calibration) for load in LOADS_COMPARED]
     return Plan(
-        loads=tuple(map(parse_load, LOADS_COMPARED) if args.loads is None else args.loads),
+        loads=tuple(usual_loads if args.loads is None else args.loads),
         bisect=not args.every_rate,
         skip_idle=not args.real_time,
         unloaded_lengths=(SHORT_PROMPT_TOKENS, LONG_PROMPT_TOKENS),
         unloaded_repeats=args.unloaded_repeats,
         burst_workloads=tuple(args.bursts),
         burst_requests=args.burst_requests,
+        rounds=args.rounds,
+        together=args.together,
     )
 
 

@@ -1,8 +1,11 @@
-"""Starts one system and takes a plan's measurements on it."""
+"""Takes a plan's measurements on several systems. They take turns at each run, so a host that drifts hits all alike."""
 
 import asyncio
-import time
-from collections.abc import Callable
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 
 from baton.bench.calibration import Calibration, calibrate
 from baton.bench.client import Client, connect
@@ -13,17 +16,19 @@ from baton.bench.load import run_load, warm_up
 from baton.bench.schedule import Arrival, Schedule, poisson_schedule
 from baton.bench.summary import good_share
 from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
-from benchmarks.goodput.interference import InterferenceMeter
+from benchmarks.goodput.host import InterferenceMeter, probe_seconds
 from benchmarks.goodput.plan import Load, Plan, is_decided
 from benchmarks.goodput.processes import StartError
 from benchmarks.goodput.results import Measurement
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import Setup
-from benchmarks.goodput.systems import running
+from benchmarks.goodput.systems import System, running
 
 CALIBRATED_LENGTHS = (SHORT_PROMPT_TOKENS, 600, LONG_PROMPT_TOKENS)
-CALIBRATION_REPEATS = 5
+CALIBRATION_REPEATS = 7
 REQUEST_SECONDS = 90
+
+Step = Callable[[Client, Measurement], Awaitable[None]]
 
 
 def calibrate_on_plain_vllm(setup: Setup) -> Calibration:
@@ -34,50 +39,92 @@ def calibrate_on_plain_vllm(setup: Setup) -> Calibration:
             await warm_up(client)
             return await calibrate(client, CALIBRATED_LENGTHS, CALIBRATION_REPEATS)
 
-    with running("vllm-one-core", Settings(), setup) as url:
-        return asyncio.run(on(url))
+    with running("vllm-one-core", Settings(), setup) as system:
+        return asyncio.run(on(system.url))
 
 
-def measure(into: Measurement, plan: Plan, setup: Setup, targets: Targets, save: Callable[[], None]) -> None:
+@dataclass(frozen=True)
+class Contestant:
+    system: System
+    measurement: Measurement
+
+
+@dataclass(frozen=True)
+class Contest:
     """A system that fails is recorded as such, so that the others are still measured."""
 
-    async def on(url: str) -> None:
-        async with connect(url, setup.model, timeout_seconds=REQUEST_SECONDS) as client:
-            await warm_up(client)
-            if plan.unloaded_repeats:
-                into.unloaded = await calibrate(client, plan.unloaded_lengths, plan.unloaded_repeats)
-            for workload in plan.burst_workloads:
-                into.bursts.append(await run_load(client, _burst(workload, plan.burst_requests)))
-            save()
-            for load in plan.loads:
-                await offer(client, load)
+    plan: Plan
+    setup: Setup
+    targets: Targets
+    save: Callable[[], None]
 
-    async def offer(client: Client, load: Load) -> None:
-        share_by_rate: dict[float, float] = {}
-        for rate in load.rates:
-            if plan.bisect and is_decided(rate, share_by_rate, targets.good_share):
+    def run(self, measurements: Sequence[Measurement]) -> None:
+        with ExitStack() as stack:
+            contestants = [each for measurement in measurements if (each := self._start(measurement, stack))]
+            meter = InterferenceMeter(self.setup.cores)
+            for _ in range(self.plan.rounds if self.plan.unloaded_repeats else 0):
+                self._take_turns(contestants, self._unloaded)
+            for workload in self.plan.burst_workloads * self.plan.rounds:
+                self._take_turns(contestants, partial(self._burst, workload))
+            for load in self.plan.loads:
+                for rate in load.rates:
+                    undecided = [each for each in contestants if not self._is_decided(each.measurement, load, rate)]
+                    for seed in load.seeds:
+                        schedule = poisson_schedule(load.workload, load.requests, rate, seed)
+                        self._take_turns(undecided, partial(self._offer, schedule))
+            for measurement in measurements:
+                measurement.foreign_cpu_share = meter.share()
+        self.save()
+
+    def _start(self, measurement: Measurement, stack: ExitStack) -> Contestant | None:
+        print(f"starting {measurement.system} with {measurement.settings}", file=sys.stderr)
+        try:
+            system = stack.enter_context(running(measurement.system, measurement.settings, self.setup))
+        except StartError as error:
+            _fail(measurement, error)
+            return None
+        system.pause()
+        return Contestant(system, measurement)
+
+    def _take_turns(self, contestants: Sequence[Contestant], step: Step) -> None:
+        for contestant in contestants:
+            if contestant.measurement.error:
                 continue
-            outcomes = []
-            for seed in load.seeds:
-                schedule = poisson_schedule(load.workload, load.requests, rate, seed)
-                with showing_progress(schedule, targets) as advance:
-                    into.runs.append(await run_load(client, schedule, advance, plan.skip_idle))
-                outcomes += into.runs[-1].outcomes
-                save()
-            share_by_rate[rate] = good_share(outcomes, targets)
+            contestant.measurement.probe_seconds.append(probe_seconds(self.setup.cores))
+            try:
+                with contestant.system.resumed():
+                    asyncio.run(self._turn(contestant, step))
+            except (StartError, BenchError) as error:
+                _fail(contestant.measurement, error)
+            self.save()
 
-    start = time.monotonic()
-    try:
-        with running(into.system, into.settings, setup) as url:
-            meter = InterferenceMeter(setup.cores)
-            asyncio.run(on(url))
-            into.foreign_cpu_share = meter.share()
-    except (StartError, BenchError) as error:
-        into.error = str(error)
-    into.seconds = round(time.monotonic() - start, 1)
-    save()
+    async def _turn(self, contestant: Contestant, step: Step) -> None:
+        async with connect(contestant.system.url, self.setup.model, timeout_seconds=REQUEST_SECONDS) as client:
+            await warm_up(client)
+            await step(client, contestant.measurement)
+
+    async def _unloaded(self, client: Client, into: Measurement) -> None:
+        into.unloaded.append(await calibrate(client, self.plan.unloaded_lengths, self.plan.unloaded_repeats))
+
+    async def _burst(self, workload: str, client: Client, into: Measurement) -> None:
+        """Everything at once, which saturates the system. It has no rate."""
+        arrivals = tuple(Arrival(0.0, WORKLOADS[workload](index)) for index in range(self.plan.burst_requests))
+        into.bursts.append(await run_load(client, Schedule(workload, 0.0, 0, arrivals)))
+
+    async def _offer(self, schedule: Schedule, client: Client, into: Measurement) -> None:
+        print(into.label, file=sys.stderr)
+        with showing_progress(schedule, self.targets) as advance:
+            into.runs.append(await run_load(client, schedule, advance, self.plan.skip_idle))
+
+    def _is_decided(self, measurement: Measurement, load: Load, rate: float) -> bool:
+        runs = [run for run in measurement.runs if run.workload == load.workload]
+        share_by_rate = {
+            tried: good_share([each for run in runs if run.rate == tried for each in run.outcomes], self.targets)
+            for tried in {run.rate for run in runs}
+        }
+        return self.plan.bisect and is_decided(rate, share_by_rate, self.targets.good_share)
 
 
-def _burst(workload: str, count: int) -> Schedule:
-    """Everything at once, which saturates the system. It has no rate."""
-    return Schedule(workload, 0.0, 0, tuple(Arrival(0.0, WORKLOADS[workload](index)) for index in range(count)))
+def _fail(measurement: Measurement, error: Exception) -> None:
+    measurement.error = str(error)
+    print(f"{measurement.label} failed: {error}", file=sys.stderr)

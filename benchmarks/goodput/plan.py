@@ -1,10 +1,12 @@
 """Which systems are measured, and with what."""
 
 import argparse
+import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.bench.arguments import positive_float
+from baton.bench.calibration import Calibration
 from baton.bench.workloads import WORKLOADS
 from benchmarks.goodput.settings import Settings, parse_settings
 from benchmarks.goodput.systems import SYSTEMS
@@ -35,6 +37,17 @@ class Plan:
     unloaded_repeats: int = 0
     burst_workloads: tuple[str, ...] = ()
     burst_requests: int = 0
+    # How often the unloaded times and each burst are measured.
+    rounds: int = 3
+    # How many systems are in memory together, and take turns.
+    together: int = 3
+
+
+def scaled(load: Load, calibration: Calibration) -> Load:
+    """Reads the rates as multiples of the rate at which the mixed workload's prefill fills one core."""
+    lengths = [WORKLOADS["mixed"](index).prompt_tokens for index in range(3)]
+    prefill_seconds = statistics.fmean(map(calibration.first_token_seconds, lengths))
+    return replace(load, rates=tuple(round(rate / prefill_seconds, 2) for rate in load.rates))
 
 
 def is_decided(rate: float, share_by_rate: Mapping[float, float], required_share: float) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import time
 import urllib.request
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from baton.common.network import free_ports
 from benchmarks.tools import ROOT
 
 START_SECONDS = 300
@@ -39,17 +39,16 @@ class Server:
             time.sleep(0.5)
         raise StartError(f"the server was not healthy after {START_SECONDS} s; see {self.log}")
 
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    def signal_all(self, number: signal.Signals) -> None:
+        for process in _family(self.process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
 
 @contextlib.contextmanager
 def serving(command: Sequence[str], environment: Mapping[str, str], log: Path) -> Iterator[Server]:
     """Runs the command with a free `--port`. Does not wait for it, so that several can load at once."""
-    port = free_port()
+    (port,) = free_ports(1)
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -69,16 +68,22 @@ def serving(command: Sequence[str], environment: Mapping[str, str], log: Path) -
 
 def stop(process: subprocess.Popen[bytes]) -> None:
     """The process must lead a session of its own."""
-    children: list[psutil.Process] = []
-    with contextlib.suppress(psutil.NoSuchProcess):
-        children = psutil.Process(process.pid).children(recursive=True)
+    family = _family(process)
     process.send_signal(signal.SIGINT)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)
     # A survivor would take CPU time from the next system.
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    for child in children:
+    for member in family:
         with contextlib.suppress(psutil.NoSuchProcess):
-            child.kill()
+            member.kill()
     process.wait(STOP_SECONDS)
+
+
+def _family(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """Parents come before their children."""
+    if process.poll() is not None:
+        return []
+    head = psutil.Process(process.pid)
+    return [head, *head.children(recursive=True)]

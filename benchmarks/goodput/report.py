@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
 
-from baton.bench.calibration import Calibration
 from baton.bench.display import share_with_spread
 from baton.bench.goodput import Goodput
 from baton.bench.load import Run
@@ -78,11 +78,12 @@ def _starts_table(results: Results) -> str:
             str(each.settings),
             each.started,
             "" if each.foreign_cpu_share is None else f"{each.foreign_cpu_share:.0%}",
+            _spread([seconds * 1000 for seconds in each.probe_seconds]),
             each.error or "",
         )
         for each in results.measurements
     ]
-    return _table(("system", "settings", "started", "CPU taken by others", "error"), rows)
+    return _table(("system", "settings", "started", "CPU taken by others", "host probe, ms", "error"), rows)
 
 
 def _rates_table(systems: Mapping[str, Summary]) -> str:
@@ -103,29 +104,43 @@ def _rate_cells(row: RateSummary) -> tuple[str, ...]:
 
 
 def _unloaded_table(results: Results) -> str:
-    systems: list[tuple[str, Calibration]] = [("calibration: vLLM on one core", results.targets.calibration)]
-    systems += [(each.label, each.unloaded) for each in results.measurements if each.unloaded]
+    systems = [("calibration: vLLM on one core", [results.targets.calibration])]
+    systems += [(each.label, each.unloaded) for each in results.measurements]
     rows = [
-        (label, str(at.prompt_tokens), _ms(at.first_token_seconds), _ms(at.first_gap_seconds), _ms(at.gap_seconds))
-        for label, unloaded in systems
-        for at in unloaded.points
+        (
+            label,
+            str(points[0].prompt_tokens),
+            _spread([point.first_token_seconds * 1000 for point in points]),
+            _spread([point.first_gap_seconds * 1000 for point in points]),
+            _spread([point.gap_seconds * 1000 for point in points]),
+        )
+        for label, rounds in systems
+        for points in zip(*(each.points for each in rounds), strict=True)
     ]
     return _table(("system", "prompt tokens", "first token, ms", "first to second token, ms", "gap, ms"), rows)
 
 
 def _saturated_table(results: Results) -> str:
+    groups: defaultdict[tuple[str, str, int], list[Run]] = defaultdict(list)
+    for each in results.measurements:
+        for burst in each.bursts:
+            groups[each.label, burst.workload, len(burst.outcomes)].append(burst)
     rows = [
         (
-            each.label,
-            burst.workload,
-            str(len(burst.outcomes)),
-            str(sum(outcome.error is not None for outcome in burst.outcomes)),
-            f"{output_tokens_per_second([burst]):.0f}",
+            *map(str, key),
+            str(sum(outcome.error is not None for burst in bursts for outcome in burst.outcomes)),
+            _spread([output_tokens_per_second([burst]) for burst in bursts]),
         )
-        for each in results.measurements
-        for burst in each.bursts
+        for key, bursts in groups.items()
     ]
     return _table(("system", "workload", "requests at once", "failed", "output tokens/s"), rows)
+
+
+def _spread(values: Sequence[float]) -> str:
+    """The median, and the range."""
+    if len(values) < 2:
+        return "".join(f"{value:,.0f}" for value in values)
+    return f"{median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -29,9 +29,10 @@ class Measurement(msgspec.Struct):
     system: str
     settings: Settings
     started: str = msgspec.field(default_factory=now)
-    seconds: float = 0.0
     foreign_cpu_share: float | None = None
-    unloaded: Calibration | None = None
+    # The host probe before each of its turns.
+    probe_seconds: list[float] = []
+    unloaded: list[Calibration] = []
     runs: list[Run] = []
     bursts: list[Run] = []
     error: str | None = None

@@ -1,6 +1,5 @@
 """The four stages. Each reads what the earlier ones left in the results folder."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from baton.bench.errors import BenchError
 from baton.bench.files import read_json, write_json
 from baton.bench.goodput import Targets
 from baton.bench.plot import plot
-from benchmarks.goodput.measure import calibrate_on_plain_vllm, measure
+from benchmarks.goodput.measure import Contest, calibrate_on_plain_vllm
 from benchmarks.goodput.plan import Entry, Plan
 from benchmarks.goodput.report import comparison_report, summaries, sweep_report
 from benchmarks.goodput.results import Measurement, Results, describe, open_results
@@ -44,7 +43,7 @@ def calibrate(folder: Folder, setup: Setup) -> None:
 
 
 def sweep(folder: Folder, setup: Setup, entries: Sequence[Entry], plan: Plan, append: bool) -> None:
-    results = open_results(folder.sweep, setup, _targets(folder, setup), append)
+    results = open_results(folder.sweep, setup, read_targets(folder, setup), append)
     _measure_each(results, folder.sweep, setup, entries, plan, chosen={})
     write_json(folder.settings, choose_settings(results))
     print(sweep_report(results))
@@ -57,7 +56,7 @@ def compare(folder: Folder, setup: Setup, entries: Sequence[Entry], plan: Plan, 
             raise BenchError(f"{entry.system} has not been swept; sweep it, or name its settings")
     # They differ in the connector alone.
     chosen.setdefault("pd-shipped", chosen.get("pd-fixed", Settings()))
-    results = open_results(folder.comparison, setup, _targets(folder, setup), append)
+    results = open_results(folder.comparison, setup, read_targets(folder, setup), append)
     _measure_each(results, folder.comparison, setup, entries, plan, chosen)
 
 
@@ -72,7 +71,7 @@ def report(folder: Folder) -> None:
     print(text)
 
 
-def _targets(folder: Folder, setup: Setup) -> Targets:
+def read_targets(folder: Folder, setup: Setup) -> Targets:
     calibrated, current = read_json(folder.calibration, Conditions).conditions, describe(setup)
     if changed := [name for name in current if calibrated.get(name) != current[name]]:
         raise BenchError(f"{folder.calibration} is of another {', '.join(changed)}; run the calibrate and sweep stages")
@@ -82,9 +81,11 @@ def _targets(folder: Folder, setup: Setup) -> Targets:
 def _measure_each(
     results: Results, path: Path, setup: Setup, entries: Sequence[Entry], plan: Plan, chosen: Mapping[str, Settings]
 ) -> None:
-    for entry in entries:
-        measurement = Measurement(entry.label, entry.system, entry.settings or chosen.get(entry.system, Settings()))
-        print(f"{entry.system} with {measurement.settings}", file=sys.stderr)
-        results.measurements.append(measurement)
-        measure(measurement, plan, setup, results.targets, save=lambda: write_json(path, results))
-        print(f"  {measurement.error or 'done'} ({measurement.seconds:.0f} s)", file=sys.stderr)
+    contest = Contest(plan, setup, results.targets, save=lambda: write_json(path, results))
+    for start in range(0, len(entries), plan.together):
+        group = [
+            Measurement(entry.label, entry.system, entry.settings or chosen.get(entry.system, Settings()))
+            for entry in entries[start : start + plan.together]
+        ]
+        results.measurements += group
+        contest.run(group)

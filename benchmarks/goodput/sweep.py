@@ -9,25 +9,18 @@ from baton.bench.summary import good_share
 from benchmarks.goodput.results import Measurement, Results
 from benchmarks.goodput.settings import Settings
 
+_VLLM = "vllm:in_process=true"
 _REPLICAS = "replicas:policy=power_of_two,in_process=true"
-# By load, since settings can be told apart only near a system's limit. Larger steps cannot meet the gap limit.
+# By load, since settings can be told apart only near a system's limit. The rates are `scaled`.
 CANDIDATES: dict[str, tuple[str, ...]] = {
-    "mixed=1/30x1": ("pd-fixed:threshold=100,in_process=true", "pd-fixed:threshold=50,in_process=true"),
-    "mixed=1.5/39x1": (
-        "vllm:batch=144,threshold=52",
-        "vllm:batch=192,threshold=96",
-        "vllm:batch=144,threshold=52,in_process=true",
-        "vllm:batch=192,threshold=96,in_process=true",
-        "vllm:batch=256,threshold=128,in_process=true",
-        f"{_REPLICAS},batch=96,threshold=52",
-        f"{_REPLICAS},batch=128,threshold=64",
-    ),
-    "mixed=1.9/48x1": (
-        "vllm:batch=256,threshold=128,in_process=true",
-        "vllm:batch=256,threshold=100,in_process=true",
-        "vllm:batch=208,threshold=64,in_process=true",
-        f"{_REPLICAS},batch=128,threshold=64",
-        f"{_REPLICAS},batch=160,threshold=100",
+    "mixed=0.55/21x1": tuple(f"pd-fixed:in_process=true,threshold={tokens}" for tokens in (50, 100, 200)),
+    "mixed=0.9/27x2": (
+        f"{_VLLM},batch=144,threshold=52",
+        f"{_VLLM},batch=192,threshold=96",
+        f"{_VLLM},batch=256,threshold=128",
+        f"{_REPLICAS},batch=72,threshold=36",
+        f"{_REPLICAS},batch=104,threshold=52",
+        f"{_REPLICAS},batch=144,threshold=72",
     ),
 }
 

@@ -1,15 +1,17 @@
 """How each system is started. All get the same model, cores and total cache, and run eagerly."""
 
 import json
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.goodput.processes import Server, free_port, serving
+from baton.common.network import free_ports
+from benchmarks.goodput.processes import Server, serving
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import Setup
 from benchmarks.tools import install_tool
@@ -37,15 +39,18 @@ class Launcher:
     name: str
     settings: Settings
     stack: ExitStack
+    servers: list[Server] = field(default_factory=list)
 
     def start(self, part: str, command: Sequence[str], environment: dict[str, str]) -> Server:
-        return self.stack.enter_context(serving(command, environment, self.setup.logs / f"{self.name}.{part}.log"))
+        log = self.setup.logs / f"{self.name}.{self.settings}.{part}.log"
+        self.servers.append(self.stack.enter_context(serving(command, environment, log)))
+        return self.servers[-1]
 
     def vllm(self, part: str, cores: Sequence[int], flags: Sequence[str]) -> Server:
         environment = LOOPBACK | {
             "VLLM_CPU_KVCACHE_SPACE": str(CACHE_GIB_PER_CORE * len(cores)),
             "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_ports(1)[0]),
         }
         if self.settings.in_process:
             environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(len(cores))}
@@ -59,7 +64,7 @@ class Launcher:
 
     def router(self, workers: Sequence[Server], flags: Sequence[str]) -> Server:
         command = [str(install_tool("vllm-router", VLLM_ROUTER_VERSION)), "--log-level=warning", *flags]
-        command += ["--worker-startup-check-interval=1", f"--prometheus-port={free_port()}"]
+        command += ["--worker-startup-check-interval=1", f"--prometheus-port={free_ports(1)[0]}"]
         if self.settings.policy:
             command.append(f"--policy={self.settings.policy}")
         for worker in workers:
@@ -108,10 +113,42 @@ SYSTEMS: dict[str, Callable[[Launcher], Server]] = {
 PEERS = ("vllm", "replicas", "pd-fixed")
 
 
+@dataclass(frozen=True)
+class System:
+    front: Server
+    servers: Sequence[Server]
+
+    @property
+    def url(self) -> str:
+        return self.front.url
+
+    def pause(self) -> None:
+        """Even an idle system takes some CPU time from the one that is measured."""
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        self.resume()
+        try:
+            self.front.wait_until_healthy()
+            yield
+        finally:
+            self.pause()
+
+    def _signal(self, number: signal.Signals) -> None:
+        for server in self.servers:
+            server.signal_all(number)
+
+
 @contextmanager
-def running(name: str, settings: Settings, setup: Setup) -> Iterator[str]:
-    """Yields the system's URL once it is healthy, and stops all its processes afterwards."""
+def running(name: str, settings: Settings, setup: Setup) -> Iterator[System]:
+    """Yields the system once it is healthy, and stops all its processes afterwards."""
     with ExitStack() as stack:
-        front = SYSTEMS[name](Launcher(setup, name, settings, stack))
-        front.wait_until_healthy()
-        yield front.url
+        launcher = Launcher(setup, name, settings, stack)
+        system = System(SYSTEMS[name](launcher), launcher.servers)
+        stack.callback(system.resume)  # a paused process cannot end in order
+        system.front.wait_until_healthy()
+        yield system
