@@ -37,6 +37,9 @@ class CostModel:
     def to_proto(self) -> Cost:
         return Cost(**asdict(self))
 
+    def scaled(self, factor: float) -> "CostModel":
+        return CostModel(*(factor * getattr(self, name) for name in self.__slots__))
+
     def decode_seconds(self, streams: int, context_tokens: int) -> float:
         """One step that gives a token to each stream; `context_tokens` is their total length."""
         return self.step + streams * self.decode_stream + context_tokens * self.decode_context_token

@@ -12,6 +12,9 @@ _SAMPLES_PER_SHAPE = 8
 _TRANSFER_MEMORY = 0.9
 # Until long contexts have been seen, their terms would only fit noise. This pulls them towards zero meanwhile.
 _CONTEXT_DOUBT_TOKENS = 100.0
+# The slowdown follows a lasting change within a few steps, and one stalled step moves it only so far.
+_SLOWDOWN_WEIGHT = 0.3
+_MAX_SLOWDOWN = 3.0
 
 
 @dataclass(slots=True)
@@ -29,6 +32,10 @@ class StepWork:
             self.prefill_tokens += new_tokens
             self.prefill_attention += new_tokens * (known_tokens + new_tokens / 2)
 
+    def seconds(self, cost: CostModel) -> float:
+        prefill = self.prefill_tokens * cost.prefill_token + self.prefill_attention * cost.prefill_attention
+        return cost.decode_seconds(self.streams, self.context_tokens) + prefill
+
 
 class CostFit:
     """Keeps the latest steps of each shape, so that an hour of decoding does not make it forget prefill."""
@@ -39,13 +46,21 @@ class CostFit:
             lambda: deque(maxlen=_SAMPLES_PER_SHAPE)
         )
         self._unloaded_gap = float("inf")
+        self._slowdown = 1.0
         self._transferred_tokens = self._transfer_seconds = 0.0
 
     @property
     def default_gap_target(self) -> float:
         return GAP_FACTOR * self._unloaded_gap
 
+    @property
+    def at_present(self) -> CostModel:
+        """The model, slowed as the last few steps were. A throttled or shared core changes faster than the fit."""
+        return self.model.scaled(max(1.0, self._slowdown))
+
     def add_step(self, work: StepWork, seconds: float) -> None:
+        if predicted := work.seconds(self.model):
+            self._slowdown += _SLOWDOWN_WEIGHT * (min(seconds / predicted, _MAX_SLOWDOWN) - self._slowdown)
         depth = (work.prefill_attention + work.context_tokens) / (work.prefill_tokens + work.streams)
         shape = (work.prefill_tokens.bit_length(), work.streams.bit_length(), int(depth / 256).bit_length())
         samples = self._samples[shape]

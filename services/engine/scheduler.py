@@ -92,7 +92,7 @@ class BatonScheduler(Scheduler):
                 waited = now - request.baton.queued_at
                 prefills.append(Prefill(request, request.priority, known, request.num_tokens - known, waited))
 
-        cost = self.fit.model
+        cost = self.fit.at_present
         seconds = cost.prefill_budget(self.gap_target, len(streams), sum(stream.num_tokens for stream in streams))
         # A handed-off stream has waited for a step and a transfer already, so its own step carries no prefill.
         self._put_off_prefill = not self._put_off_prefill and any(request in streams for request in arrived)

@@ -1,0 +1,48 @@
+"""How a worker learns its costs, and follows a sudden change in its speed."""
+
+import pytest
+
+from baton.common.cost import CostModel
+from baton.engine.cost_fit import CostFit, StepWork
+
+TRUE = CostModel(step=0.035, prefill_token=2e-3, decode_stream=2e-3)
+DECODING = StepWork(streams=8, context_tokens=800)
+GAP_TARGET = 0.3
+
+
+@pytest.fixture
+def fit():
+    fit = CostFit()
+    for work in [StepWork(tokens, 0, streams, 0) for tokens in (0, 32, 256) for streams in (1, 4, 16)] * 8:
+        fit.add_step(work, work.seconds(TRUE))
+    fit.refit()
+    return fit
+
+
+def next_chunk(cost):
+    return cost.chunk_tokens(cost.prefill_budget(GAP_TARGET, DECODING.streams, DECODING.context_tokens), 0)
+
+
+def run_steps(fit, count, slowdown):
+    for _ in range(count):
+        fit.add_step(DECODING, slowdown * DECODING.seconds(TRUE))
+
+
+def test_a_worker_that_is_slowed_keeps_its_gap_target_within_a_few_steps(fit):
+    def gap(cost):
+        return 2.5 * (DECODING.seconds(TRUE) + TRUE.prefill_seconds(next_chunk(cost)))
+
+    run_steps(fit, 4, slowdown=2.5)
+    assert gap(fit.at_present) < GAP_TARGET < gap(fit.model)
+
+
+def test_one_stalled_step_is_soon_forgotten(fit):
+    run_steps(fit, 1, slowdown=1000)
+    assert next_chunk(fit.at_present) > next_chunk(TRUE) / 2
+    run_steps(fit, 15, slowdown=1)
+    assert next_chunk(fit.at_present) == pytest.approx(next_chunk(TRUE), abs=1)
+
+
+def test_a_run_of_fast_steps_does_not_lengthen_chunks(fit):
+    run_steps(fit, 20, slowdown=0.5)
+    assert fit.at_present == fit.model
