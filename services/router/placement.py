@@ -146,7 +146,10 @@ def place(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: ra
 def _reason_to_stay(decoder: _Option, prefiller: _Option, policy: Policy) -> str | None:
     """Why the generation worker should prefill the request itself, if it should."""
     worker = decoder.worker
-    is_cheaper = decoder.score(RECOMPUTE_WEIGHT) < prefiller.score(RECOMPUTE_WEIGHT)
+    # Work on an idle context worker delays nobody. Otherwise a busy holder of a common prefix would get every request.
+    is_spare = _is_busy(worker) and not (prefiller.worker.streams or prefiller.worker.prefill_tokens)
+    weight = 1.0 if is_spare else RECOMPUTE_WEIGHT
+    is_cheaper = decoder.score(weight) < prefiller.score(weight)
     if not worker.streams and (is_cheaper or decoder.uncached <= prefiller.uncached):
         return "generation_idle"
     if worker.streams and decoder.work + worker.queued_seconds() <= worker.prefill_budget():
@@ -168,8 +171,7 @@ def _reason_to_keep(prefiller: _Option, peers: Iterable[_Option], generation: Wo
         return "short_output"  # it would end here in no more steps than a hand-off takes
     if context.streams >= generation.streams:
         return None
-    is_busy = generation.step_seconds() > BUSY_SLOWDOWN * generation.cost.decode_seconds(1, 0)
-    if is_busy and _can_spare(context, prefiller.work - generation.queued_seconds()):
+    if _is_busy(generation) and _can_spare(context, prefiller.work - generation.queued_seconds()):
         return "generation_busy"
     # A hand-off would leave the prefix in two caches, which is not worth it while context workers stand idle.
     others = (peer.worker for peer in peers if peer.worker is not context)
@@ -187,6 +189,10 @@ def _instead_of_slow_transfer(decoder: _Option, prefiller: _Option, demand: Dema
     keepers = [prefiller] if _with_room([prefiller.worker], demand) else []
     in_time = [option for option in (decoder, *keepers) if option.first_token <= target]
     return _best_whole(option for option in in_time if _can_mix(option.worker))
+
+
+def _is_busy(generation: WorkerView) -> bool:
+    return generation.step_seconds() > BUSY_SLOWDOWN * generation.cost.decode_seconds(1, 0)
 
 
 def _can_mix(worker: WorkerView) -> bool:
