@@ -190,7 +190,7 @@ def test_a_plan_fits_and_changes_nothing(fleet: list[dict[str, Any]], demand: De
 
 def test_a_busy_holder_of_a_common_prefix_leaves_a_request_to_an_idle_context_worker():
     demand, busy = Demand(612, max_tokens=96), generation(streams=12, prefill_tokens=600)
-    assert planned(demand, [context(), busy], held={1: 4}).context
+    assert planned(demand, [context(), busy], held={1: 4}).generation.is_context
     assert planned(demand, [context(streams=1), busy], held={1: 4}).reason == "cached_on_generation"
 
 
