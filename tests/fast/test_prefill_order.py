@@ -27,6 +27,14 @@ def test_a_long_prompt_within_its_target_does_not_hold_up_a_short_one() -> None:
     assert order(prefill("long", 400, known=800, waited=10), prefill("short", 100)) == ["short", "long"]
 
 
+def test_a_turn_near_its_target_passes_only_prompts_that_have_time_to_spare() -> None:
+    fresh, short = prefill("fresh", 100, known=512), prefill("short", 50)
+
+    assert order(fresh, prefill("turn", 200, known=1000)) == ["fresh", "turn"]
+    assert order(fresh, prefill("turn", 200, known=1000, waited=13), short) == ["short", "turn", "fresh"]
+    assert order(fresh, prefill("turn", 200, known=1000, waited=13, priority=1)) == ["fresh", "turn"]
+
+
 @seeded
 @given(st.integers(1, 200_000))
 def test_any_prompt_overtakes_new_ones_after_twelve_times_its_unloaded_time(tokens: int) -> None:
