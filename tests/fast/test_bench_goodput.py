@@ -12,7 +12,7 @@ from baton.bench.schedule import poisson_schedule, trace_schedule
 from baton.bench.summary import summarize
 from baton.bench.workloads import WORKLOADS
 from baton.common.trace import TraceRequest
-from benchmarks.goodput.plan import is_decided, parse_entry
+from benchmarks.goodput.plan import is_decided, parse_entry, parse_load, scaled
 from benchmarks.goodput.report import ratio_to_best_peer
 from benchmarks.goodput.results import Measurement, Results
 from benchmarks.goodput.settings import Settings
@@ -107,6 +107,11 @@ def test_the_ratio_is_against_the_best_fair_peer_and_claims_only_what_was_bracke
 
 def test_only_rates_that_could_move_the_goodput_are_run() -> None:
     assert [rate for rate in (1, 3, 5) if not is_decided(rate, {2: 0.9, 4: 0.5}, 0.9)] == [3]
+
+
+def test_a_scaled_rate_of_one_fills_a_core_with_the_mixed_prefill() -> None:
+    calibration = Calibration("tiny", [Unloaded(100, 0.1, 0.03, 0.03), Unloaded(1200, 1.3, 0.03, 0.03)])
+    assert scaled(parse_load("chat=1,0.87/30x2"), calibration) == parse_load("chat=2,1.74/30x2")
 
 
 def test_the_sweep_prefers_more_good_requests_and_then_more_room() -> None:
