@@ -23,7 +23,7 @@ SYSTEMS_COMPARED = ("vllm", "replicas", "baton", "pd-fixed", "pd-shipped")
 # In the order of trying, and `scaled`. A rate above one that failed, or below one that held, is left out.
 LOADS_COMPARED = (
     "mixed=0.87,1.15,1.45,1.8,2.2,0.6,0.35/36x3",
-    "chat=2.4,3.1,3.9,1.8,1.3,0.85/96x2",
+    "chat=1.55,1.85,2.2,2.7,1.3,1.05,0.85/96x2",
     "short=3,3.8,4.8,6,2.2,1.4/72x2",
     "n4=0.35,0.5,0.7,0.95,0.2/15x2",
 )
