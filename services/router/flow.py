@@ -56,22 +56,28 @@ class Flow:
             params = verified_params(reply, job, context.id, context.report.info, generation.report.info)
             params.worker_address = context.address
             run.account.enter("transferring", generation.id)
-            stream = held.enter_context(generation.generate(run.job(placement.decode_load), params, run.accept))
+
+            def handed_off() -> None:
+                mark_read()
+                for link in (context, generation):
+                    link.load.count_handoff(succeeded=True)
+                run.account.enter("generating", generation.id)
+
+            job = run.job(placement.decode_load)
+            stream = held.enter_context(generation.generate(job, params, run.accept, handed_off))
             del job, reply, params  # copies of the prompt, which a long stream should not keep
-            await stream.first_output()
-            mark_read()
-            for link in (context, generation):
-                link.load.count_handoff(succeeded=True)
-            run.account.enter("generating", generation.id)
             await stream.end()
 
     async def _serve_whole(self, run: Run, placement: Placement) -> None:
         worker = placement.generation
         run.account.enter("prefilling", worker.id)
-        with worker.generate(run.job(placement.decode_load, placement.prefill_load), None, run.accept) as stream:
-            await stream.first_output()
+
+        def prefilled() -> None:
             placement.prefill_done()
             run.account.enter("generating", worker.id)
+
+        loads = placement.decode_load, placement.prefill_load
+        with worker.generate(run.job(*loads), None, run.accept, prefilled) as stream:
             await stream.end()
 
     def _blame(self, placement: Placement, failure: WorkerFailure) -> None:

@@ -95,9 +95,11 @@ class Link:
             self._prefills.discard(call)
 
     @contextlib.contextmanager
-    def generate(self, job: pb.Job, params: pb.DisaggregatedParams | None, sink: Sink) -> Iterator[Stream]:
+    def generate(
+        self, job: pb.Job, params: pb.DisaggregatedParams | None, sink: Sink, on_start: Callable[[], None] | None = None
+    ) -> Iterator[Stream]:
         self.require_connection()
-        stream = self._streams[job.job_id] = Stream(job, self.id, sink, self._outbox)
+        stream = self._streams[job.job_id] = Stream(job, self.id, sink, self._outbox, on_start)
         self._outbox.start(Start(job=job, disaggregated_params=params))
         try:
             yield stream

@@ -49,21 +49,22 @@ class Outbox:
 
 
 class Stream:
-    """Outputs go straight to the sink, so the flow sleeps from the first token to the last."""
+    """Outputs go straight to the sink, so the flow sleeps until the last one.
 
-    def __init__(self, job: pb.Job, worker: str, sink: Sink, outbox: Outbox) -> None:
+    `on_start` runs just before the first output is passed on, since that output may already end the request.
+    """
+
+    def __init__(
+        self, job: pb.Job, worker: str, sink: Sink, outbox: Outbox, on_start: Callable[[], None] | None
+    ) -> None:
         self._job_id = job.job_id
         self._worker = worker
         self._sink = sink
         self._outbox = outbox
         self._open = {choice.index for choice in job.log.choices}
-        self._started, self._ended = asyncio.Event(), asyncio.Event()
+        self._on_start = on_start
+        self._ended = asyncio.Event()
         self._error: Exception | None = None
-
-    async def first_output(self) -> None:
-        await self._started.wait()
-        if self._error:
-            raise self._error
 
     async def end(self) -> None:
         await self._ended.wait()
@@ -77,11 +78,13 @@ class Stream:
             self.fail(pb.FAILURE_CODE_BAD_REPLY, "Generate's output has no token_ids, or an unknown finish_reason")
         elif output.choice in self._open:  # a stopped choice may have tokens on their way
             try:
+                if self._on_start:
+                    self._on_start()
+                    self._on_start = None
                 ended = self._sink(output)
             except Exception as error:  # it must end this request alone, not the call that carries the others
                 self._finish(error)
                 return
-            self._started.set()
             if ended:
                 self._close_choice(output)
 
@@ -105,5 +108,4 @@ class Stream:
         if not self._ended.is_set():
             self._error = error
             self.close()
-            self._started.set()
             self._ended.set()

@@ -39,6 +39,18 @@ def test_a_request_is_prefilled_on_one_worker_and_decoded_on_another():
     simulate(scenario)
 
 
+@pytest.mark.parametrize(("fleet", "max_tokens"), [(FLEET, 2), (FLEET[1:], 1)])
+def test_a_generation_worker_is_recorded_when_its_first_token_is_the_last(fleet, max_tokens):
+    async def scenario(world):
+        await world.start(*fleet)
+        record = (await world.call(max_tokens=max_tokens).succeeds()).record
+        assert record.generation_workers == ["generation-0"]
+        assert [step.state for step in record.timeline[-2:]] == ["generating", "finished"]
+        await world.assert_nothing_is_held()
+
+    simulate(scenario)
+
+
 def test_the_first_token_does_not_wait_for_the_transfer():
     async def scenario(world):
         await world.start(*FLEET, transfers_wait=True)
