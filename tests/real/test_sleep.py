@@ -27,13 +27,21 @@ def text_of(cluster):
     return cluster.post(complete()).json()["choices"][0]["text"]
 
 
+def placement_with_context_awake(cluster, prompt_tokens):
+    """The context worker has nothing to do, so it can fall asleep between the check and the request."""
+    for _ in range(3):
+        cluster.wait_until(lambda: states(cluster) == {"ready"} or not text_of(cluster), "both workers are awake")
+        record = cluster.record(cluster.post(complete(random_tokens(prompt_tokens))))
+        if record["placement_reason"] != "no_context_worker":
+            break
+    return record["placement"], record["placement_reason"]
+
+
 def test_auto_prefills_on_an_idle_generation_worker_but_not_beside_its_streams(cluster):
     with cluster.stream(complete(max_tokens=2000, ignore_eos=True)) as (first, events):
         next(events)
-        cluster.wait_until(lambda: states(cluster) == {"ready"} or not text_of(cluster), "both workers are awake")
-        tiny, long = (cluster.record(cluster.post(complete(random_tokens(size)))) for size in (4, 900))
-        assert (tiny["placement"], tiny["placement_reason"]) == ("local", "fits_gap")
-        assert (long["placement"], long["placement_reason"]) == ("disaggregated", "protects_streams")
+        assert placement_with_context_awake(cluster, 4) == ("local", "fits_gap")
+        assert placement_with_context_awake(cluster, 900) == ("disaggregated", "protects_streams")
         assert cluster.record(first)["placement"] == "local"
 
 
