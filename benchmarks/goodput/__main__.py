@@ -11,10 +11,10 @@ from baton.bench.calibration import Calibration
 from baton.bench.errors import BenchError
 from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from benchmarks.goodput import stages
+from benchmarks.goodput.candidates import candidates
 from benchmarks.goodput.plan import Plan, parse_entry, parse_load, scaled
 from benchmarks.goodput.processes import StartError
 from benchmarks.goodput.setup import add_setup_arguments, setup_from
-from benchmarks.goodput.sweep import CANDIDATES
 from benchmarks.goodput.systems import SYSTEMS
 from benchmarks.tools import RESULTS
 
@@ -76,17 +76,16 @@ def run(args: argparse.Namespace) -> None:
     setup = setup_from(args)
     if args.stage == "calibrate" or not folder.calibration.exists():
         stages.calibrate(folder, setup)
-    calibration = stages.read_targets(folder, setup).calibration
+    targets = stages.read_targets(folder, setup)
     sweep_plan = partial(Plan, skip_idle=not args.real_time, together=args.together)
     if args.stage == "sweep" and args.systems:
         stages.sweep(folder, setup, args.systems, sweep_plan(tuple(args.loads)), args.append)
     elif args.stage == "sweep" or (args.stage == "compare" and not folder.settings.exists()):
-        for number, (load, candidates) in enumerate(CANDIDATES.items()):
-            plan = sweep_plan((scaled(parse_load(load), calibration),))
-            stages.sweep(folder, setup, list(map(parse_entry, candidates)), plan, append=number > 0)
+        for number, (load, entries) in enumerate(candidates(targets).items()):
+            stages.sweep(folder, setup, entries, sweep_plan((load,)), append=number > 0)
     if args.stage == "compare":
         entries = args.systems or list(map(parse_entry, SYSTEMS_COMPARED))
-        stages.compare(folder, setup, entries, _comparison_plan(args, calibration), args.append)
+        stages.compare(folder, setup, entries, _comparison_plan(args, targets.calibration), args.append)
         stages.report(folder)
 
 

@@ -9,21 +9,6 @@ from baton.bench.summary import good_share
 from benchmarks.goodput.results import Measurement, Results
 from benchmarks.goodput.settings import Settings
 
-_VLLM = "vllm:in_process=true"
-_REPLICAS = "replicas:policy=power_of_two,in_process=true"
-# By load, since settings can be told apart only near a system's limit. The rates are `scaled`.
-CANDIDATES: dict[str, tuple[str, ...]] = {
-    "mixed=0.55/21x1": tuple(f"pd-fixed:in_process=true,threshold={tokens}" for tokens in (50, 100, 200)),
-    "mixed=0.9/27x2": (
-        f"{_VLLM},batch=144,threshold=52",
-        f"{_VLLM},batch=192,threshold=96",
-        f"{_VLLM},batch=256,threshold=128",
-        f"{_REPLICAS},batch=72,threshold=36",
-        f"{_REPLICAS},batch=104,threshold=52",
-        f"{_REPLICAS},batch=144,threshold=72",
-    ),
-}
-
 
 def choose_settings(sweep: Results) -> dict[str, Settings]:
     """At the highest rate that a system was tried at, the most good requests win, and then the most room."""

@@ -12,6 +12,7 @@ from baton.bench.schedule import poisson_schedule, trace_schedule
 from baton.bench.summary import summarize
 from baton.bench.workloads import WORKLOADS
 from baton.common.trace import TraceRequest
+from benchmarks.goodput.candidates import candidates
 from benchmarks.goodput.plan import is_decided, parse_entry, parse_load, scaled
 from benchmarks.goodput.report import ratio_to_best_peer
 from benchmarks.goodput.results import Measurement, Results
@@ -112,6 +113,17 @@ def test_only_rates_that_could_move_the_goodput_are_run() -> None:
 def test_a_scaled_rate_of_one_fills_a_core_with_the_mixed_prefill() -> None:
     calibration = Calibration("tiny", [Unloaded(100, 0.1, 0.03, 0.03), Unloaded(1200, 1.3, 0.03, 0.03)])
     assert scaled(parse_load("chat=1,0.87/30x2"), calibration) == parse_load("chat=2,1.74/30x2")
+
+
+@pytest.mark.parametrize(
+    ("long_prefill_seconds", "steps"),
+    [(2.4, [(100, 52), (125, 52), (163, 52)]), (1.2, [(200, 102), (250, 125), (325, 162)])],
+)
+def test_a_machine_that_prefills_faster_is_swept_with_larger_steps(long_prefill_seconds, steps) -> None:
+    points = [Unloaded(100, 0.1, 1 / 32, 1 / 32), Unloaded(1200, long_prefill_seconds, 1 / 32, 1 / 32)]
+    entries = [entry for each in candidates(Targets(Calibration("tiny", points))).values() for entry in each]
+    assert [(each.settings.batch, each.settings.threshold) for each in entries if each.system == "vllm"] == steps
+    assert all(parse_entry(entry.label) == entry for entry in entries)
 
 
 def test_the_sweep_prefers_more_good_requests_and_then_more_room() -> None:
