@@ -61,7 +61,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def main() -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children only exec, and need no fork handlers
     try:
         args = parse(sys.argv[1:] or ["--help"])
         return int(args.run(args))

@@ -10,6 +10,10 @@ from collections.abc import Callable
 
 _PR_SET_PDEATHSIG = 1
 
+# A `preexec_fn` takes a full fork, where gRPC's fork handlers can crash the child before its exec.
+# Set on import, as gRPC reads it when the first channel or server is made.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 
 def dies_with_parent() -> Callable[[], None] | None:
     """A `preexec_fn` that has Linux kill the child when this thread ends, even by SIGKILL."""

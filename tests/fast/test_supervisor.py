@@ -33,8 +33,7 @@ async def fail_with(*pieces):
 )
 async def test_last_words_are_told_from_the_log_however_they_are_split(pieces, capfd):
     await fail_with(*pieces)
-    # gRPC, if an earlier test left it running, adds a line of its own at each fork.
-    assert [line for line in capfd.readouterr().err.splitlines() if "fork_posix" not in line] == ["loading"]
+    assert capfd.readouterr().err == "loading\n"
 
 
 async def test_a_huge_line_does_not_end_the_log(capfd):

@@ -45,8 +45,9 @@ class Server:
     def wait_until(self, condition: Callable[[], object], what: str, seconds: float = 120) -> None:
         deadline = time.monotonic() + seconds
         while not condition():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                pytest.fail(f"Gave up waiting until {what}. {self.log} ends:\n{self.log.read_text()[-4000:]}")
+            if (status := self.process.poll()) is not None or time.monotonic() > deadline:
+                why = f"{seconds:g} s passed" if status is None else f"the server exited with status {status}"
+                pytest.fail(f"Gave up waiting until {what}: {why}. {self.log} ends:\n{self.log.read_text()[-4000:]}")
             time.sleep(0.2)
 
 
