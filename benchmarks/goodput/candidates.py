@@ -28,7 +28,8 @@ def candidates(targets: Targets) -> dict[Load, list[Entry]]:
         for system, shares in _STEP_SHARES.items()
         for share in shares
     ]
-    by_load = {"mixed=0.55/21x1": separate, "mixed=1/27x2": colocated}
+    # Past the limit, large steps win for the queue that they clear, though they stall streams at the rates that count.
+    by_load = {"mixed=0.55/21x1": separate, "mixed=0.65/27x2": colocated}
     return {scaled(parse_load(load), targets.calibration): entries for load, entries in by_load.items()}
 
 
