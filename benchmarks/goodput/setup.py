@@ -7,7 +7,10 @@ from pathlib import Path
 
 from baton.bench.arguments import positive_int
 from baton.bench.errors import BenchError
+from baton.common.settings import DEFAULT_MODEL
 from benchmarks.tools import ROOT
+
+DEFAULT_DTYPE = "bfloat16"  # the default model's own
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,9 @@ class Setup:
 
 def add_setup_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--dtype", default="bfloat16", help="use float32 on CPUs that only emulate bfloat16 (default: bfloat16)")
-    add("--max-model-len", type=positive_int, default=4096)
+    add("--model", default=DEFAULT_MODEL)
+    add("--dtype", default=DEFAULT_DTYPE, help="use float32 on CPUs that only emulate bfloat16 (default: bfloat16)")
+    add("--max-model-len", type=positive_int, default=4096, help="of the peers (default: 4096)")
 
 
 def setup_from(args: argparse.Namespace) -> Setup:

@@ -1,4 +1,4 @@
-"""How each system is started. All get the same model, cores and total cache, and run eagerly."""
+"""How each system is started. All get the same model and cores, and run eagerly."""
 
 import json
 import signal
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from baton.common.network import free_ports
+from baton.common.settings import DEFAULT_MODEL
 from benchmarks.goodput.processes import Server, serving
 from benchmarks.goodput.settings import Settings
-from benchmarks.goodput.setup import Setup
+from benchmarks.goodput.setup import DEFAULT_DTYPE, Setup
 from benchmarks.tools import install_tool
 
 VLLM_ROUTER_VERSION = "0.1.17"
@@ -94,10 +95,15 @@ def _prefill_decode(launcher: Launcher, connector: dict[str, Any]) -> Server:
 
 
 def _baton(launcher: Launcher, flags: Sequence[str]) -> Server:
-    setup = launcher.setup
-    command = [str(Path(sys.executable).with_name("baton")), "up", "--model", setup.model, "--dtype", setup.dtype]
-    command += ["--kv-cache-size", f"{CACHE_GIB_PER_CORE}GB", "--max-model-len", str(setup.max_model_len)]
-    return launcher.start("up", [*command, *flags], {})
+    return launcher.start(
+        "up", [str(Path(sys.executable).with_name("baton")), *up_arguments(launcher.setup), *flags], {}
+    )
+
+
+def up_arguments(setup: Setup) -> list[str]:
+    """What a new user types: nothing, unless the comparison is of another model or dtype."""
+    model = [] if setup.model == DEFAULT_MODEL else [setup.model]
+    return ["up", *model, *([] if setup.dtype == DEFAULT_DTYPE and not model else ["--dtype", setup.dtype])]
 
 
 SYSTEMS: dict[str, Callable[[Launcher], Server]] = {
@@ -107,6 +113,7 @@ SYSTEMS: dict[str, Callable[[Launcher], Server]] = {
     "pd-shipped": partial(_prefill_decode, connector=SHIPPED_CONNECTOR),
     "pd-fixed": partial(_prefill_decode, connector=QUIET_CONNECTOR),
     "baton": partial(_baton, flags=[]),
+    "baton-static": partial(_baton, flags=["--kv-cache-size", f"{CACHE_GIB_PER_CORE}GB"]),
     "baton-always": partial(_baton, flags=["--disaggregate", "always"]),
 }
 # A ratio is against the best of these: never against half the cores, or the connector that spins.

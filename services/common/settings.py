@@ -41,7 +41,7 @@ class WorkerSettings(ServiceSettings):
     kv_port: int = port_setting(9002, "port on which other workers fetch NIXL's connection details")
     kv_cache_size: int | None = setting(
         None,
-        "cache size, such as 4GB; 0 commits memory as it is used, on CPUs only, as a GPU's cache is static "
+        "cache size, such as 4GB; 0 commits memory as it fills, on CPUs only, as a GPU's cache is static "
         "(default: 0 on CPUs, vLLM's --gpu-memory-utilization on GPUs)",
         size=True,
     )

@@ -25,7 +25,7 @@ class BatonScheduler(Scheduler):
         self.kv_event_publisher = CacheEventCollector()
         self.fit = CostFit()
         self.gap_target: float | None = None  # steps are not cut until calibration sets it
-        self.committed_blocks = 1  # the null block
+        self._touched_blocks = 1  # the null block
         self._most_tokens: int = self.max_num_scheduled_tokens
         config = self.scheduler_config
         self._can_chunk = config.enable_chunked_prefill and not config.disable_chunked_mm_input
@@ -34,6 +34,12 @@ class BatonScheduler(Scheduler):
         self._put_off_prefill = False
         self._steps: deque[tuple[float, StepWork | None]] = deque()
         self._last_step_ended = 0.0
+
+    @property
+    def committed_blocks(self) -> int:
+        """What a dynamic cache commits: the blocks that have been used, and as many as one step could fill."""
+        ahead = -(-self._most_tokens // self.block_size) * len(self.kv_cache_config.kv_cache_groups)
+        return int(min(self._touched_blocks + ahead, self.kv_cache_config.num_blocks))
 
     def schedule(self, throttle_prefills: bool = False) -> Any:
         now = time.monotonic()
@@ -50,8 +56,9 @@ class BatonScheduler(Scheduler):
             self._copy_from_leader(request, output)
         # Blocks that were never used are handed out in order, so the used ones are a prefix of the pool.
         blocks = self.kv_cache_manager.block_pool.blocks
-        while self.committed_blocks < len(blocks) and blocks[self.committed_blocks].ref_cnt:
-            self.committed_blocks += 1
+        while self._touched_blocks < len(blocks) and blocks[self._touched_blocks].ref_cnt:
+            self._touched_blocks += 1
+        output.committed_blocks = self.committed_blocks
         self._steps.append((now, self._work_of(output)))
         return output
 

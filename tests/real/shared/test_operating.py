@@ -41,11 +41,20 @@ def test_the_log_has_status_lines_and_neither_prompts_nor_vllms_flood(cluster):
     assert len(log.partition("Baton is ready")[0].splitlines()) < 12
 
 
-def test_a_dynamic_cache_takes_the_memory_that_it_reports(cluster):
+def test_a_dynamic_cache_takes_the_memory_that_it_reports_before_it_is_used(cluster):
+    huge_pages_in_part = 30 * (4 << 20)  # at either end of each layer's blocks
+
+    def resident(worker):
+        maps = psutil.Process(worker["pid"]).children()[0].memory_maps(grouped=False)
+        return min(maps, key=lambda each: abs(each.size - worker["kv_total_bytes"])).rss
+
     for worker in cluster.workers().values():
-        engine = psutil.Process(worker["pid"]).children()[0]
-        cache = min(engine.memory_maps(grouped=False), key=lambda each: abs(each.size - worker["kv_total_bytes"]))
-        assert 0 < cache.rss <= worker["kv_committed_bytes"] + (16 << 20)
+        committed = worker["kv_committed_bytes"]
+        assert 2048 * worker["kv_total_bytes"] / worker["kv_total_tokens"] <= committed < worker["kv_total_bytes"]
+        cluster.wait_until(
+            lambda worker=worker: resident(worker) >= worker["kv_committed_bytes"], "it is committed", 30
+        )
+        assert resident(worker) <= committed + huge_pages_in_part
         assert cluster.metrics(worker["id"])["baton_kv_cache_committed_bytes"] == worker["kv_committed_bytes"]
 
 
