@@ -94,8 +94,9 @@ class Records:
         self._dirty.set()
 
     async def load(self, request_id: str) -> Record | None:
-        stored = await self._store.run(_READ, [self._store.key("request", request_id)])
+        # Before Redis is asked: by the time that it answers, a record may have been written and left these.
         found = [self._buffer.get(request_id), self._writing.get(request_id)]
+        stored = await self._store.run(_READ, [self._store.key("request", request_id)])
         found.append(msgspec.json.decode(stored, type=Record) if stored else None)
         return max(filter(None, found), key=lambda record: record.epoch, default=None)
 

@@ -45,6 +45,22 @@ async def test_a_frozen_redis_holds_up_no_ordinary_request():
             redis.process.send_signal(signal.SIGCONT)
 
 
+async def test_a_record_is_found_while_it_is_being_written(redis):
+    store = Store(redis.url, "racing")
+    records, run = Records(store, 60, int), store.run
+    records.save(Record("req_1", "caller", "router", 0, 0))
+
+    async def overtaken_by_the_write(*arguments):
+        store.run = run
+        answer = await run(*arguments)
+        await records.flush()
+        return answer
+
+    store.run = overtaken_by_the_write
+    assert await records.load("req_1")
+    await store.close()
+
+
 async def test_buffered_writes_are_bounded():
     dropped = []
     records = Records(Store("redis://127.0.0.1:1", "test"), 60, lambda: dropped.append(1))
