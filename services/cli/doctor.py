@@ -9,10 +9,12 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from baton.cli.admin import add_router_arguments, call_router
 from baton.cli.machine import installed_vllm
 from baton.common.errors import StartError
+from baton.common.sizes import format_size
 from baton.state.members import Members
 from baton.state.store import RedisAway, Store
 
@@ -24,6 +26,12 @@ _INSTALL = "run `make install`, or install Baton with its `cpu` or `cuda` extra"
 class Finding:
     text: str
     mend: str | None = None
+    is_warning: bool = False
+
+    def __str__(self) -> str:
+        if not self.mend:
+            return f"ok    {self.text}"
+        return f"{'warn' if self.is_warning else 'FAIL'}  {self.text}\n      To mend: {self.mend}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +43,8 @@ def run(args: argparse.Namespace) -> int:
     healthy = True
     for check in (_install, _redis, _cluster):
         for finding in check(args):
-            print(f"FAIL  {finding.text}\n      To mend: {finding.mend}" if finding.mend else f"ok    {finding.text}")
-            healthy &= finding.mend is None
+            print(finding)
+            healthy &= finding.mend is None or finding.is_warning
     return 0 if healthy else 1
 
 
@@ -92,10 +100,24 @@ def _cluster(args: argparse.Namespace) -> Iterator[Finding]:
             yield Finding(f"{worker['id']} is {worker['state']}", mend)
     if not transfers:
         yield Finding("no KV transfer was tried", "have a context and a generation worker ready and awake")
-    for each in transfers:
-        pair = f"{each['context']} to {each['generation']}"
-        if each["error"]:
-            mend = "let workers reach each other on every TCP port at --advertise-host, and check UCX_NET_DEVICES"
-            yield Finding(f"KV did not move from {pair}: {each['error']}", mend)
-        else:
-            yield Finding(f"KV of {each['transferred_tokens']} tokens moved from {pair}")
+    yield from map(transfer_finding, transfers)
+
+
+def transfer_finding(transfer: dict[str, Any]) -> Finding:
+    pair = f"{transfer['context']} to {transfer['generation']}"
+    if error := transfer["error"]:
+        if "pipeline" in error or "fingerprint" in error:
+            mend = "give both one vLLM, cache format and pipeline stage. Until then, each serves whole requests"
+            return Finding(f"KV cannot move from {pair}: {error}", mend, is_warning=True)
+        mend = "let workers reach each other on every TCP port at --advertise-host, and check UCX_NET_DEVICES"
+        return Finding(f"KV did not move from {pair}: {error}", mend)
+    transport, rate = transfer.get("transport") or "an unknown transport", transfer.get("bytes_per_second")
+    text = f"KV of {transfer['transferred_tokens']} tokens moved from {pair} over {transport}"
+    text += f", at {format_size(rate)}/s" if rate else ""
+    if transfer.get("device") == "cuda" and transfer["same_machine"] and "tcp/" in transport:
+        mend = (
+            "for CUDA IPC, let the workers share their PID and IPC namespaces and see each other's GPUs, and keep "
+            "cuda_ipc in UCX_TLS. Between pods, use RDMA"
+        )
+        return Finding(f"{text}: that is TCP between GPUs of one machine", mend, is_warning=True)
+    return Finding(text)

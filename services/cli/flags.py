@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import shlex
 import types
 import typing
 from collections.abc import Callable, Container
@@ -52,6 +53,14 @@ def number(kind: Callable[[str], Any], minimum: float = 0, maximum: float = math
         return value
 
     return convert
+
+
+def words(text: str) -> list[str]:
+    """Flags within one argument, quoted as for a shell."""
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {str(error).lower()}") from None
 
 
 def _not_blank(text: str) -> str:

@@ -7,22 +7,32 @@ import os
 import secrets
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from baton.cli import machine
+from baton.cli.devices import ROLES, seats, worker_counts
 from baton.cli.flags import read_settings
 from baton.cli.supervisor import Service
 from baton.common.environment import variable_name
 from baton.common.errors import StartError
 from baton.common.network import free_ports, join_address, listen
-from baton.common.settings import RouterSettings, WorkerSettings
+from baton.common.processes import share
+from baton.common.settings import Role, RouterSettings, WorkerSettings
 
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
+_PARALLEL_SIZES = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
+    ("--prefill-context-parallel-size", "-pcp"),
+)
+_MEMORY_FLAG = "--gpu-memory-utilization"
+_SHARED_GPU_MEMORY = 0.85  # below vLLM's default, since each worker has a CUDA context too
 
 
 @dataclass(frozen=True)
@@ -33,12 +43,22 @@ class Layout:
     summary: str
 
 
-def vllm_option(args: argparse.Namespace, *flags: str) -> str | None:
+@dataclass
+class _WorkerPlan:
+    role: Role
+    name: str
+    flags: list[str]  # after those that every service gets, so that they win
+    ranks: int
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    environment: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def vllm_option(arguments: Sequence[str], *flags: str) -> str | None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(
         *flags, *(f"--{flag[2:].replace('-', '_')}" for flag in flags[:1] if "-" in flag[2:]), dest="it"
     )
-    value: str | None = parser.parse_known_args(args.vllm_args)[0].it
+    value: str | None = parser.parse_known_args(arguments)[0].it
     return value or os.environ.get(variable_name(flags[0]))
 
 
@@ -48,26 +68,25 @@ def lay_out(args: argparse.Namespace, folder: Path, fetch_model: Callable[[], in
     http_ports = range(args.port, args.port + args.routers)
     for port in http_ports:
         listen(args.host, port).close()
-    roles = [("context", index) for index in range(args.context)]
-    roles += [("generation", index) for index in range(args.generation)]
-    devices, summary = _devices(args, len(roles), fetch_model())
-    ports = iter(port for port in free_ports(3 * len(roles) + 2 * args.routers + 1) if port not in http_ports)
+    gpus = machine.visible_gpus()
+    plans, weights = _plan_workers(args, len(gpus)), fetch_model()
+    summary = _share_gpus(args, plans, gpus, folder) if gpus else _share_cores(args, plans, weights)
+    ports = iter(port for port in free_ports(3 * len(plans) + 2 * args.routers + 1) if port not in http_ports)
 
     services: list[Service] = []
     redis = args.redis or _private_redis(services, folder, next(ports))
     shared = {"redis": redis, "worker_token": args.worker_token or secrets.token_hex(16)}
     workers = []
-    for (role, index), (own, environment) in zip(roles, devices, strict=True):
-        own_ports = {name: next(ports) for name in ("port", "http_port", "kv_port")}
-        settings = read_settings(
-            WorkerSettings, args, id=f"{role}-{index}", host=_LOOPBACK, **shared, **own_ports, **own
-        )
-        services.append(_service(role, settings, environment, stop_order=1))
+    for plan in plans:
+        own = plan.settings | {name: next(ports) for name in ("port", "http_port", "kv_port")}
+        own["vllm_args"] = (*args.vllm_args, *plan.flags)
+        settings = read_settings(WorkerSettings, args, id=plan.name, host=_LOOPBACK, **shared, **own)
+        services.append(_service(plan.role, settings, plan.environment, stop_order=1))
         workers.append(join_address(_LOOPBACK, settings.port))
 
     grpc_ports = [args.grpc_port + index if args.grpc_port else next(ports) for index in range(args.routers)]
     for index, (port, grpc_port) in enumerate(zip(http_ports, grpc_ports, strict=True)):
-        fixed = {"port": port, "grpc_port": grpc_port, "workers": tuple(workers), "min_workers": len(roles)}
+        fixed = {"port": port, "grpc_port": grpc_port, "workers": tuple(workers), "min_workers": len(plans)}
         services.append(
             _service("router", read_settings(RouterSettings, args, id=f"router-{index}", **shared, **fixed))
         )
@@ -76,26 +95,59 @@ def lay_out(args: argparse.Namespace, folder: Path, fetch_model: Callable[[], in
     return Layout(services, urls, [join_address(host, port) for port in grpc_ports], summary)
 
 
-def _devices(
-    args: argparse.Namespace, workers: int, weights: int
-) -> tuple[list[tuple[dict[str, Any], dict[str, str]]], str]:
-    """Each worker's own settings and environment, and a few words on them."""
-    if gpus := machine.visible_gpus():
-        each = int(vllm_option(args, "--tensor-parallel-size", "-tp") or 1)
-        if each > len(gpus):
-            raise StartError(f"--tensor-parallel-size {each} needs that many GPUs, and {len(gpus)} are visible")
-        tenants = -(-workers * each // len(gpus))
-        memory = {"BATON_GPU_MEMORY_UTILIZATION": f"{0.85 / tenants:.3f}"} if tenants > 1 else {}
-        shares = machine.share(gpus, workers, each)
-        return [({}, {"CUDA_VISIBLE_DEVICES": ",".join(own), **memory}) for own in shares], f"{len(gpus)} GPUs"
-    if vllm_option(args, "--dtype") in ("float32", "float"):
+def _plan_workers(args: argparse.Namespace, gpus: int) -> list[_WorkerPlan]:
+    flags = {role: getattr(args, f"{role}_args") for role in ROLES}
+    ranks = {role: _ranks([*args.vllm_args, *flags[role]]) for role in ROLES}
+    counts = worker_counts(gpus, {role: getattr(args, role) for role in ROLES}, ranks)
+    if not sum(counts.values()):
+        raise StartError("a cluster needs at least one worker")
+    return [
+        _WorkerPlan(role, f"{role}-{index}", list(flags[role]), ranks[role])
+        for role in ROLES
+        for index in range(counts[role])
+    ]
+
+
+def _ranks(arguments: Sequence[str]) -> int:
+    """The devices of one worker."""
+    ranks = 1
+    for flags in _PARALLEL_SIZES:
+        size = vllm_option(arguments, *flags) or "1"
+        if not (size.isdecimal() and int(size)):
+            raise StartError(f"{flags[0]} must be a whole number from 1, not {size!r}")
+        ranks *= int(size)
+    return ranks
+
+
+def _share_gpus(args: argparse.Namespace, plans: Sequence[_WorkerPlan], gpus: Sequence[str], folder: Path) -> str:
+    taken = seats(gpus, [plan.ranks for plan in plans])
+    for plan, seat in zip(plans, taken, strict=True):
+        plan.environment["CUDA_VISIBLE_DEVICES"] = ",".join(seat.gpus)
+        if seat.tenants == 1:
+            continue
+        plan.settings["load_locks"] = tuple(str(folder / f"gpu-{gpus.index(gpu)}.lock") for gpu in seat.gpus)
+        # A role's own share stands. One for the whole cluster is for each GPU, and its workers divide it.
+        whole = vllm_option(args.vllm_args, _MEMORY_FLAG) or _SHARED_GPU_MEMORY
+        try:
+            plan.flags.insert(0, f"{_MEMORY_FLAG}={float(whole) / seat.tenants:.3f}")
+        except ValueError:
+            raise StartError(f"{_MEMORY_FLAG} must be a number, not {whole!r}") from None
+    used = len({gpu for seat in taken for gpu in seat.gpus})
+    roles = Counter(plan.role for plan in plans)
+    return f"{used} of {len(gpus)} GPUs, with {roles['context']} context and {roles['generation']} generation workers"
+
+
+def _share_cores(args: argparse.Namespace, plans: Sequence[_WorkerPlan], weights: int) -> str:
+    if vllm_option(args.vllm_args, "--dtype") in ("float32", "float"):
         weights *= 2
-    room = machine.cache_room(
-        machine.free_memory(), weights, workers, args.routers * args.processes, args.kv_cache_size
-    )
-    cores, cap = machine.usable_cores(), min(room, args.kv_cache_cap)
-    shares = machine.share(cores, workers)
-    return [({"cpus": ",".join(own), "kv_cache_cap": cap}, {}) for own in shares], f"{len(cores)} CPU cores"
+    # Besides its ranks, a parallel worker has a process that schedules.
+    others = args.routers * args.processes + sum(plan.ranks for plan in plans if plan.ranks > 1)
+    room = machine.cache_room(machine.free_memory(), weights, len(plans), others, args.kv_cache_size)
+    cores = machine.usable_cores()
+    for index, plan in enumerate(plans):
+        own = share(cores, len(plans), max(plan.ranks, len(cores) // len(plans)))[index]
+        plan.settings |= {"cpus": ",".join(own), "kv_cache_cap": min(room, args.kv_cache_cap)}
+    return f"{len(cores)} CPU cores"
 
 
 def _private_redis(services: list[Service], folder: Path, port: int) -> str | None:

@@ -4,7 +4,6 @@ import importlib.metadata
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -35,12 +34,6 @@ def visible_gpus() -> list[str]:
     return listed.stdout.split() if listed.returncode == 0 else []
 
 
-def share(devices: Sequence[str], workers: int, each: int | None = None) -> list[list[str]]:
-    """Neighbouring devices for each worker. With too few to go round, workers share them in turn."""
-    each = each or max(1, len(devices) // workers)
-    return [[devices[(worker * each + offset) % len(devices)] for offset in range(each)] for worker in range(workers)]
-
-
 def usable_cores() -> list[str]:
     """One thread of each physical core: two of them would only compete for its vector units."""
     by_core: dict[str, int] = {}
@@ -57,9 +50,9 @@ def free_memory() -> int:
     return min(psutil.virtual_memory().available, int(text) if text.isdigit() else 1 << 62)
 
 
-def cache_room(free: int, weights: int, workers: int, routers: int, cache_size: int | None) -> int:
+def cache_room(free: int, weights: int, workers: int, other_processes: int, cache_size: int | None) -> int:
     """The most that each CPU worker's cache may take."""
-    fixed = workers * (weights + _PROCESS_BYTES) + routers * _PROCESS_BYTES
+    fixed = workers * (weights + _PROCESS_BYTES) + other_processes * _PROCESS_BYTES
     needed = fixed + workers * (cache_size or _LEAST_CACHE_BYTES)
     if needed > free:
         raise StartError(

@@ -52,6 +52,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         flag, equals, value = argument.partition("=")
         if flag.replace("_", "-") in parser._option_string_actions:
             rest[index] = flag.replace("_", "-") + equals + value
+    # argparse would take the value of `--context-args "--enforce-eager"` for a flag.
+    for index in reversed(range(len(rest) - 1)):
+        if rest[index] in ("--context-args", "--generation-args"):
+            rest[index : index + 2] = ["=".join(rest[index : index + 2])]
     args, vllm_args = parser.parse_known_args([*flags_from_environment(parser), *rest])
     args.vllm_args = vllm_args
     if hasattr(args, "api_key") and not args.api_key and os.environ.get("VLLM_API_KEY"):

@@ -45,7 +45,8 @@ def load_api(settings: RouterSettings) -> ApiLayer:
         "VLLM_MAX_STOP_STRINGS": str(settings.max_stop_strings),
         "VLLM_MAX_COMPLETION_PROMPTS": str(settings.max_prompts),
     }
-    os.environ.update(defaults | dict(os.environ))
+    # A router runs no model, and vLLM's CUDA build would look for a GPU. vLLM's image sets this variable.
+    os.environ.update(defaults | dict(os.environ) | {"VLLM_TARGET_DEVICE": "cpu"})
     from baton.engine.api.layer import VllmApiLayer
 
     return VllmApiLayer(settings)

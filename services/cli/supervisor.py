@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from baton.common.errors import StartError
-from baton.common.processes import dies_with_parent, kill_group
+from baton.common.processes import dies_with_parent, kill_group, lines_of
 from baton.common.tasks import on_stop_signal, wait_at_most
 
 logger = logging.getLogger(__name__)
@@ -111,11 +111,7 @@ class Supervisor:
 async def _relay(log: asyncio.StreamReader) -> str:
     """Passes whole lines on, so that those of two services never mix. Keeps back why the service could not start."""
     last_words = ""
-    while not log.at_eof():
-        try:
-            line = await log.readline()
-        except ValueError:  # past the limit, and dropped
-            continue
+    async for line in lines_of(log):
         if line.startswith(_LAST_WORDS_PREFIX):
             last_words = line.removeprefix(_LAST_WORDS_PREFIX).decode(errors="replace").strip()
         else:

@@ -14,8 +14,9 @@ import aiohttp
 import uvloop
 from rich.console import Console
 
+from baton.cli.devices import ROLES
 from baton.cli.download import fetch_model
-from baton.cli.flags import add_settings, number
+from baton.cli.flags import add_settings, number, words
 from baton.cli.layout import Layout, lay_out, vllm_option
 from baton.cli.machine import installed_vllm
 from baton.cli.supervisor import Supervisor
@@ -25,12 +26,27 @@ from baton.common.settings import RouterSettings, WorkerSettings
 
 logger = logging.getLogger(__name__)
 
-_CHOSEN_HERE = ("id", "workers", "min_workers", "http_port", "kv_port", "cpus", "advertise_host", "metrics_port")
+_CHOSEN_HERE = (
+    "id",
+    "workers",
+    "min_workers",
+    "http_port",
+    "kv_port",
+    "cpus",
+    "advertise_host",
+    "metrics_port",
+    "load_locks",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--context", type=number(int, 0, 256), default=1, help="context workers (default: 1)")
-    parser.add_argument("--generation", type=number(int, 0, 256), default=1, help="generation workers (default: 1)")
+    for role in ROLES:
+        parser.add_argument(
+            f"--{role}", type=number(int, 0, 256), help=f"{role} workers (default: 1, or enough to use every GPU)"
+        )
+        parser.add_argument(
+            f"--{role}-args", type=words, default=[], metavar='"FLAGS"', help=f"flags for the {role} workers alone"
+        )
     parser.add_argument(
         "--routers", type=number(int, 1, 64), default=1, help="routers, on consecutive ports (default: 1)"
     )
@@ -46,10 +62,8 @@ def run(args: argparse.Namespace) -> int:
     configure_logging("up", args.log_format, args.log_level)
     if not installed_vllm():
         raise StartError("vLLM is not installed: install Baton with its `cpu` or `cuda` extra")
-    if not args.context + args.generation:
-        raise StartError("a cluster needs at least one worker")
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-        layout = lay_out(args, Path(folder), lambda: fetch_model(args.model, vllm_option(args, "--revision")))
+        layout = lay_out(args, Path(folder), lambda: fetch_model(args.model, vllm_option(args.vllm_args, "--revision")))
         uvloop.run(_run_cluster(args, layout, began))
     return 0
 

@@ -1,12 +1,13 @@
-"""Child processes that cannot outlive their parent."""
+"""Child processes that cannot outlive their parent, and what they share of a machine."""
 
 import asyncio
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 _PR_SET_PDEATHSIG = 1
 
@@ -37,6 +38,13 @@ async def kill_group(process: asyncio.subprocess.Process) -> None:
         await asyncio.wait_for(process.wait(), 10)
 
 
+async def lines_of(pipe: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Drops a line that is longer than the reader's limit."""
+    while not pipe.at_eof():
+        with contextlib.suppress(ValueError):
+            yield await pipe.readline()
+
+
 def parse_cpus(text: str) -> set[int]:
     """`0-2,8` is {0, 1, 2, 8}."""
     cpus: set[int] = set()
@@ -44,3 +52,18 @@ def parse_cpus(text: str) -> set[int]:
         first, _, last = part.partition("-")
         cpus.update(range(int(first), min(int(last or first), 65535) + 1))
     return cpus
+
+
+def share(devices: Sequence[str], users: int, each: int | None = None) -> list[list[str]]:
+    """Neighbouring devices for each user. With too few to go round, users share them in turn."""
+    each = each or max(1, len(devices) // users)
+    return [[devices[(user * each + offset) % len(devices)] for offset in range(each)] for user in range(users)]
+
+
+@contextlib.contextmanager
+def holding_locks(paths: Iterable[str]) -> Iterator[None]:
+    """Blocks until it has them all. They go with the process, however it ends."""
+    with contextlib.ExitStack() as files:
+        for path in sorted(paths):
+            fcntl.flock(files.enter_context(open(path, "a")), fcntl.LOCK_EX)
+        yield

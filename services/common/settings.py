@@ -47,6 +47,7 @@ class WorkerSettings(ServiceSettings):
     )
     kv_cache_cap: int = setting(4 << 30, "most memory that a dynamic cache commits", size=True, minimum=1)
     cpus: str | None = setting(None, "cores to run on, such as 0-3,8 (default: all)")
+    load_locks: tuple[str, ...] = setting((), "files to lock while loading; give workers that share a GPU the same one")
     gap_target: float | None = setting(
         None, "longest wanted gap between tokens, in seconds (default: 8 unloaded gaps)", minimum=0.001
     )

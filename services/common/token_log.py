@@ -3,9 +3,11 @@
 import hashlib
 from array import array
 
-from baton.v1.types_pb2 import Fingerprint, TokenLog
+from baton.v1.types_pb2 import TokenLog
 
 PROTOCOL_VERSION = 1
+# Raise it with each field of TokenLog that a worker must not ignore. Workers go on reading the older forms.
+LOG_VERSION = 2
 
 
 def leading_tokens(log: TokenLog) -> int:
@@ -18,12 +20,3 @@ def token_digest(log: TokenLog, token_count: int) -> bytes:
     tokens = array("I", log.prompt_token_ids)
     tokens.extend(log.choices[0].output_token_ids)
     return hashlib.sha256(log.request_id.encode() + tokens[:token_count].tobytes()).digest()
-
-
-def difference(theirs: Fingerprint, ours: Fingerprint, *, partial: bool = False) -> str | None:
-    """Names the first field that differs. With `partial`, fields that `ours` leaves empty may be anything."""
-    for name in Fingerprint.DESCRIPTOR.fields_by_name:
-        found, wanted = getattr(theirs, name), getattr(ours, name)
-        if found != wanted and (wanted or not partial):
-            return f"{name} is {found!r}, not {wanted!r}"
-    return None

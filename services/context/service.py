@@ -75,7 +75,12 @@ class ContextService(ContextServiceServicer):
             request_type=REQUEST_TYPE_CONTEXT_ONLY,
             context_request_id=job.job_id,
             disaggregated_request_id=job.log.request_id,
-            first_token=Output(choice=first.choice, token_ids=first.token_ids, logprobs=first.logprobs),
+            first_token=Output(
+                choice=first.choice,
+                token_ids=first.token_ids,
+                logprobs=first.logprobs,
+                output_logprobs=first.output_logprobs if first.HasField("output_logprobs") else None,
+            ),
             context_usage=first.usage,
             incarnation=info.incarnation,
             fingerprint=info.fingerprint,

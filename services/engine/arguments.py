@@ -24,6 +24,7 @@ _UNSUPPORTED = (
     "enable_prompt_embeds",
     "enable_mm_embeds",
     "enable_sleep_mode",
+    "watermark_config",
 )
 
 

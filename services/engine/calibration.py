@@ -30,6 +30,7 @@ def calibrate(core: EngineCore) -> None:
     _run(core, streams=1, prompt_tokens=2, output_tokens=9)
     scheduler.fit.refit()
     core.reset_prefix_cache()
+    _run(core, streams=1, prompt_tokens=2, output_tokens=1)  # a step, which publishes that the cache is empty
     scheduler.make_stats()  # takes the counts of these requests, so that no metric shows them
 
 

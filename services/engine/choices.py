@@ -8,7 +8,8 @@ import msgspec
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request, RequestStatus
 
-from baton.engine.codec import decode_request
+from baton.engine import first_release
+from baton.engine.params import engine_request
 from baton.v1.engine_pb2 import Submit
 from baton.v1.types_pb2 import Choice, Timings, Usage
 
@@ -26,6 +27,7 @@ class ChoiceState:
     hold: bool = False
     leader: Request | None = None  # until it has gone
     leads: bool = True
+    is_first_release: bool = False  # its router wants logprobs in vLLM's own form
     handed_off: bool = False  # stopped by `hold`, with more to generate
     hurried: bool = False  # has had its one step that only starts the transfer
     cached_tokens: int = 0
@@ -64,7 +66,7 @@ def shareable_tokens(request: Request) -> int:
 def engine_requests(submit: Submit) -> list[EngineCoreRequest]:
     """The leading choice comes first. It alone reads a handle, or leaves one."""
     log = submit.job.log
-    template = decode_request(log.engine_params)
+    template = first_release.decode_request(log.engine_params) if log.engine_params else engine_request(log)
     template.prompt_token_ids = list(log.prompt_token_ids)
     template.arrival_time, template.priority = time.time(), log.priority
     requests = [_for_choice(template, submit.job.job_id, choice) for choice in log.choices]

@@ -2,9 +2,10 @@
 
 import argparse
 import logging
+import os
 
 import psutil
-from vllm.config import KVEventsConfig, KVTransferConfig
+from vllm.config import KVEventsConfig, KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -12,15 +13,35 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
 from baton.common.errors import StartError
+from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
-from baton.engine.arguments import model_fingerprint, parse_vllm_arguments
-from baton.v1.types_pb2 import EngineInfo
+from baton.engine.arguments import parse_vllm_arguments
+from baton.engine.calibration import calibrate
+from baton.engine.hooks import hooks_by_call, require_hooks
+from baton.engine.refusals import refuse_what_is_wrong
 
 # The worker's own leases decide when held blocks go, so the connector's must never run out first.
 _ENDLESS_LEASE_SECONDS = 10**8
 
 
-def build_engine(settings: WorkerSettings) -> EngineCore:
+def start_engine(settings: WorkerSettings) -> EngineCore:
+    config = engine_config(settings)
+    # vLLM takes every fall in a GPU's free memory for its own use, so workers that share one load in turn.
+    with holding_locks(settings.load_locks):
+        core = EngineCore(config, Executor.get_class(config), log_stats=True)
+        calibrate(core)
+    scheduler = core.scheduler
+    require_hooks(
+        [hooks_by_call(scheduler, scheduler.connector, scheduler.kv_event_publisher), *core.collective_rpc("hooks")],
+        scheduler.hooks_not_needed(),
+    )
+    # From here on its lines take Baton's format, which may be JSON.
+    vllm_logger = logging.getLogger("vllm")
+    vllm_logger.handlers, vllm_logger.propagate = [], True
+    return core
+
+
+def engine_config(settings: WorkerSettings) -> VllmConfig:
     arguments = parse_vllm_arguments(settings)
     on_cpu = current_platform.is_cpu()
     dynamic = _size_cache(arguments, settings, on_cpu)
@@ -45,11 +66,18 @@ def build_engine(settings: WorkerSettings) -> EngineCore:
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     scheduler = "AsyncBatonScheduler" if config.scheduler_config.async_scheduling else "BatonScheduler"
     config.scheduler_config.scheduler_cls = f"baton.engine.scheduler.{scheduler}"
-    core = EngineCore(config, Executor.get_class(config), log_stats=True)
-    # From here on its lines take Baton's format, which may be JSON.
-    vllm_logger = logging.getLogger("vllm")
-    vllm_logger.handlers, vllm_logger.propagate = [], True
-    return core
+    refuse_what_is_wrong(config)
+    if on_cpu and config.model_config.use_mla:
+        config.compilation_config.custom_ops = ["none"]  # as when compiled: its eager kernels give MLA wrong answers
+    if on_cpu and config.parallel_config.world_size > 1:
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", _cores_by_rank(config.parallel_config.world_size))
+    return config
+
+
+def _cores_by_rank(ranks: int) -> str:
+    """Left to itself, vLLM wants a NUMA node for each rank."""
+    cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
+    return "|".join(",".join(own) for own in share(cores, ranks))
 
 
 def _size_cache(arguments: argparse.Namespace, settings: WorkerSettings, on_cpu: bool) -> bool:
@@ -60,28 +88,6 @@ def _size_cache(arguments: argparse.Namespace, settings: WorkerSettings, on_cpu:
     dynamic = on_cpu and not size
     if dynamic:
         size = min(settings.kv_cache_cap, int(psutil.virtual_memory().available * 0.6))
+        size //= arguments.tensor_parallel_size * arguments.pipeline_parallel_size  # vLLM's size is for each rank
     arguments.kv_cache_memory_bytes = size
     return dynamic
-
-
-def describe(core: EngineCore) -> EngineInfo:
-    config, scheduler = core.vllm_config, core.scheduler
-    model, cache = config.model_config, scheduler.kv_cache_config
-    fingerprint = model_fingerprint(model)
-    fingerprint.revision = getattr(model.hf_config, "_commit_hash", None) or model.revision or ""
-    fingerprint.dtype = str(model.dtype).removeprefix("torch.")
-    fingerprint.kv_dtype = config.cache_config.cache_dtype
-    fingerprint.kv_layout = config.cache_config.kv_cache_layout
-    fingerprint.block_size = scheduler.hash_block_size
-    fingerprint.quantization = model.quantization or ""
-    total_tokens = (cache.num_blocks - 1) * scheduler.block_size // len(cache.kv_cache_groups)  # one block is null
-    total_bytes = cache.kv_cache_tensors[0].size * config.parallel_config.world_size
-    return EngineInfo(
-        incarnation=config.kv_transfer_config.engine_id,
-        fingerprint=fingerprint,
-        kv_endpoint=scheduler.connector.endpoint(),
-        kv_total_tokens=total_tokens,
-        kv_bytes_per_token=total_bytes * len(cache.kv_cache_groups) // (cache.num_blocks * scheduler.block_size),
-        kv_dynamic=config.kv_transfer_config.get_from_extra_config("dynamic_cache", False),
-        max_streams=scheduler.max_num_active_reqs,
-    )

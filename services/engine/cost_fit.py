@@ -68,7 +68,9 @@ class CostFit:
         if not work.prefill_tokens and len(samples) > _SAMPLES_PER_SHAPE // 2:
             self._unloaded_gap = min(self._unloaded_gap, statistics.median(sample[-1] for sample in samples))
 
-    def add_transfer(self, tokens: int, seconds: float) -> None:
+    def add_transfer(self, tokens: int, least_seconds: float, most_seconds: float) -> None:
+        """On a busy worker the two are a step apart. The model moves only as far as they prove it wrong."""
+        seconds = min(max(tokens * self.model.transfer_token, least_seconds), most_seconds)
         self._transferred_tokens = self._transferred_tokens * _TRANSFER_MEMORY + tokens
         self._transfer_seconds = self._transfer_seconds * _TRANSFER_MEMORY + seconds
         self.model = replace(self.model, transfer_token=self._transfer_seconds / self._transferred_tokens)

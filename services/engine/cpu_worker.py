@@ -1,25 +1,40 @@
-"""The CPU model worker, with a cache that can commit its memory as it fills."""
+"""The CPU model worker, with a cache that can commit its memory as it fills, and ways round vLLM's faults on CPUs."""
 
 import mmap
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from baton.engine.dynamic_cache import DynamicMemory
+from baton.engine.hooks import hook
 from baton.engine.model_worker import ContinuingWorker
 
 
 class CpuWorker(ContinuingWorker, CPUWorker):
     _memory: DynamicMemory | None = None
 
+    @hook
     def init_device(self) -> None:
         if self.model_config.enforce_eager:
             # Even then vLLM compiles a few helpers at their first use, in a step that would stall for many seconds.
             torch.compiler.set_stance("force_eager")
+        rejection_sampler.expand_batch_to_tokens = _for_each_draft
         super().init_device()
 
+    @hook
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        """vLLM's CPU kernel cannot save a recurrent state in the middle of a chunk, and would kill the engine."""
+        return {
+            name: replace(spec, num_prefill_checkpoint_blocks=0) if isinstance(spec, MambaSpec) else spec
+            for name, spec in super().get_kv_cache_spec().items()
+        }
+
+    @hook
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         if not self.vllm_config.kv_transfer_config.get_from_extra_config("dynamic_cache", False):
             super().initialize_from_config(kv_cache_config)
@@ -34,10 +49,17 @@ class CpuWorker(ContinuingWorker, CPUWorker):
         with _ZerosFrom(self._memory.buffer):
             super().initialize_from_config(kv_cache_config)
 
+    @hook
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._memory:
             self._memory.commit(scheduler_output.committed_blocks)
         return super().execute_model(scheduler_output)
+
+
+def _for_each_draft(values: Any, ends: Any, num_tokens: int, replace_from: int = 0, replace_to: int = 0) -> Any:
+    """Repeats each request's temperature, top-k or top-p. vLLM's CPU kernel leaves its result unwritten."""
+    values = values.masked_fill(values == replace_from, replace_to)
+    return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=num_tokens)
 
 
 class _ZerosFrom(TorchFunctionMode):

@@ -23,6 +23,9 @@ class Engine(Protocol):
     async def receive(self) -> EngineEvent | None:
         """None once the engine has died."""
 
+    def has_compiled(self) -> bool:
+        """Whether it has run a compiler since this was last asked, as a kernel's first use on a GPU may."""
+
     async def stop(self) -> None: ...
 
 
@@ -92,7 +95,7 @@ class ApiLayer(Protocol):
     def cors(self) -> Mapping[str, Any]:
         """Arguments of Starlette's CORS middleware."""
 
-    def probe_log(self) -> TokenLog:
-        """A short request that no cache holds."""
+    def probe_log(self, prompt_tokens: int) -> TokenLog:
+        """A request for two tokens, whose prompt no cache holds."""
 
     def set_adapters(self, adapters: Mapping[str, Adapter]) -> None: ...

@@ -9,7 +9,8 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from baton.common.errors import one_line
-from baton.engine import codec
+from baton.engine import first_release
+from baton.engine.arrays import write_logprobs
 from baton.engine.choices import ChoiceState, continue_log, engine_requests
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1 import types_pb2 as pb
@@ -22,6 +23,12 @@ class _Transfer:
     valid_until: float
 
 
+@dataclass(slots=True)
+class _Held:
+    request_id: str
+    blocks: int
+
+
 class EngineJobs:
     """Whatever happens to a job is written to `event`, which the loop sends and replaces."""
 
@@ -32,13 +39,15 @@ class EngineJobs:
         self._metrics = metrics
         self._transfer_seconds = transfer_seconds
         self._jobs: dict[str, dict[int, Request]] = {}
-        self._held: dict[str, str] = {}
+        self._held: dict[str, _Held] = {}
         self._transfers: dict[str, _Transfer] = {}
 
     def submit(self, submit: Submit) -> None:
         job_id, log = submit.job.job_id, submit.job.log
         try:
             drafts = engine_requests(submit)
+            # The router's own check does not know of this worker's speculation.
+            drafts[0].sampling_params._validate_spec_decode(self._core.vllm_config.speculative_config)
             adapter = drafts[0].lora_request
             # Loaded here, since a failure inside a step would kill the engine.
             if adapter and adapter.lora_int_id not in self._core.list_loras():
@@ -50,7 +59,9 @@ class EngineJobs:
         self._jobs[job_id] = {}
         for choice, draft, request in zip(log.choices, drafts, requests, strict=True):
             leader = None if request is requests[0] else requests[0]
-            continue_log(request, ChoiceState(job_id, choice.index, log.max_tokens, submit.hold, leader, not leader))
+            state = ChoiceState(job_id, choice.index, log.max_tokens, submit.hold, leader, not leader)
+            state.is_first_release = bool(log.engine_params)
+            continue_log(request, state)
             self._jobs[job_id][choice.index] = request
             self._core.add_request(request)
             self._metrics.add(draft)
@@ -69,16 +80,14 @@ class EngineJobs:
 
     def release(self, job_id: str) -> None:
         if job_id in self._held:
-            self._scheduler.connector.release(self._held[job_id])
+            self._scheduler.connector.release(self._held[job_id].request_id)
 
     def renew(self, lease: Lease) -> None:
         if transfer := self._transfers.get(lease.job_id):
             transfer.valid_until = lease.valid_until
 
-    def held_tokens(self) -> int:
-        block = self._scheduler.block_size
-        held = (self._scheduler.requests[request_id] for request_id in self._held.values())
-        return sum(-(-request.num_computed_tokens // block) * block for request in held)
+    def held_blocks(self) -> int:
+        return sum(held.blocks for held in self._held.values())
 
     def uses_adapter(self, engine_id: int) -> bool:
         adapters = (request.lora_request for job in self._jobs.values() for request in job.values())
@@ -96,8 +105,6 @@ class EngineJobs:
                 self._fail(job_id, pb.FAILURE_CODE_BAD_HANDLE, "the handle's lease ran out before it was read")
             elif leader.request_id in self._scheduler.finished_recving_kv_req_ids:
                 state.transfer_seconds = now - state.started_at
-                if not self._scheduler.running or state.hurried:  # or the time is that of the step beside it
-                    self._scheduler.fit.add_transfer(state.transferred_tokens, state.transfer_seconds)
                 del self._transfers[job_id]
             elif reading and now - state.started_at > self._transfer_seconds:
                 self._fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "the KV transfer did not end")
@@ -106,7 +113,8 @@ class EngineJobs:
         job_id, _, index = output.request_id.rpartition("/")
         request = self._jobs.get(job_id, {}).get(int(index))
         if output.kv_transfer_params:
-            self._held[job_id] = output.request_id
+            groups = self._scheduler.kv_cache_manager.get_block_ids(output.request_id)
+            self._held[job_id] = _Held(output.request_id, sum(len(group) - group.count(0) for group in groups))
             self.event.held[job_id] = msgspec.msgpack.encode(output.kv_transfer_params)
         if request is None:
             self.release(job_id)
@@ -118,8 +126,8 @@ class EngineJobs:
             self._fail(job_id, pb.FAILURE_CODE_INVALID, "the engine could not apply the request's grammar or media")
 
     def note_progress(self) -> None:
-        for job_id, request_id in list(self._held.items()):
-            if request_id not in self._scheduler.requests:
+        for job_id, held in list(self._held.items()):
+            if held.request_id not in self._scheduler.requests:
                 del self._held[job_id]
                 self.event.freed.append(job_id)
         for request in self._scheduler.running:
@@ -130,10 +138,14 @@ class EngineJobs:
     def _write_output(self, request: Request, output: EngineCoreOutput) -> None:
         state = request.baton
         message = self.event.outputs.add(job_id=state.job_id, choice=state.index, token_ids=output.new_token_ids)
-        if output.new_logprobs is not None:
-            message.logprobs = codec.encode(output.new_logprobs)
-        if output.new_prompt_logprobs_tensors is not None:
-            message.prompt_logprobs = codec.encode(output.new_prompt_logprobs_tensors)
+        if state.is_first_release:
+            message.logprobs = first_release.encode_logprobs(output.new_logprobs)
+            message.prompt_logprobs = first_release.encode_logprobs(output.new_prompt_logprobs_tensors)
+        else:
+            if output.new_logprobs is not None:
+                write_logprobs(output.new_logprobs, message.output_logprobs)
+            if output.new_prompt_logprobs_tensors is not None:
+                write_logprobs(output.new_prompt_logprobs_tensors, message.input_logprobs)
         if state.first_output_at is None:
             state.first_output_at = time.monotonic()
             if state.leads:

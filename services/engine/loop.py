@@ -2,14 +2,14 @@
 
 import time
 
-from vllm.lora.request import LoRARequest
+from vllm.v1.engine.core import EngineCore
 
 from baton.common.errors import one_line
 from baton.common.settings import WorkerSettings
-from baton.engine.calibration import calibrate
 from baton.engine.channel import Channel
-from baton.engine.config import build_engine, describe
+from baton.engine.description import describe
 from baton.engine.jobs import EngineJobs
+from baton.engine.params import lora_request
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent
 from baton.v1.types_pb2 import EngineStats
@@ -22,42 +22,47 @@ _HOLDING_POLL_SECONDS = 0.02
 
 
 class EngineLoop:
-    def __init__(self, settings: WorkerSettings, channel: Channel) -> None:
+    def __init__(self, core: EngineCore, settings: WorkerSettings, channel: Channel) -> None:
         self._channel = channel
         self._gap_target = settings.gap_target
-        self._core = build_engine(settings)
+        self._core = core
         self._scheduler = self._core.scheduler
-        calibrate(self._core)
         self._metrics = VllmMetrics(self._core.vllm_config)
         self._jobs = EngineJobs(self._core, self._metrics, settings.lease_seconds)
         self._unloading: set[int] = set()
         self._next_refit = 0.0
+        self._has_computed = False
         self._jobs.event.info.CopyFrom(describe(self._core))
         self._dynamic = self._jobs.event.info.kv_dynamic
         self._refit()
 
     def run(self) -> None:
-        core, wait = self._core, 0.0
+        wait = 0.0
         while True:
             for message in self._channel.receive_all(wait):
                 self._obey(EngineCommand.FromString(message))
-            steps, computed = core.step_fn()
-            core.post_step(computed)
-            step = steps.get(0) if steps else None
-            for output in step.outputs if step else ():
-                self._jobs.add_output(output)
-            self._jobs.check_transfers()
-            self._report()
-            if step:
-                self._metrics.record(step)
-            if computed and time.monotonic() > self._next_refit:
-                self._refit()
-            self._unload_unused_adapters()
-            wait = 0.0 if computed else self._idle_wait()
+            self.step()
+            wait = self.idle_seconds()
 
-    def _idle_wait(self) -> float:
+    def step(self) -> None:
+        steps, self._has_computed = self._core.step_fn()
+        self._core.post_step(self._has_computed)
+        step = steps.get(0) if steps else None
+        for output in step.outputs if step else ():
+            self._jobs.add_output(output)
+        self._jobs.check_transfers()
+        self._report()
+        if step:
+            self._metrics.record(step)
+        if self._has_computed and time.monotonic() > self._next_refit:
+            self._refit()
+        self._unload_unused_adapters()
+
+    def idle_seconds(self) -> float:
         scheduler = self._scheduler
-        if self._core.batch_queue or scheduler.running or scheduler.finished_recving_kv_req_ids:
+        # Under asynchronous scheduling even a step that only polls waits in the queue.
+        in_flight = any(step.total_num_scheduled_tokens for _, step, _ in self._core.batch_queue or ())
+        if self._has_computed or in_flight or scheduler.running or scheduler.finished_recving_kv_req_ids:
             return 0.0
         if scheduler.has_unfinished_requests():
             return _READING_POLL_SECONDS
@@ -91,7 +96,7 @@ class EngineLoop:
                 if not self._core.vllm_config.lora_config:
                     raise ValueError("this worker was started without --enable-lora")
                 if adapter.engine_id not in self._core.list_loras():
-                    self._core.add_lora(LoRARequest(adapter.engine_name, adapter.engine_id, adapter.path))
+                    self._core.add_lora(lora_request(adapter))
             case "unload_adapter" if self._core.vllm_config.lora_config:
                 self._unloading.add(call.unload_adapter.engine_id)
         return b""
@@ -118,17 +123,17 @@ class EngineLoop:
 
     def _stats(self) -> EngineStats:
         scheduler = self._scheduler
-        pool = scheduler.kv_cache_manager.block_pool
-        tokens_per_block = scheduler.block_size / len(scheduler.kv_cache_config.kv_cache_groups)
-        used = int((pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()) * tokens_per_block)
+        layout, pool = scheduler.layout, scheduler.kv_cache_manager.block_pool
+        used = layout.tokens(pool.num_gpu_blocks - 1 - pool.get_num_free_blocks())
         committed = scheduler.committed_blocks if self._dynamic else pool.num_gpu_blocks
+        computed = sum(request.num_computed_tokens for request in scheduler.running) if layout.grows else 0
         running, waiting = scheduler.get_request_counts()
         return EngineStats(
             running=running,
             waiting=waiting,
             kv_used_tokens=used,
-            kv_committed_tokens=int((committed - 1) * tokens_per_block),
-            kv_shared_tokens=max(0, sum(request.num_computed_tokens for request in scheduler.running) - used),
-            kv_held_tokens=self._jobs.held_tokens(),
+            kv_committed_tokens=layout.tokens(committed - 1),
+            kv_shared_tokens=max(0, computed - used),
+            kv_held_tokens=layout.tokens(self._jobs.held_blocks()),
             gap_target_seconds=scheduler.gap_target,
         )

@@ -24,9 +24,10 @@ def main() -> None:
         if settings.cpus:
             os.sched_setaffinity(0, parse_cpus(settings.cpus))
         # Imported here, so that torch sizes its thread pool for those cores.
+        from baton.engine.config import start_engine
         from baton.engine.loop import EngineLoop
 
-        loop = EngineLoop(settings, channel)
+        loop = EngineLoop(start_engine(settings), settings, channel)
     except Exception as error:
         if settings.log_level == "debug":
             traceback.print_exc()

@@ -10,14 +10,27 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.gpu_worker import Worker
 
 from baton.engine.choices import EARLIER_TOKENS
+from baton.engine.hooks import hook, hooks_by_call
 
 
 class ContinuingWorker(Worker):
+    @hook
     def init_device(self) -> None:
         super().init_device()
         if not self.use_v2_model_runner:
             self.model_runner.requests = _ContinuingStates(self.model_runner)
 
+    @hook
+    def execute_model(self, scheduler_output: Any) -> Any:
+        resumed = scheduler_output.scheduled_cached_reqs
+        if resumed.resumed_req_ids and not self.use_v2_model_runner:
+            # A token that was on its way when its request was preempted is dropped, but it has used a draw.
+            for request_id, output_tokens in zip(resumed.req_ids, resumed.num_output_tokens, strict=True):
+                if request_id in resumed.resumed_req_ids:
+                    self.model_runner.requests.place_generator(request_id, output_tokens)
+        return super().execute_model(scheduler_output)
+
+    @hook
     def sample_tokens(self, grammar_output: Any) -> Any:
         """A partial prefill's sample is discarded, so it must not use a seeded request's draw.
 
@@ -35,6 +48,13 @@ class ContinuingWorker(Worker):
     def connect_peer(self, endpoint: bytes) -> None:
         get_kv_transfer_group().connect(endpoint)
 
+    def attention_backend(self) -> str:
+        return str(get_kv_transfer_group().connector_worker.backend_name)
+
+    def hooks(self) -> dict[str, bool]:
+        states = [] if self.use_v2_model_runner else [self.model_runner.requests]
+        return hooks_by_call(self, get_kv_transfer_group(), *states)
+
 
 class _ContinuingStates(dict[str, Any]):
     """The V1 runner's request states. It stores each one here before it reads any of its fields."""
@@ -43,12 +63,20 @@ class _ContinuingStates(dict[str, Any]):
         super().__init__()
         self._runner = runner
 
+    @hook
     def __setitem__(self, request_id: str, state: Any) -> None:
         earlier = (state.sampling_params.extra_args or {}).get(EARLIER_TOKENS, ())
         state.output_token_ids.extend(earlier)
-        if earlier and state.generator is not None:
-            self._skip_draws(state.generator, len(earlier))
         super().__setitem__(request_id, state)
+        self.place_generator(request_id, len(earlier))
+
+    def place_generator(self, request_id: str, output_tokens: int) -> None:
+        """Puts a seeded request's random stream where it stands after that many tokens."""
+        state = self[request_id]
+        if state.generator is not None:
+            state.generator.manual_seed(state.sampling_params.seed)
+            if output_tokens:
+                self._skip_draws(state.generator, output_tokens)
 
     def _skip_draws(self, generator: Any, count: int) -> None:
         sampler, device = self._runner.sampler.topk_topp_sampler, self._runner.device

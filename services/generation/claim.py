@@ -6,8 +6,9 @@ import time
 
 import grpc
 
+from baton.common.fingerprint import kv_difference
 from baton.common.tasks import wait_at_most
-from baton.common.token_log import difference, token_digest
+from baton.common.token_log import token_digest
 from baton.v1 import types_pb2 as pb
 from baton.v1.context_pb2 import ClaimHandleRequest, ReleaseHandleRequest
 from baton.v1.engine_pb2 import EngineCommand, Lease, Submit
@@ -65,5 +66,5 @@ async def start_from_handle(start: Start, host: EngineHost, peers: Peers, done: 
 def _mismatch(params: pb.DisaggregatedParams, host: EngineHost) -> str | None:
     if params.request_type != pb.REQUEST_TYPE_GENERATION_ONLY:
         return "the params' request_type is not GENERATION_ONLY"
-    why = host.info and difference(params.fingerprint, host.info.fingerprint)
+    why = host.info and kv_difference(params.fingerprint, host.info.fingerprint)
     return f"the handle's {why}" if why else None

@@ -5,14 +5,14 @@ import bisect
 import contextlib
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
 from baton.router.fleet import Fleet
 from baton.router.link import Link
-from baton.router.placement import Demand, Plan, Policy, place
+from baton.router.placement import Demand, Plan, Policy, Snapshot, place
 from baton.v1.types_pb2 import Load
 
 _RECOVERING = ""  # the queue of requests that had been admitted before; it goes first
@@ -25,9 +25,8 @@ class Placement:
         self.reason = plan.reason
         self.generation = fleet.usable[plan.generation.slot]
         self.context = fleet.usable[plan.context.slot] if plan.context else None
-        block_size = plan.generation.block_size
-        self.decode_load = Load(streams=demand.choices, kv_tokens=demand.room(block_size))
-        room = demand.room(block_size, decodes=False) if self.context else 0
+        self.decode_load = Load(streams=demand.choices, kv_tokens=demand.room(plan.generation.cache))
+        room = demand.room(plan.context.cache, decodes=False) if plan.context else 0
         self.prefill_load = Load(prefill_tokens=plan.prefill_tokens, kv_tokens=room)
         self._on_release = on_release
         self._held: list[tuple[Link, Load]] = [
@@ -57,6 +56,7 @@ class Ticket:
     caller: str
     priority: int
     recovering: bool
+    stalled_on: Collection[str] = ()  # workers to use only if no other has room
     outcome: Placement | RequestError | None = None
     decided: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -129,8 +129,11 @@ class Admission:
         fleet, demand = self._fleet, ticket.demand
         if not fleet.usable:
             return None
-        match = fleet.index.match(ticket.block_hashes(fleet.block_size))
-        plan = place(demand, match, fleet.snapshot, self._policy, self._rng)
+        match, plan = fleet.match(ticket.block_hashes, demand.known_tokens), None
+        if ticket.stalled_on:
+            others = Snapshot(link.load.view for link in fleet.usable.values() if link.id not in ticket.stalled_on)
+            plan = place(demand, match, others, self._policy, self._rng)
+        plan = plan or place(demand, match, fleet.snapshot, self._policy, self._rng)
         if plan is None:
             return self._too_large(demand)
         # A lone request on an idle worker is no reason to wake the rest.
@@ -147,7 +150,7 @@ class Admission:
         largest = max(workers, key=lambda worker: worker.kv_total_tokens)
         return RequestError(
             400,
-            f"n={demand.choices} can never fit: it needs {demand.room(largest.block_size)} tokens of cache, and a "
+            f"n={demand.choices} can never fit: it needs {demand.room(largest.cache)} tokens of cache, and a "
             f"worker has {largest.kv_total_tokens}, for at most {largest.max_streams} choices",
             param="n",
         )

@@ -29,6 +29,7 @@ class Retries:
     """Bounds a request's attempts, so that one which crashes engines cannot work through the fleet."""
 
     def __init__(self, max_retries: int, max_crashes: int) -> None:
+        self.stalled_on: set[str] = set()
         self._max_retries = max_retries
         self._max_crashes = max_crashes
         self._failures = self._crashes = self._bad_handoffs = self._tokens_at_failure = 0
@@ -43,6 +44,8 @@ class Retries:
             raise RequestError(400, str(failure))
         if output_tokens - self._tokens_at_failure >= _PROGRESS_TOKENS:
             self._failures = self._crashes = 0
+        if failure.code == pb.FAILURE_CODE_STALLED:
+            self.stalled_on.add(failure.worker)
         self._tokens_at_failure = output_tokens
         self._failures += 1
         self._crashes += failure.code == pb.FAILURE_CODE_ENGINE_CRASHED

@@ -5,16 +5,17 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import grpc
 
+from baton.common.fingerprint import log_difference
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
-from baton.common.token_log import difference
+from baton.common.token_log import LOG_VERSION
 from baton.router.link import Link
 from baton.router.placement import Snapshot
-from baton.router.prefix_index import PrefixIndex
+from baton.router.prefix_index import Match, PrefixIndex
 from baton.v1 import types_pb2 as pb
 from baton.v1.worker_pb2 import ConnectRequest, LoadAdapterRequest, WakeRequest
 
@@ -48,9 +49,10 @@ class Fleet:
         links = self.links.values()
         return [link for link in links if link.state in ("sleeping", "loading") and link.report.HasField("info")]
 
-    @property
-    def block_size(self) -> int:
-        return next(iter(self.snapshot.by_slot.values())).block_size
+    def match(self, block_hashes: Callable[[int], Sequence[int]], tokens: int) -> Match:
+        """What the workers hold of a prompt, but for its last token, which is always computed."""
+        shape = self.snapshot.usual_cache
+        return self.index.match(block_hashes(shape.block_size)[: (tokens - 1) // shape.block_size], shape.hit_blocks)
 
     def set_members(self, addresses: Iterable[str]) -> None:
         """A worker that still answers stays, whatever Redis says."""
@@ -113,7 +115,11 @@ class Fleet:
     def _is_compatible(self, link: Link) -> bool:
         theirs = link.report.info.fingerprint
         peer = next((peer for peer in (*self._introducing, *self.usable.values()) if peer.state == "ready"), link)
-        why = difference(theirs, self.expected, partial=True) or difference(theirs, peer.report.info.fingerprint)
+        why = log_difference(theirs, self.expected, partial=True) or log_difference(
+            theirs, peer.report.info.fingerprint
+        )
+        if link.report.info.log_version < LOG_VERSION:
+            why = "release of Baton is older than this router's"
         if why is None:
             self.refusals.pop(link, None)
         elif self.refusals.get(link) != why:
@@ -134,6 +140,7 @@ class Fleet:
                 metadata=reader.metadata,
             )
             for reader, holder in pairs
+            if reader.load.view.can_read(holder.load.view)
         ]
         loads = [
             link.control.LoadAdapter(LoadAdapterRequest(adapter=adapter), timeout=_CALL_SECONDS, metadata=link.metadata)

@@ -26,7 +26,7 @@ class Flow:
         retries, recovering = Retries(self._settings.max_retries, self._settings.max_crashes), False
         while not run.is_finished:
             demand = run.demand(may_transfer=retries.may_transfer)
-            ticket = Ticket(demand, run.block_hashes, caller, run.priority, recovering)
+            ticket = Ticket(demand, run.block_hashes, caller, run.priority, recovering, retries.stalled_on)
             async with self.admission.admit(ticket, bounded=not (recovering or run.position)) as placement:
                 run.account.note_placement(placement, demand)
                 try:

@@ -35,7 +35,7 @@ class Journal:
         run.deliver = lambda output, decoded: unread.append(decoded)
         for entry in self._lease.entries:
             if entry.prompt == run.position:
-                run.replay(Output.FromString(entry.output))
+                run.replay(entry.read())
 
         def deliver(output: Output, decoded: Decoded | None, position: int = run.position) -> None:
             unread.append(decoded)

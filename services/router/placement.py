@@ -1,9 +1,12 @@
 """Where a request goes: pure functions over a snapshot of the fleet, which the simulator runs unchanged."""
 
+import functools
 import random
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from baton.common.cache_shape import CacheShape
 from baton.common.cost import FIRST_TOKEN_FACTOR, GAP_CEILING, MIN_CHUNK_TOKENS, CostModel
 from baton.router.prefix_index import Match
 
@@ -31,13 +34,21 @@ class WorkerView:
     is_context: bool
     cost: CostModel
     gap_target: float
-    block_size: int
+    cache: CacheShape
     kv_total_tokens: int
     max_streams: int
     can_transfer: bool = True
+    kv_format: bytes | None = b""  # equal for workers that may read each other's KV; None if it moves none
     streams: int = 0
     kv_tokens: int = 0
     prefill_tokens: int = 0
+
+    @property
+    def block_size(self) -> int:
+        return self.cache.block_size
+
+    def can_read(self, holder: "WorkerView") -> bool:
+        return self.kv_format is not None and self.kv_format == holder.kv_format
 
     def step_seconds(self, more_streams: int = 0) -> float:
         return self.cost.decode_seconds(self.streams + more_streams, self.kv_tokens)
@@ -56,6 +67,11 @@ class Snapshot:
         self.by_slot = {worker.slot: worker for worker in workers}
         self.context = [worker for worker in self.by_slot.values() if worker.is_context]
         self.generation = [worker for worker in self.by_slot.values() if not worker.is_context]
+
+    @functools.cached_property
+    def usual_cache(self) -> CacheShape:
+        """Prompts are hashed for this one. A worker with another block size gets requests by its load alone."""
+        return Counter(worker.cache for worker in self.by_slot.values()).most_common(1)[0][0]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,14 +92,12 @@ class Demand:
     def known_tokens(self) -> int:
         return self.prompt_tokens + self.earlier_tokens
 
-    def room(self, block_size: int, *, decodes: bool = True) -> int:
-        """Cache tokens for the family: the prompt's whole blocks once, and each choice's own blocks."""
-        shared, tail = divmod(self.prompt_tokens, block_size)
+    def room(self, cache: CacheShape, *, decodes: bool = True) -> int:
         output = min(self.max_tokens, self.earlier_tokens + (RESERVED_OUTPUT_TOKENS if decodes else 1))
-        return (shared + self.choices * -(-(tail + output) // block_size)) * block_size
+        return cache.room(self.prompt_tokens, output, self.choices)
 
     def could_fit(self, worker: WorkerView) -> bool:
-        return self.choices <= worker.max_streams and self.room(worker.block_size) <= worker.kv_total_tokens
+        return self.choices <= worker.max_streams and self.room(worker.cache) <= worker.kv_total_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,10 +139,10 @@ def place(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: ra
 
     if not fleet.context:
         return _whole(decoder, "no_context_worker")
-    senders = [worker for worker in fleet.context if worker.can_transfer]
-    if not (senders and decoder.worker.can_transfer and demand.may_transfer):
+    senders = _senders(fleet.context, decoder.worker) if demand.may_transfer else []
+    if not senders:
         return _whole(decoder, "transfers_failing")
-    prefillers = _options(senders, [w for w in holding if w.can_transfer], demand, match, rng, decodes=False)
+    prefillers = _options(senders, _senders(holding, decoder.worker), demand, match, rng, decodes=False)
     prefiller = min(prefillers, key=lambda option: option.score(DUPLICATE_WEIGHT), default=None)
     if policy.always_disaggregate:
         return _handed_off(prefiller, decoder, "always") if prefiller else None
@@ -141,6 +155,12 @@ def place(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: ra
     if whole := _instead_of_slow_transfer(decoder, prefiller, demand, policy):
         return _whole(whole, "slow_transfer")
     return _handed_off(prefiller, decoder, "protects_streams")
+
+
+def _senders(workers: Iterable[WorkerView], reader: WorkerView) -> list[WorkerView]:
+    if not reader.can_transfer or (kv_format := reader.kv_format) is None:
+        return []
+    return [worker for worker in workers if worker.can_transfer and worker.kv_format == kv_format]
 
 
 def _reason_to_stay(decoder: _Option, prefiller: _Option, policy: Policy) -> str | None:
@@ -223,11 +243,11 @@ def _best_whole(options: Iterable[_Option]) -> _Option | None:
 
 
 def _with_room(workers: Sequence[WorkerView], demand: Demand, *, decodes: bool = True) -> list[WorkerView]:
-    room = {size: demand.room(size, decodes=decodes) for size in {worker.block_size for worker in workers}}
+    room = {cache: demand.room(cache, decodes=decodes) for cache in {worker.cache for worker in workers}}
     return [
         worker
         for worker in workers
-        if worker.kv_tokens + room[worker.block_size] <= worker.kv_total_tokens
+        if worker.kv_tokens + room[worker.cache] <= worker.kv_total_tokens
         and worker.streams + demand.choices <= worker.max_streams
     ]
 

@@ -37,7 +37,10 @@ class PrefixIndex:
         self.remove(slot, self._blocks.get(slot, ()))
         self._blocks.pop(slot, None)
 
-    def match(self, hashes: Sequence[int]) -> "Match":
+    def match(self, hashes: Sequence[int], hit_blocks: int = 0) -> "Match":
+        """With `hit_blocks`, a hit needs only that many blocks at its end, as with a window or a recurrent state."""
+        if hit_blocks:
+            return self._match_ends(hashes, hit_blocks)
         levels: list[tuple[int, int]] = []
         holders, mask, depth = self._holders, -1, 0
         for block in hashes:
@@ -51,6 +54,19 @@ class PrefixIndex:
         if depth:
             levels.append((depth, mask))
         return Match(levels[::-1])
+
+    def _match_ends(self, hashes: Sequence[int], hit_blocks: int) -> "Match":
+        levels: list[tuple[int, int]] = []
+        masks, seen = [self._holders.get(block, 0) for block in hashes], 0
+        for depth in range(len(masks), 0, -1):
+            if fresh := masks[depth - 1] & ~seen:
+                for earlier in range(max(0, depth - hit_blocks), depth):
+                    if not (fresh := fresh & masks[earlier]):
+                        break
+                else:
+                    seen |= fresh
+                    levels.append((depth, seen))
+        return Match(levels)
 
 
 class Match:

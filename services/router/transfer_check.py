@@ -6,6 +6,7 @@ import secrets
 import time
 from typing import TYPE_CHECKING, Any
 
+from baton.common.tasks import wait_until
 from baton.router.failure import WorkerFailure
 from baton.router.link import Link
 from baton.router.verify import checked_results, verified_params
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from baton.router.core import Router
 
 _SECONDS = 60
+_PREFILL_SECONDS = 1.0  # sizes the prompt: enough KV for a bandwidth, and little harm to a busy fleet
 
 
 async def try_transfers(router: "Router") -> list[dict[str, Any]]:
@@ -29,10 +31,12 @@ async def try_transfers(router: "Router") -> list[dict[str, Any]]:
 
 async def _try_pair(router: "Router", context: Link, generation: Link) -> dict[str, Any]:
     result: dict[str, Any] = {"context": context.id, "generation": generation.id, "error": None}
+    if why := context.report.info.no_transfers or generation.report.info.no_transfers:
+        return result | {"error": why, "seconds": 0.0}
     began = time.monotonic()
     try:
         async with asyncio.timeout(_SECONDS):
-            result["transferred_tokens"] = await _transfer(router, context, generation)
+            result |= await _measure(router, context, generation)
     except WorkerFailure as failure:
         result["error"] = str(failure)
     except TimeoutError:
@@ -40,9 +44,30 @@ async def _try_pair(router: "Router", context: Link, generation: Link) -> dict[s
     return result | {"seconds": time.monotonic() - began}
 
 
-async def _transfer(router: "Router", context: Link, generation: Link) -> int:
+async def _measure(router: "Router", context: Link, generation: Link) -> dict[str, Any]:
+    holder, reader, view = context.report.info, generation.report.info, context.load.view
+    room = min(holder.fingerprint.max_model_len - 2, holder.kv_total_tokens // 4, reader.kv_total_tokens // 4)
+    usage = await _transfer(router, context, generation, min(view.cost.chunk_tokens(_PREFILL_SECONDS, 0), room))
+    is_local = holder.machine == reader.machine
+
+    def transport() -> str:
+        stats = generation.report.stats
+        return (is_local and stats.kv_transport_within) or stats.kv_transport_between
+
+    await wait_until(lambda: bool(transport()), 2)  # it comes with the worker's next report
+    moved_bytes = generation.load.view.cache.room(usage.transferred_tokens) * reader.kv_bytes_per_token
+    return {
+        "transferred_tokens": usage.transferred_tokens,
+        "bytes_per_second": moved_bytes / usage.transfer_seconds if usage.transfer_seconds else None,
+        "transport": transport() or None,
+        "device": reader.device,
+        "same_machine": is_local,
+    }
+
+
+async def _transfer(router: "Router", context: Link, generation: Link, prompt_tokens: int) -> pb.Usage:
     assert router.api
-    job = pb.Job(job_id=secrets.token_hex(8), router_id=router.id, log=router.api.probe_log())
+    job = pb.Job(job_id=secrets.token_hex(8), router_id=router.id, log=router.api.probe_log(prompt_tokens))
     job.log.request_id = job.job_id
     outputs: list[pb.Output] = []
 
@@ -58,4 +83,4 @@ async def _transfer(router: "Router", context: Link, generation: Link) -> int:
         job.log.choices[0].output_token_ids.extend(first.token_ids)
         with generation.generate(job, params, keep) as stream:
             await stream.end()
-    return outputs[0].usage.transferred_tokens
+    return outputs[0].usage

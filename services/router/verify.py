@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from baton.common.token_log import difference, leading_tokens, token_digest
+from baton.common.fingerprint import kv_difference
+from baton.common.token_log import leading_tokens, token_digest
 from baton.router.failure import WorkerFailure
 from baton.v1 import types_pb2 as pb
 from baton.v1.context_pb2 import PrefillResponse
@@ -51,7 +52,7 @@ def verified_params(
     require(params.incarnation == sender.incarnation, ".incarnation is not the worker's present one", bad_handle)
     bound = handle.token_count == leading_tokens(log) and handle.token_digest == token_digest(log, handle.token_count)
     require(bound, ".handle is bound to another prompt", bad_handle)
-    mismatch = difference(params.fingerprint, reader.fingerprint)
+    mismatch = kv_difference(params.fingerprint, reader.fingerprint)
     require(mismatch is None, f".fingerprint.{mismatch}", bad_handle)
     params.request_type = pb.REQUEST_TYPE_GENERATION_ONLY
     return params

@@ -2,6 +2,7 @@
 
 import time
 
+from baton.common.cache_shape import CacheShape
 from baton.common.cost import CostModel
 from baton.router.placement import WorkerView
 from baton.v1.types_pb2 import Load
@@ -13,20 +14,22 @@ _SET_ASIDE_SECONDS = 30.0
 
 class WorkerLoad:
     def __init__(self, slot: int) -> None:
-        self.view = WorkerView(slot, False, CostModel(), 1.0, 1, 0, 0)
+        self.view = WorkerView(slot, False, CostModel(), 1.0, CacheShape(1), 0, 0)
         self.own = Load()
         self._report = WatchResponse()
         self._handoff_faults = 0
         self._set_aside_until = 0.0
 
     def update(self, report: WatchResponse) -> None:
-        if report.info.incarnation != self._report.info.incarnation:
+        view, info = self.view, report.info
+        if info.incarnation != self._report.info.incarnation:
             self._handoff_faults, self._set_aside_until = 0, 0.0
-        view, info, self._report = self.view, report.info, report
+            view.cache = CacheShape.of(info)
+            view.kv_format = None if info.no_transfers else info.fingerprint.SerializeToString(deterministic=True)
+        self._report = report
         view.is_context = report.role == "context"
         view.cost = CostModel.from_proto(report.cost)
         view.gap_target = report.stats.gap_target_seconds or view.gap_target
-        view.block_size = info.fingerprint.block_size or 1
         view.kv_total_tokens, view.max_streams = info.kv_total_tokens, info.max_streams
         view.can_transfer = time.monotonic() >= self._set_aside_until
         self._sum()

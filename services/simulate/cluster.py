@@ -76,7 +76,7 @@ class Cluster:
 
     def on_transferred(self, job: Job) -> None:
         if context := _plan(job).context:
-            context.kv_tokens -= job.demand.room(context.block_size, decodes=False)
+            context.kv_tokens -= job.demand.room(context.cache, decodes=False)
             self.workers[context.slot].release(job, job.request.prompt_tokens)
             self._admit()
 
@@ -84,7 +84,7 @@ class Cluster:
         plan, request = _plan(job), job.request
         job.finished_at = self.clock.now
         plan.generation.streams -= request.choices
-        plan.generation.kv_tokens -= job.demand.room(plan.generation.block_size)
+        plan.generation.kv_tokens -= job.demand.room(plan.generation.cache)
         if request.output_tokens > 1 or not plan.context:
             self.workers[plan.generation.slot].release(job, request.prompt_tokens + request.output_tokens - 1)
         self.after_finish(job)
@@ -105,9 +105,9 @@ class Cluster:
                 return
             self._waiting.popleft()
             plan.generation.streams += job.request.choices
-            plan.generation.kv_tokens += job.demand.room(plan.generation.block_size)
+            plan.generation.kv_tokens += job.demand.room(plan.generation.cache)
             if plan.context:
-                plan.context.kv_tokens += job.demand.room(plan.context.block_size, decodes=False)
+                plan.context.kv_tokens += job.demand.room(plan.context.cache, decodes=False)
             prefiller = plan.context or plan.generation
             prefiller.prefill_tokens += plan.prefill_tokens
             self._unprefilled[job] = plan.prefill_tokens

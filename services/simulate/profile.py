@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.common.cache_shape import CacheShape
 from baton.common.cost import CostModel
 from baton.router.placement import WorkerView
 
@@ -31,7 +32,7 @@ class Profile:
                 is_context=slot < context,
                 cost=worker.cost,
                 gap_target=worker.gap_target,
-                block_size=block_size or worker.block_size,
+                cache=CacheShape(block_size or worker.block_size),
                 kv_total_tokens=worker.kv_total_tokens,
                 max_streams=worker.max_streams,
             )

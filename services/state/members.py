@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from baton.common.errors import StartError
-from baton.common.token_log import difference
+from baton.common.fingerprint import log_difference, log_part
 from baton.state.store import Store
 from baton.v1.types_pb2 import Fingerprint
 
@@ -51,14 +51,14 @@ class Member(msgspec.Struct, frozen=True):
 class Members:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._keys = [store.key("members"), store.key("member-expiry"), store.key("fingerprint")]
+        self._keys = [store.key("members"), store.key("member-expiry"), store.key("log-fingerprint")]
 
     async def beat(self, member: Member, fingerprint: Fingerprint | None = None) -> None:
-        """Raises StartError for a worker that cannot exchange KV with the live ones."""
-        mine = fingerprint.SerializeToString(deterministic=True) if fingerprint else b""
+        """Raises StartError for a worker that cannot continue the live ones' logs."""
+        mine = log_part(fingerprint).SerializeToString(deterministic=True) if fingerprint else b""
         fleet = await self._store.run(_BEAT, self._keys, [member.id, msgspec.json.encode(member), _LIFETIME_MS, mine])
         if fleet and fingerprint:
-            why = difference(fingerprint, Fingerprint.FromString(fleet))
+            why = log_difference(fingerprint, Fingerprint.FromString(fleet))
             raise StartError(f"refused, as it differs from the cluster's workers: {why}")
 
     async def live(self) -> list[Member]:

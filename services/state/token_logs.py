@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
 from baton.common.errors import RequestError
 from baton.state.store import RedisAway, Store
+from baton.v1.types_pb2 import Output
 
-_VERSION = 1
+_VERSION = 2  # version 1 has logprobs in vLLM's own schema
 
 _OPEN = """
 local head = redis.call('HGET', KEYS[1], 'head')
@@ -39,6 +41,9 @@ for i = 4 + present, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[i]) end
 redis.call('EXPIRE', KEYS[1], ARGV[2])
 redis.call('EXPIRE', KEYS[2], ARGV[2])
 """
+_RAISE_VERSION = """
+if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] then redis.call('HSET', KEYS[1], 'head', ARGV[2]) end
+"""
 _DISCARD = """
 if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] and redis.call('EXISTS', KEYS[2]) == 0 then
   redis.call('DEL', KEYS[1])
@@ -58,6 +63,17 @@ class Head(msgspec.Struct, frozen=True):
 class Entry(msgspec.Struct, frozen=True, array_like=True):
     prompt: int  # its position in the request
     output: bytes  # a baton.v1.Output
+
+    def read(self) -> Output:
+        output = Output.FromString(self.output)
+        for old, new in ((output.logprobs, output.output_logprobs), (output.prompt_logprobs, output.input_logprobs)):
+            if old:
+                columns = msgspec.msgpack.decode(old)[:3]
+                for array, (dtype, shape, data) in zip((new.token_ids, new.logprobs, new.ranks), columns, strict=True):
+                    array.dtype, array.data = np.dtype(dtype).name, bytes(data.data)
+                    array.shape.extend(shape)
+        output.logprobs = output.prompt_logprobs = b""
+        return output
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +110,9 @@ class TokenLogs:
         stored = msgspec.json.decode(found[0], type=Head)
         if stored.version > _VERSION:
             raise RequestError(503, "a newer release of Baton stored this request; send it to a newer router")
+        if stored.version < _VERSION:  # an older router could not read what is added from here on
+            stored = msgspec.structs.replace(stored, version=_VERSION)
+            await self._store.run(_RAISE_VERSION, keys, [owner, msgspec.json.encode(stored)])
         return Lease(stored, found[1], [msgspec.msgpack.decode(each, type=Entry) for each in found[2]], keys, owner)
 
     async def append(self, lease: Lease, position: int, entries: Sequence[Entry]) -> None:

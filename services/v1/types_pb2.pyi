@@ -3,6 +3,7 @@
 isort:skip_file
 Messages that the worker APIs share. They are never accepted from a client."""
 
+from baton.v1 import params_pb2 as _params_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -39,6 +40,8 @@ class _FailureCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FailureCo
     """The worker stopped answering. Only a router reports this."""
     FAILURE_CODE_BAD_REPLY: _FailureCode.ValueType  # 7
     """The worker's reply broke the protocol. Only a router reports this."""
+    FAILURE_CODE_STALLED: _FailureCode.ValueType  # 8
+    """The job made no progress on an engine that is alive."""
 
 class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper): ...
 
@@ -56,6 +59,8 @@ FAILURE_CODE_WORKER_LOST: FailureCode.ValueType  # 6
 """The worker stopped answering. Only a router reports this."""
 FAILURE_CODE_BAD_REPLY: FailureCode.ValueType  # 7
 """The worker's reply broke the protocol. Only a router reports this."""
+FAILURE_CODE_STALLED: FailureCode.ValueType  # 8
+"""The job made no progress on an engine that is alive."""
 Global___FailureCode: _TypeAlias = FailureCode  # noqa: Y015
 
 class _RequestType:
@@ -93,6 +98,8 @@ class TokenLog(_message.Message):
     ENGINE_PARAMS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     SLOW_START_FIELD_NUMBER: _builtins.int
+    PARAMS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The disaggregated request id: minted by the router, and the same on every worker."""
     max_tokens: _builtins.int
@@ -100,7 +107,7 @@ class TokenLog(_message.Message):
     priority: _builtins.int
     """Lower goes first."""
     engine_params: _builtins.bytes
-    """Sampling parameters, adapter and media, as MessagePack in the pinned vLLM's own schema."""
+    """In place of `params`, from a router of the first release: MessagePack in vLLM 0.32.0's own schema."""
     traceparent: _builtins.str
     slow_start: _builtins.bool
     """An image, a grammar or an adapter may make a step before the first token long, which is then no hang."""
@@ -110,6 +117,10 @@ class TokenLog(_message.Message):
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """The choices that have not finished. The first one leads: the others share its prompt blocks."""
 
+    @_builtins.property
+    def params(self) -> _params_pb2.RequestParams: ...
+    @_builtins.property
+    def adapter(self) -> Global___Adapter: ...
     def __init__(
         self,
         *,
@@ -121,10 +132,12 @@ class TokenLog(_message.Message):
         engine_params: _builtins.bytes = ...,
         traceparent: _builtins.str = ...,
         slow_start: _builtins.bool = ...,
+        params: _params_pb2.RequestParams | None = ...,
+        adapter: Global___Adapter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "params", b"params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "engine_params", b"engine_params", "max_tokens", b"max_tokens", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "slow_start", b"slow_start", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choices", b"choices", "engine_params", b"engine_params", "max_tokens", b"max_tokens", "params", b"params", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "slow_start", b"slow_start", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -231,10 +244,12 @@ class Output(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    OUTPUT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    INPUT_LOGPROBS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     choice: _builtins.int
     logprobs: _builtins.bytes
-    """MessagePack, in the pinned vLLM's own schema."""
+    """In place of fields 12 and 13, for a log with `engine_params`: MessagePack in vLLM 0.32.0's own schema."""
     prompt_logprobs: _builtins.bytes
     finish_reason: _builtins.str
     """As vLLM names it: "stop", "length" or "repetition". Empty until the choice ends."""
@@ -254,6 +269,12 @@ class Output(_message.Message):
     def failure(self) -> Global___Failure:
         """Ends the whole job, with no tokens."""
 
+    @_builtins.property
+    def output_logprobs(self) -> Global___Logprobs: ...
+    @_builtins.property
+    def input_logprobs(self) -> Global___Logprobs:
+        """Of each prompt token but the first, on the first output of choice 0."""
+
     def __init__(
         self,
         *,
@@ -268,16 +289,50 @@ class Output(_message.Message):
         usage: Global___Usage | None = ...,
         timings: Global___Timings | None = ...,
         failure: Global___Failure | None = ...,
+        output_logprobs: Global___Logprobs | None = ...,
+        input_logprobs: Global___Logprobs | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "input_logprobs", b"input_logprobs", "output_logprobs", b"output_logprobs", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "job_id", b"job_id", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "input_logprobs", b"input_logprobs", "job_id", b"job_id", "logprobs", b"logprobs", "output_logprobs", b"output_logprobs", "prompt_logprobs", b"prompt_logprobs", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_token_id", "stop_text"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_stop_reason) -> _WhichOneofReturnType_stop_reason | None: ...
 
 Global___Output: _TypeAlias = Output  # noqa: Y015
+
+@_typing.final
+class Logprobs(_message.Message):
+    """One row for each token. A row's first column is the token itself, and the others are the likeliest ones."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _params_pb2.Array: ...
+    @_builtins.property
+    def logprobs(self) -> _params_pb2.Array: ...
+    @_builtins.property
+    def ranks(self) -> _params_pb2.Array:
+        """The token's own rank, from 1."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _params_pb2.Array | None = ...,
+        logprobs: _params_pb2.Array | None = ...,
+        ranks: _params_pb2.Array | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "ranks", b"ranks", "token_ids", b"token_ids"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "ranks", b"ranks", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Logprobs: _TypeAlias = Logprobs  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
@@ -361,7 +416,7 @@ Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
 class Fingerprint(_message.Message):
-    """Two workers may exchange KV only if every field is equal."""
+    """A worker may continue another's log if the fields marked "log" are equal, and may read its KV if all are."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -375,16 +430,33 @@ class Fingerprint(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
+    ATTENTION_BACKEND_FIELD_NUMBER: _builtins.int
+    SPECULATOR_FIELD_NUMBER: _builtins.int
+    HYBRID_MANAGER_FIELD_NUMBER: _builtins.int
+    CONNECTOR_HASH_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
+    """Log."""
     engine_version: _builtins.str
     model: _builtins.str
+    """Log."""
     revision: _builtins.str
+    """Log."""
     dtype: _builtins.str
+    """Log."""
     kv_dtype: _builtins.str
+    """Log."""
     kv_layout: _builtins.str
     block_size: _builtins.int
     max_model_len: _builtins.int
+    """Log."""
     quantization: _builtins.str
+    """Log."""
+    attention_backend: _builtins.str
+    speculator: _builtins.str
+    """The method and model of a speculator that keeps KV of its own."""
+    hybrid_manager: _builtins.bool
+    connector_hash: _builtins.str
+    """What NIXL's handshake compares. It covers whatever the named fields miss."""
     def __init__(
         self,
         *,
@@ -398,10 +470,14 @@ class Fingerprint(_message.Message):
         block_size: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
         quantization: _builtins.str = ...,
+        attention_backend: _builtins.str = ...,
+        speculator: _builtins.str = ...,
+        hybrid_manager: _builtins.bool = ...,
+        connector_hash: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dtype", b"dtype", "engine_version", b"engine_version", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "max_model_len", b"max_model_len", "model", b"model", "protocol_version", b"protocol_version", "quantization", b"quantization", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_backend", b"attention_backend", "block_size", b"block_size", "connector_hash", b"connector_hash", "dtype", b"dtype", "engine_version", b"engine_version", "hybrid_manager", b"hybrid_manager", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "max_model_len", b"max_model_len", "model", b"model", "protocol_version", b"protocol_version", "quantization", b"quantization", "revision", b"revision", "speculator", b"speculator"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -568,6 +644,12 @@ class EngineInfo(_message.Message):
     KV_BYTES_PER_TOKEN_FIELD_NUMBER: _builtins.int
     KV_DYNAMIC_FIELD_NUMBER: _builtins.int
     MAX_STREAMS_FIELD_NUMBER: _builtins.int
+    LOG_VERSION_FIELD_NUMBER: _builtins.int
+    KV_PARTS_FIELD_NUMBER: _builtins.int
+    KV_HIT_BLOCKS_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    NO_TRANSFERS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     kv_endpoint: _builtins.bytes
     """What another engine needs to connect to this one."""
@@ -576,8 +658,22 @@ class EngineInfo(_message.Message):
     kv_dynamic: _builtins.bool
     """Whether memory is committed as blocks are first used."""
     max_streams: _builtins.int
+    log_version: _builtins.int
+    """The newest form of TokenLog that the engine reads. The first release leaves it out."""
+    kv_hit_blocks: _builtins.int
+    """0 when a cache hit needs all blocks of its prefix. Otherwise it needs only this many at its end."""
+    device: _builtins.str
+    """"cpu" or "cuda"."""
+    machine: _builtins.str
+    """Equal for engines under one kernel, in any container."""
+    no_transfers: _builtins.str
+    """Why the engine can neither read nor hold a handle, if so."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
+    @_builtins.property
+    def kv_parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CachePart]:
+        """Empty when every layer keeps every token."""
+
     def __init__(
         self,
         *,
@@ -588,14 +684,48 @@ class EngineInfo(_message.Message):
         kv_bytes_per_token: _builtins.int = ...,
         kv_dynamic: _builtins.bool = ...,
         max_streams: _builtins.int = ...,
+        log_version: _builtins.int = ...,
+        kv_parts: _abc.Iterable[Global___CachePart] | None = ...,
+        kv_hit_blocks: _builtins.int = ...,
+        device: _builtins.str = ...,
+        machine: _builtins.str = ...,
+        no_transfers: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_total_tokens", b"kv_total_tokens", "max_streams", b"max_streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_streams", b"max_streams", "no_transfers", b"no_transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EngineInfo: _TypeAlias = EngineInfo  # noqa: Y015
+
+@_typing.final
+class CachePart(_message.Message):
+    """Layers that keep a sequence's tokens in one way. They take `weight` tokens of cache for each token that they keep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    LEAST_TOKENS_FIELD_NUMBER: _builtins.int
+    MOST_TOKENS_FIELD_NUMBER: _builtins.int
+    weight: _builtins.float
+    least_tokens: _builtins.int
+    most_tokens: _builtins.int
+    """0 for no limit."""
+    def __init__(
+        self,
+        *,
+        weight: _builtins.float = ...,
+        least_tokens: _builtins.int = ...,
+        most_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["least_tokens", b"least_tokens", "most_tokens", b"most_tokens", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CachePart: _TypeAlias = CachePart  # noqa: Y015
 
 @_typing.final
 class EngineStats(_message.Message):
@@ -608,6 +738,8 @@ class EngineStats(_message.Message):
     KV_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
     GAP_TARGET_SECONDS_FIELD_NUMBER: _builtins.int
     KV_HELD_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_WITHIN_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_BETWEEN_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_used_tokens: _builtins.int
@@ -616,6 +748,9 @@ class EngineStats(_message.Message):
     """Tokens that running requests have in common, and so hold only once."""
     gap_target_seconds: _builtins.float
     kv_held_tokens: _builtins.int
+    kv_transport_within: _builtins.str
+    """UCX's transport for this engine's reads, once it has made one: from this machine, and from others."""
+    kv_transport_between: _builtins.str
     def __init__(
         self,
         *,
@@ -626,10 +761,12 @@ class EngineStats(_message.Message):
         kv_shared_tokens: _builtins.int = ...,
         gap_target_seconds: _builtins.float = ...,
         kv_held_tokens: _builtins.int = ...,
+        kv_transport_within: _builtins.str = ...,
+        kv_transport_between: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_used_tokens", b"kv_used_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,11 +16,11 @@ from baton.v1.generation_pb2 import Stop
 from baton.worker.cache_mirror import CacheMirror
 from baton.worker.jobs import ActiveJob, JobTable
 from baton.worker.metrics import WorkerMetrics
+from baton.worker.watchdog import TICK_SECONDS, Watchdog
 
 logger = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 3600
-_TICK_SECONDS = 0.25
 _MAX_JOBS = 16_384
 
 
@@ -49,7 +49,6 @@ class EngineHost:
         self._calls: dict[int, asyncio.Future[CallResult]] = {}
         self._call_ids = itertools.count()
         self._slow_calls = 0
-        self._silent_ticks = 0
         self._last_busy = 0.0
 
     @property
@@ -155,14 +154,12 @@ class EngineHost:
         logger.info("Ready in %.1f s", time.monotonic() - began)
 
     async def _serve_until_idle(self, engine: Engine) -> None:
-        reading = asyncio.create_task(self._read(engine))
+        watchdog = Watchdog(self._settings, engine.has_compiled)
+        reading = asyncio.create_task(self._read(engine, watchdog))
         sleep_after = self._settings.sleep_idle_seconds
         try:
-            while not (await asyncio.wait([reading], timeout=_TICK_SECONDS))[0]:
-                # Counted in ticks, so that a pause of this process is not blamed on the engine.
-                self._silent_ticks += 1
-                if self._silent_ticks * _TICK_SECONDS > self._patience():
-                    raise EngineFailed(f"the engine made no progress for {self._patience():g} s")
+            while not (await asyncio.wait([reading], timeout=TICK_SECONDS))[0]:
+                self._check_progress(watchdog)
                 if not self.is_idle:
                     self._last_busy = time.monotonic()
                 elif sleep_after and time.monotonic() - self._last_busy > sleep_after:
@@ -172,17 +169,21 @@ class EngineHost:
         finally:
             reading.cancel()
 
-    def _patience(self) -> float:
-        """Steps are short by design. Only an image, a new grammar or an adapter can make one long."""
-        slow = self._slow_calls or any(job.is_slow and not job.has_output for job in self.jobs.active.values())
-        return self._settings.hang_seconds * (24 if slow else 1)
+    def _check_progress(self, watchdog: Watchdog) -> None:
+        active = self.jobs.active
+        if why := watchdog.why_hung(bool(self._slow_calls) or any(job.is_starting_slowly for job in active.values())):
+            raise EngineFailed(why)
+        for job_id in watchdog.stalled_jobs(active):
+            why = f"the job made no progress for {active[job_id].stalled_seconds:.0f} s"
+            self.send(EngineCommand(stop=Stop(job_id=job_id)))
+            self.jobs.fail(job_id, pb.FAILURE_CODE_STALLED, why)
 
-    async def _read(self, engine: Engine) -> None:
+    async def _read(self, engine: Engine, watchdog: Watchdog) -> None:
         while event := await engine.receive():
+            watchdog.heard()
             self._apply(event)
 
     def _apply(self, event: EngineEvent) -> None:
-        self._silent_ticks = 0
         active = self.jobs.active
         if active or event.outputs or event.freed or event.stats != self.stats:
             self._announce()
@@ -198,7 +199,7 @@ class EngineHost:
         self.held.difference_update(event.freed)
         for job_id, tokens in event.prefilled.items():
             if job_id in active:
-                active[job_id].prefilled_tokens = tokens
+                active[job_id].note_prefilled(tokens)
         for output in event.outputs:
             if output.HasField("usage") and self.info:
                 self._metrics.count_usage(output.usage, self.info.kv_bytes_per_token)

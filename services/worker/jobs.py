@@ -21,9 +21,20 @@ class ActiveJob:
     on_output: Callable[[pb.Output], None]
     span: Span
     is_slow: bool
+    priority: int
+    has_moved: bool = False  # since the watchdog last looked
+    stalled_seconds: float = 0.0
     has_output: bool = False
     prefilled_tokens: int = 0
     handle: bytes = b""
+
+    @property
+    def is_starting_slowly(self) -> bool:
+        return self.is_slow and not self.has_output
+
+    def note_prefilled(self, tokens: int) -> None:
+        self.has_moved |= tokens != self.prefilled_tokens
+        self.prefilled_tokens = tokens
 
     @property
     def prefill_left(self) -> int:
@@ -44,7 +55,9 @@ class JobTable:
         load = pb.Load()
         load.CopyFrom(job.load)  # a reference would keep the whole prompt alive
         choices = {choice.index for choice in job.log.choices}
-        active = ActiveJob(phase, request_id, job.router_id, load, choices, on_output, span, job.log.slow_start)
+        active = ActiveJob(
+            phase, request_id, job.router_id, load, choices, on_output, span, job.log.slow_start, job.log.priority
+        )
         self.active[job.job_id] = active
         return active
 
@@ -52,7 +65,7 @@ class JobTable:
         job = self.active.get(output.job_id)
         if job is None:
             return
-        job.has_output = True
+        job.has_output = job.has_moved = True
         if output.HasField("failure"):
             logger.warning("A job failed: %s", output.failure.message, extra={"request_id": job.request_id})
             self.remove(output.job_id, "failed")

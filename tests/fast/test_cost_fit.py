@@ -46,3 +46,14 @@ def test_one_stalled_step_is_soon_forgotten(fit):
 def test_a_run_of_fast_steps_does_not_lengthen_chunks(fit):
     run_steps(fit, 20, slowdown=0.5)
     assert fit.at_present == fit.model
+
+
+def test_a_transfer_moves_the_model_only_as_far_as_it_proves_it_wrong(fit):
+    fit.add_transfer(1000, 0.010, 0.011)
+    for _ in range(100):  # short reads, seen only at the end of a long step
+        fit.add_transfer(10, 0.0, 0.05)
+    assert fit.model.transfer_token == pytest.approx(1e-5)
+    for least, most, expected in ((0.03, 0.08, 3e-5), (0.0, 0.002, 2e-6)):
+        for _ in range(200):
+            fit.add_transfer(1000, least, most)
+        assert fit.model.transfer_token == pytest.approx(expected, rel=0.01)

@@ -2,9 +2,10 @@
 
 import pytest
 
-from baton.cli.machine import cache_room, share
+from baton.cli.machine import cache_room
 from baton.cli.main import parse
 from baton.common.errors import StartError
+from baton.common.processes import share
 from baton.common.sizes import CacheBytes, format_size, parse_size
 
 
@@ -59,4 +60,4 @@ def test_each_worker_gets_its_own_devices_while_they_last():
 
 def test_too_little_memory_is_named():
     with pytest.raises(StartError, match=r"too little memory: 2 workers need 6\.0 GB, and 4\.0 GB is free"):
-        cache_room(4 << 30, 1 << 30, workers=2, routers=1, cache_size=None)
+        cache_room(4 << 30, 1 << 30, workers=2, other_processes=1, cache_size=None)

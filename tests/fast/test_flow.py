@@ -6,7 +6,7 @@ import time
 import pytest
 
 from baton.v1 import types_pb2 as pb
-from tests.support.scripted import ENDS_AT_ONCE, FINGERPRINT, POISON, Script
+from tests.support.scripted import ENDS_AT_ONCE, POISON, Script
 from tests.support.world import simulate
 
 FLEET = ("context-0", "generation-0")
@@ -137,7 +137,10 @@ def test_a_replayed_handle_is_never_read():
 
 def test_a_handle_in_a_queue_keeps_its_lease():
     async def scenario(world):
-        _, generation = await world.start(*FLEET, transfers_wait=True, step_seconds=0.1)
+        _, generation = await world.start(*FLEET, step_seconds=0.1)
+        ahead = world.call(max_tokens=600)
+        await world.until(lambda: len(ahead.tokens[0]) > 1)
+        generation.script.transfers_wait = True
         call = world.call()
         await asyncio.sleep(45)
         generation.script.transfers_wait = False
@@ -157,20 +160,6 @@ def test_a_worker_whose_transfers_fail_is_set_aside_and_tried_again():
         generation.script.transfers_fail = False
         await asyncio.sleep(31)
         assert (await world.call().succeeds()).record.transferred_tokens == 20
-
-    simulate(scenario)
-
-
-def test_an_incompatible_worker_is_refused_by_the_field():
-    async def scenario(world):
-        await world.start("context-0")
-        other = pb.Fingerprint()
-        other.CopyFrom(FINGERPRINT)
-        other.block_size = 32
-        (generation,) = await world.start("generation-0", fingerprint=other)
-        assert list(world.router.fleet.refusals.values()) == ["block_size is 32, not 16"]
-        await world.call().succeeds()
-        assert not generation.engine.submitted
 
     simulate(scenario)
 

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton.common.cache_shape import CacheShape
 from baton.common.cost import CostModel
 from baton.router import placement
 from baton.router.placement import Demand, Plan, Policy, Snapshot, WorkerView, place
@@ -17,12 +18,13 @@ from baton.router.prefix_index import PrefixIndex
 
 COST = CostModel(step=0.035, prefill_token=2e-3, prefill_attention=4e-7, decode_stream=2e-3, transfer_token=1e-5)
 BLOCK = 128
+CACHE = CacheShape(BLOCK)
 LONG, SHORT, TINY = (Demand(tokens, max_tokens=96) for tokens in (1200, 100, 30))
 AUTO, ALWAYS = Policy(), Policy(always_disaggregate=True)
 
 
 def view(slot: int, is_context: bool, **load: Any) -> WorkerView:
-    return WorkerView(slot, is_context, COST, COST.default_gap_target(), BLOCK, 50_000, 64, **load)
+    return WorkerView(slot, is_context, COST, COST.default_gap_target(), CACHE, 50_000, 64, **load)
 
 
 def context(slot: int = 0, **load: Any) -> WorkerView:
@@ -147,7 +149,7 @@ def test_nothing_is_prefilled_that_has_no_room_to_decode() -> None:
 def test_a_family_shares_its_whole_blocks_and_waits_for_room_for_all() -> None:
     family = Demand(prompt_tokens=2 * BLOCK + 100, max_tokens=96, choices=4)
 
-    assert family.room(BLOCK) == (2 + 4 * 2) * BLOCK
+    assert family.room(CACHE) == (2 + 4 * 2) * BLOCK
     assert decide(family, [generation(streams=61)]) is None
     assert family.could_fit(generation(streams=61))
     assert not Demand(10, 10, choices=65).could_fit(generation())
@@ -169,7 +171,7 @@ demands = st.builds(Demand, st.integers(1, 30_000), st.integers(1, 2000), st.int
 @given(st.lists(loads, max_size=20), demands, st.booleans())
 def test_a_plan_fits_and_changes_nothing(fleet: list[dict[str, Any]], demand: Demand, always: bool) -> None:
     def has_room(worker: WorkerView) -> bool:
-        return worker.kv_tokens + demand.room(BLOCK) <= 50_000 and worker.streams + demand.choices <= 64
+        return worker.kv_tokens + demand.room(CACHE) <= 50_000 and worker.streams + demand.choices <= 64
 
     workers = [view(slot, **load) for slot, load in enumerate(fleet)]
     before = copy.deepcopy(workers)
@@ -185,7 +187,7 @@ def test_a_plan_fits_and_changes_nothing(fleet: list[dict[str, Any]], demand: De
     if plan.context:
         assert plan.context.is_context and not plan.generation.is_context
         assert demand.may_transfer and plan.context.can_transfer and plan.generation.can_transfer
-        assert plan.context.kv_tokens + demand.room(BLOCK, decodes=False) <= 50_000
+        assert plan.context.kv_tokens + demand.room(CACHE, decodes=False) <= 50_000
 
 
 def test_a_busy_holder_of_a_common_prefix_leaves_a_request_to_an_idle_context_worker():

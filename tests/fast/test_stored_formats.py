@@ -1,13 +1,14 @@
-"""Version 1 of what Baton stores, byte for byte. Every later release must open these."""
+"""Each version of what Baton stores, byte for byte. Every later release must open these."""
 
 import hashlib
 
 import pytest
 
+from baton.engine.arrays import logprob_columns
 from baton.state.adapters import AdapterChange, merge_adapters
 from baton.state.records import Records, Step
 from baton.state.store import Store
-from baton.state.token_logs import Head, TokenLogs
+from baton.state.token_logs import Entry, Head, TokenLogs
 from baton.v1.types_pb2 import Output
 
 
@@ -41,6 +42,36 @@ async def test_a_token_log(store):
     (entry,) = lease.entries
     assert (lease.head, lease.epoch, entry.prompt) == (Head("req_1", 1790000000, 7), 2, 2)
     assert Output.FromString(entry.output) == Output(choice=1, token_ids=[1000], finish_reason="stop")
+
+
+async def test_a_token_log_with_logprobs_in_vllms_own_form(store):
+    name = "v1:log:" + hashlib.sha256(b"credential\0logprobs").hexdigest()
+    head = b'{"request_id":"req_1","created":1790000000,"id_seed":9223372036854775807,"version":1}'
+    output = bytes.fromhex(
+        "1a010722379493a33c6934920102d703070000000800000093a33c6634920102d703000000bf0000c0bf93a33c69389101d70301000000"
+        "00000000c02a3c9593a5696e743332920102d703050000000600000093a7666c6f61743332920102d703000000c0000080be93a5696e74"
+        "33329101d60303000000c0c0"
+    )
+    await store._redis.hset(name, mapping={"head": head, "body": "digest", "owner": "gone", "epoch": 1})
+    await store._redis.rpush(f"{name}:entries", b"\x92\x00\xc4%c%s" % (len(output), output))
+    (entry,) = (await TokenLogs(store, 60).open("credential", b"logprobs", "digest", "req_2", resuming=True)).entries
+    found = [
+        [each.tolist() for each in logprob_columns(it)]
+        for it in (entry.read().output_logprobs, entry.read().input_logprobs)
+    ]
+    assert found == [[[[7, 8]], [[-0.5, -1.5]], [1]], [[[5, 6]], [[-2.0, -0.25]], [3]]]
+    assert await store._redis.hget(name, "head") == head.replace(b'"version":1', b'"version":2')
+
+
+def test_an_entry_of_version_2():
+    output = Entry(
+        0,
+        bytes.fromhex(
+            "1a0107623a0a110a05696e743332120201011a040700000012130a07666c6f61743332"
+            "120201011a04000000bf1a100a05696e7433321201011a0401000000"
+        ),
+    ).read()
+    assert [each.tolist() for each in logprob_columns(output.output_logprobs)] == [[[7]], [[-0.5]], [1]]
 
 
 async def test_an_adapter(store):

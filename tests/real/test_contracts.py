@@ -1,84 +1,122 @@
-"""What Baton relies on inside vLLM and NIXL. After an upgrade, a failure here names what has moved."""
+"""What Baton relies on in vLLM and NIXL, beyond what the step-level bench and the same-answers tests would show."""
 
-import functools
-import importlib
+import dataclasses
 import inspect
+import os
+from unittest.mock import patch
 
 import pytest
+from vllm import SamplingParams
+from vllm.distributed import nixl_utils
+from vllm.entrypoints.openai.chat_completion import api_router as chat
+from vllm.entrypoints.openai.completion import api_router as completions
+from vllm.entrypoints.serve.utils.api_utils import validate_json_request
+from vllm.sampling_params import StructuredOutputsParams
 
-# Baton's class, and the methods that vLLM must call on it.
-OVERRIDES = {
-    "baton.engine.scheduler:BatonScheduler": (
-        "schedule update_from_output add_request _reserve_prefill_lookahead _handle_blocked_waiting_request "
-        "_update_request_with_output"
-    ),
-    "baton.engine.connector:NixlConnector": (
-        "on_new_request get_num_new_matched_tokens build_connector_meta start_load_kv get_transfer_results "
-        "set_xfer_handshake_metadata_pp_aware"
-    ),
-    "baton.engine.model_worker:ContinuingWorker": "init_device sample_tokens",
-    "baton.engine.cpu_worker:CpuWorker": "init_device initialize_from_config",
-    "baton.engine.cache_events:CacheEventCollector": "publish",
-}
-_NIXL = "vllm.distributed.kv_transfer.kv_connector.v1.nixl"
-_SKIPPED_DECORATORS = [
-    "dependencies=[Depends(validate_json_request)]",
-    ")\n@with_cancellation\n@load_aware_call\nasync",
-]
-# vLLM's code, and what it must say. These are the behaviours that no import or signature would show.
-SOURCES = {
-    "vllm.v1.core.sched.scheduler:Scheduler": [
-        "self._reserve_prefill_lookahead(",
-        "self._handle_blocked_waiting_request(",
-        "self._update_request_with_output(",
-        "request.next_decode_eligible_step",
-        "= self.max_num_scheduled_tokens",
-        "self.finished_recving_kv_req_ids",
-        "self.grammar_compile_error_reqs",
-        "self.kv_event_publisher.publish(",
-    ],
-    "vllm.v1.worker.gpu_model_runner:GPUModelRunner": [
-        "self.requests[req_id] = req_state",
-        "self.discard_request_mask.np",
-        "scheduler_output.kv_cache_block_copies",
-    ],
-    "vllm.v1.worker.gpu.model_runner": ["new_req_data.prefill_token_ids", "kv_cache_block_copies"],
-    "vllm.v1.sample.ops.topk_topp_sampler": ["def forward_cpu(", "def forward_native(", "use_fp64_gumbel"],
-    f"{_NIXL}.base_worker": [
-        "def _ensure_handshake(",
-        "self._reqs_to_send",
-        "self._reqs_to_process",
-        "self.consumer_notification_counts_by_req",
-        "self.expected_consumer_notifications_by_req",
-    ],
-    f"{_NIXL}.pull_scheduler": ["remote_num_tokens", "do_remote_prefill", "do_remote_decode"],
-    "vllm.v1.engine.parallel_sampling:ParentRequest": ["seed + index"],
-    "vllm.entrypoints.openai.chat_completion.api_router:create_chat_completion": _SKIPPED_DECORATORS,
-    "vllm.entrypoints.openai.completion.api_router:create_completion": _SKIPPED_DECORATORS,
-    "vllm.utils:random_uuid": ["uuid.uuid4()"],
-    "vllm.entrypoints.openai.responses.serving": [
-        "async with self.response_store_lock",
-        "self.msg_store",
-        "self.enable_store",
-    ],
-    "vllm.distributed.nixl_utils:NixlWrapper.__init__": ["nixlBind.nixlAgent(", "pthrDelay"],
-}
+from baton.common.errors import StartError
+from baton.common.network import free_ports
+from baton.engine import params
+from baton.engine.cache_events import CacheEventCollector
+from baton.engine.connector import NixlConnector, _quiet_agent
+from baton.engine.cpu_worker import CpuWorker
+from baton.engine.hooks import hook, hooks_by_call, require_hooks
+from baton.engine.model_worker import ContinuingWorker
+from baton.engine.scheduler import BatonScheduler
+from tests.support.programs import ENVIRONMENT, ProgramFailed, run
+from tests.support.step_bench import model_folder
+
+PLUGINS = (BatonScheduler, NixlConnector, ContinuingWorker, CpuWorker, CacheEventCollector)
 
 
-def load(name):
-    module, _, path = name.partition(":")
-    return functools.reduce(getattr, filter(None, path.split(".")), importlib.import_module(module))
+@pytest.mark.parametrize("ours", PLUGINS)
+def test_every_override_is_a_hook_and_takes_what_vllms_method_takes(ours):
+    theirs = next(each for each in ours.__mro__ if each.__module__.startswith("vllm."))
+    methods = {name: each for name, each in vars(ours).items() if inspect.isfunction(each) and name != "__init__"}
+    hooks = {name for name, method in methods.items() if hasattr(method, "was_called")}
+    assert hooks == {name for name in methods if hasattr(theirs, name)}
+    for name in hooks:
+        assert list(inspect.signature(methods[name]).parameters) == list(
+            inspect.signature(getattr(theirs, name)).parameters
+        )
 
 
-@pytest.mark.parametrize(("name", "method"), [(name, each) for name in OVERRIDES for each in OVERRIDES[name].split()])
-def test_an_override_takes_what_vllms_method_takes(name, method):
-    ours = load(name)
-    theirs = next(each for each in ours.__mro__ if each.__module__.startswith("vllm.") and method in vars(each))
-    parameters = [list(inspect.signature(vars(each)[method]).parameters) for each in (ours, theirs)]
-    assert parameters[0] == parameters[1]
+def test_a_hook_counts_as_called_if_any_process_has_called_it():
+    class Plugin:
+        @hook
+        def step(self):
+            return 7
+
+    before = hooks_by_call(Plugin())
+    with pytest.raises(StartError, match=r"does not call .*Plugin\.step"):
+        require_hooks([before])
+    assert Plugin().step() == 7
+    require_hooks([before, hooks_by_call(Plugin())])
 
 
-@pytest.mark.parametrize("name", SOURCES)
-def test_vllm_still_does_what_baton_counts_on(name):
-    source = inspect.getsource(load(name))
-    assert [text for text in SOURCES[name] if text not in source] == []
+_RENAMING_VLLM = """
+import sys
+if "baton.engine.main" in sys.orig_argv:
+    import inspect, textwrap
+    from vllm.v1.core.sched import scheduler as module
+    Scheduler, scope = module.Scheduler, {}
+    Scheduler._clip = Scheduler._reserve_prefill_lookahead
+    source = textwrap.dedent(inspect.getsource(Scheduler.schedule))
+    exec(source.replace("._reserve_prefill_lookahead(", "._clip("), vars(module), scope)
+    Scheduler.schedule = scope["schedule"]
+"""
+
+
+def test_a_vllm_that_no_longer_calls_an_override_stops_the_start(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(_RENAMING_VLLM)
+    ports = [f"--{name}={port}" for name, port in zip(("port", "http-port", "kv-port"), free_ports(3), strict=True)]
+    with pytest.raises(
+        ProgramFailed, match=r"baton: this vLLM does not call BatonScheduler._reserve_prefill_lookahead;"
+    ):
+        run("baton", "context", model_folder(), *ports, env=ENVIRONMENT | {"PYTHONPATH": str(tmp_path)}, timeout=300)
+
+
+def test_every_sampling_parameter_reaches_the_engine_or_is_known_not_to():
+    by_other_names = (
+        "n max_tokens structured_outputs extra_args repetition_detection _eos_token_id _all_stop_token_ids "
+        "_bad_words_token_ids"
+    )
+    of_the_router = (
+        "stop bad_words detokenize skip_special_tokens spaces_between_special_tokens include_stop_str_in_output "
+        "output_kind stream_interval skip_clone output_text_buffer_length flat_logprobs"
+    )
+    not_served = (
+        "watermarking _watermarking_skipped prompt_logprob_token_ids prompt_logprob_start trace_decode_token_ids "
+        "routed_experts_prompt_start"
+    )
+    known = {*params.SAMPLING_FIELDS, *f"{by_other_names} {of_the_router} {not_served}".split()}
+    assert set(SamplingParams.__struct_fields__) == known
+    grammar_fields = {field.name for field in dataclasses.fields(StructuredOutputsParams)}
+    assert grammar_fields == {*params.GRAMMAR_FIELDS, "_backend", "_backend_was_auto"}
+
+
+@pytest.mark.parametrize(("module", "path"), [(chat, "/v1/chat/completions"), (completions, "/v1/completions")])
+def test_the_endpoints_that_are_called_directly_have_no_check_that_baton_skips(module, path):
+    (route,) = (route for route in module.router.routes if route.path == path)
+    assert [each.dependency for each in route.dependencies] == [validate_json_request]
+    wrappers, endpoint = [], route.endpoint
+    while hasattr(endpoint, "__wrapped__"):
+        wrappers.append(endpoint.__code__.co_qualname.partition(".")[0])
+        endpoint = endpoint.__wrapped__
+    assert wrappers == ["with_cancellation", "load_aware_call"]
+
+
+def test_nixls_agent_takes_the_delay_of_its_progress_thread():
+    bindings, delays = nixl_utils.NixlWrapper.__init__.__globals__["nixlBind"], []
+    create = bindings.nixlAgent
+
+    def noting_the_delay(name, config):
+        delays.append(config.pthrDelay)
+        return create(name, config)
+
+    with (
+        patch.dict(os.environ, UCX_NET_DEVICES="lo"),
+        patch.object(bindings, "nixlAgent", noting_the_delay),
+        _quiet_agent(),
+    ):
+        nixl_utils.NixlWrapper("quiet", nixl_utils.nixl_agent_config(num_threads=0))
+    assert delays == [100_000]

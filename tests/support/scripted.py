@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from baton.common.cost import CostModel
-from baton.common.token_log import PROTOCOL_VERSION
+from baton.common.token_log import LOG_VERSION, PROTOCOL_VERSION
 from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent, Submit
 
@@ -54,6 +54,9 @@ class Script:
     frozen: bool = False
     transfers_fail: bool = False
     transfers_wait: bool = False
+    ignored_prompts: tuple[int, ...] = ()  # a job whose prompt starts with one of these is never run
+    compiling: bool = False
+    log_version: int = LOG_VERSION
 
 
 @dataclass(slots=True)
@@ -79,6 +82,7 @@ class ScriptedEngine:
         script, info = self.script, self._event.info
         info.incarnation, info.kv_bytes_per_token = uuid.uuid4().hex, 1024
         info.kv_total_tokens, info.max_streams = script.kv_total_tokens, script.max_streams
+        info.log_version = script.log_version
         info.fingerprint.CopyFrom(script.fingerprint)
         self._event.cost.CopyFrom(CostModel(script.step_seconds, 1e-5, 0, 1e-6).to_proto())
         self._has_commands.set()
@@ -86,6 +90,9 @@ class ScriptedEngine:
     def send(self, command: EngineCommand) -> None:
         self._commands.append(command)
         self._has_commands.set()
+
+    def has_compiled(self) -> bool:
+        return self.script.compiling
 
     async def stop(self) -> None:
         self.crash()
@@ -172,6 +179,8 @@ class ScriptedEngine:
         return pb.Usage(**{"transferred_tokens" if handle else "computed_tokens": len(log.prompt_token_ids)})
 
     def _step(self, job_id: str, job: _Job) -> None:
+        if job.submit.job.log.prompt_token_ids[0] in self.script.ignored_prompts:
+            return
         usage = None if job.has_started or self._is_dead else self._begin(job_id, job)
         if not job.has_started or self._is_dead:
             return

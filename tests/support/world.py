@@ -119,12 +119,12 @@ class _Decoder:
 class Call:
     """One client's request."""
 
-    def __init__(self, exchange: Exchange, prompt, max_tokens=6, n=1, stop_after=None, priority=0) -> None:
+    def __init__(self, exchange: Exchange, prompt, max_tokens=6, n=1, stop_after=None, **log_fields) -> None:
         self.exchange, self.tokens = exchange, [[] for _ in range(n)]
         length = min(max_tokens, stop_after or max_tokens)
         self.expected = [expected_tokens(prompt, length, choice) for choice in range(n)]
         choices = [Choice(index=index) for index in range(n)]
-        log = TokenLog(prompt_token_ids=prompt, choices=choices, max_tokens=max_tokens, priority=priority)
+        log = TokenLog(prompt_token_ids=prompt, choices=choices, max_tokens=max_tokens, **log_fields)
         exchange.spawn(self._read(exchange.start(Prompt(log, lambda block_size: (), _Decoder(n, stop_after)))))
         self.record = exchange.account.record
 

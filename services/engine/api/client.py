@@ -9,7 +9,6 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
-from vllm.lora.request import LoRARequest
 from vllm.renderers import renderer_from_config
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.utils.hashing import get_hash_fn_by_name
@@ -19,9 +18,9 @@ from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.request import Request
 
 from baton.common.errors import RequestError
-from baton.engine import codec
 from baton.engine.api.decoder import VllmDecoder
 from baton.engine.interface import Decoded, Prompt, current_exchange
+from baton.engine.params import lora_request, params_message
 from baton.v1.types_pb2 import Adapter, Choice, TokenLog
 
 # Each of these in `vllm_xargs` would steer the engine's handling of KV.
@@ -72,18 +71,16 @@ class RouterEngineClient:
         request.reasoning_parser_kwargs = options.get("reasoning_parser_kwargs")
         params = request.sampling_params
 
+        adapter = self.adapters[request.lora_request.lora_name] if request.lora_request else None
         for_engine = copy.copy(request)
-        if request.lora_request:
-            adapter = self.adapters[request.lora_request.lora_name]
-            for_engine.lora_request = LoRARequest(adapter.engine_name, adapter.engine_id, adapter.path)
-        without_prompt = copy.copy(for_engine)
-        without_prompt.prompt_token_ids = None
+        for_engine.lora_request = adapter and lora_request(adapter)
         log = TokenLog(
             prompt_token_ids=request.prompt_token_ids,
             choices=[Choice(index=index) for index in range(params.n)],
             max_tokens=min(params.max_tokens, self.model_config.max_model_len - len(request.prompt_token_ids)),
             priority=options.get("priority", 0),
-            engine_params=codec.encode(without_prompt),
+            params=params_message(request),
+            adapter=adapter,
             slow_start=bool(request.mm_features or request.lora_request or params.structured_outputs),
         )
         text = extract_prompt_components(self.model_config, prompt).text

@@ -9,8 +9,9 @@ from vllm.v1.engine import FINISH_REASON_STRINGS, EngineCoreOutput, EngineCoreRe
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 from vllm.v1.engine.parallel_sampling import ParentRequest
 from vllm.v1.metrics.stats import PrefillStats
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
-from baton.engine import codec
+from baton.engine.arrays import logprob_columns
 from baton.engine.interface import Decoded
 from baton.v1.types_pb2 import Output
 
@@ -47,8 +48,8 @@ class VllmDecoder:
         if self._plain and not (self._unstarted or output.finish_reason):
             return _plain_delta(self._plain, output.token_ids[:]), False
         step = EngineCoreOutput(self._ids[output.choice], output.token_ids[:])
-        if output.logprobs:
-            step.new_logprobs = codec.decode_logprobs(output.logprobs)
+        if output.HasField("output_logprobs"):
+            step.new_logprobs = LogprobsLists(*logprob_columns(output.output_logprobs))
         if output.finish_reason:
             step.finish_reason = _FINISH_REASONS[output.finish_reason]
             if kind := output.WhichOneof("stop_reason"):
@@ -67,8 +68,8 @@ class VllmDecoder:
         self._unstarted.remove(output.choice)
         self._first = first if self._unstarted else None
         step.prefill_stats = PrefillStats(num_cached_tokens=first.usage.cached_tokens)
-        if first.prompt_logprobs:
-            step.new_prompt_logprobs_tensors = codec.decode_prompt_logprobs(first.prompt_logprobs)
+        if first.HasField("input_logprobs"):
+            step.new_prompt_logprobs_tensors = LogprobsTensors(*logprob_columns(first.input_logprobs))
 
 
 def _plain_delta(state: RequestState, token_ids: list[int]) -> RequestOutput:

@@ -69,8 +69,8 @@ class VllmApiLayer:
         app.state.openai_serving_responses = SharedResponses(app.state.openai_serving_responses)
         vllm.utils.uuid = types.SimpleNamespace(uuid4=_uuid4)
 
-    def probe_log(self) -> TokenLog:
-        prompt = tokens_input([0] * 16, cache_salt=uuid.uuid4().hex)
+    def probe_log(self, prompt_tokens: int) -> TokenLog:
+        prompt = tokens_input([0] * prompt_tokens, cache_salt=uuid.uuid4().hex)
         return self._client.prepare(prompt, SamplingParams(max_tokens=2, ignore_eos=True), "probe", {}).log
 
     def set_adapters(self, adapters: Mapping[str, Adapter]) -> None:

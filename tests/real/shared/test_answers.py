@@ -1,14 +1,12 @@
 """Baton's answers against those of a plain `vllm serve`, in float32."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from baton.common.network import free_ports
 from tests.support.answers import comparable, joined, plain
-from tests.support.cluster import MODEL, START_SECONDS, Api
-from tests.support.programs import ENVIRONMENT, serving
+from tests.support.cluster import MODEL
+from tests.support.reference import vllm_serve
 from tests.support.requests import NAMED_TOOL, PENALTIES, SEEDED, STORY, WEATHER, chat, complete, random_tokens, saying
 
 EOS = 2
@@ -48,14 +46,7 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory, vllm_flags):
-    (port,) = free_ports(1)
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", f"--model={MODEL}", "--enforce-eager"]
-    quiet = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    environment = ENVIRONMENT | quiet | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    log = tmp_path_factory.mktemp("vllm") / "log"
-    with serving(log, *command, "--host=127.0.0.1", f"--port={port}", *vllm_flags, env=environment) as server:
-        api = Api(f"http://127.0.0.1:{port}")
-        server.wait_until(api.is_healthy, "vLLM is ready", START_SECONDS)
+    with vllm_serve(tmp_path_factory.mktemp("vllm"), MODEL, *vllm_flags) as api:
         yield api
 
 

@@ -21,7 +21,7 @@ class HandOff:
         self._workers = cluster.workers()
         context = self._workers["context-0"]
         self._metadata = worker_metadata(psutil.Process(context["pid"]).environ()["BATON_WORKER_TOKEN"])
-        self.log = api_layer().probe_log()
+        self.log = api_layer().probe_log(16)
         with grpc.insecure_channel(context["address"]) as channel:
             reply = ContextServiceStub(channel).Prefill(PrefillRequest(job=self._job()), 60, self._metadata)
         self.log.choices[0].output_token_ids.extend(reply.results[0].token_ids)

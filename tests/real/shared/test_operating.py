@@ -19,7 +19,8 @@ def test_status_request_and_doctor(cluster):
     assert len(json.loads(run("baton", "status", "--json", "--url", cluster.url))["routers"]) == 2
     timeline = run("baton", "request", request_id, "--url", cluster.url)
     assert re.search(r"prefilling +context-0.*transferring.*generating +generation-", timeline, re.DOTALL)
-    assert run("baton", "doctor", "--url", cluster.url).count("tokens moved from context-0") == 2
+    moved = r"tokens moved from context-0 to generation-\d over \w+/\w+ \(.*\), at [\d.]+ [MG]B/s"
+    assert len(re.findall(moved, run("baton", "doctor", "--url", cluster.url))) == 2
 
 
 def test_bench_measures_it(cluster, tmp_path):

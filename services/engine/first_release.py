@@ -1,11 +1,13 @@
-"""The opaque fields of the protos: vLLM's own structures as MessagePack, which is never unpickled."""
+"""For a router of Baton's first release, whose logs and logprobs are vLLM's own structures as MessagePack.
+
+Such a router takes only workers with vLLM 0.32.0.
+"""
 
 import sys
 from typing import Any
 
 from vllm import envs
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from baton.common.errors import StartError
@@ -16,10 +18,7 @@ if envs.VLLM_ALLOW_INSECURE_SERIALIZATION:
 _encoder = MsgpackEncoder(size_threshold=sys.maxsize)  # tensors inline, so one value is one buffer
 
 decode_request = MsgpackDecoder(EngineCoreRequest).decode
-decode_logprobs = MsgpackDecoder(LogprobsLists).decode
-decode_prompt_logprobs = MsgpackDecoder(LogprobsTensors).decode
 
 
-def encode(value: Any) -> bytes:
-    (buffer,) = _encoder.encode(value)
-    return bytes(buffer)
+def encode_logprobs(value: Any) -> bytes:
+    return b"" if value is None else bytes(_encoder.encode(value)[0])

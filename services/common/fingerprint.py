@@ -1,0 +1,30 @@
+"""What two workers must have in common: little to continue each other's logs, and all to read each other's KV."""
+
+from collections.abc import Iterable
+
+from baton.v1.types_pb2 import Fingerprint
+
+# These shape the answer. The other fields only shape how KV lies in memory.
+_LOG_FIELDS = ("protocol_version", "model", "revision", "dtype", "kv_dtype", "max_model_len", "quantization")
+
+
+def log_part(fingerprint: Fingerprint) -> Fingerprint:
+    return Fingerprint(**{name: getattr(fingerprint, name) for name in _LOG_FIELDS})
+
+
+def log_difference(theirs: Fingerprint, ours: Fingerprint, *, partial: bool = False) -> str | None:
+    """Why they may not continue our logs. With `partial`, fields that `ours` leaves empty may be anything."""
+    return _first_difference(theirs, ours, (name for name in _LOG_FIELDS if getattr(ours, name) or not partial))
+
+
+def kv_difference(theirs: Fingerprint, ours: Fingerprint) -> str | None:
+    """Why we may not read their KV."""
+    return None if theirs == ours else _first_difference(theirs, ours, Fingerprint.DESCRIPTOR.fields_by_name)
+
+
+def _first_difference(theirs: Fingerprint, ours: Fingerprint, names: Iterable[str]) -> str | None:
+    for name in names:
+        found, wanted = getattr(theirs, name), getattr(ours, name)
+        if found != wanted:
+            return f"{name} is {found!r}, not {wanted!r}"
+    return None

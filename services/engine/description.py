@@ -1,0 +1,50 @@
+"""What an engine that has started tells the fleet about itself."""
+
+from pathlib import Path
+
+from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
+from vllm.platforms import current_platform
+from vllm.v1.engine.core import EngineCore
+
+from baton.common.token_log import LOG_VERSION
+from baton.engine.arguments import model_fingerprint
+from baton.v1.types_pb2 import CachePart, EngineInfo, Fingerprint
+
+
+def describe(core: EngineCore) -> EngineInfo:
+    config, scheduler = core.vllm_config, core.scheduler
+    cache, layout, parallel = scheduler.kv_cache_config, scheduler.layout, config.parallel_config
+    block_bytes = cache.kv_cache_tensors[0].size * parallel.world_size / cache.num_blocks
+    return EngineInfo(
+        incarnation=config.kv_transfer_config.engine_id,
+        fingerprint=_fingerprint(core),
+        kv_endpoint=scheduler.connector.endpoint(),
+        kv_total_tokens=layout.tokens(cache.num_blocks - 1),  # one block is null
+        kv_bytes_per_token=round(block_bytes / layout.tokens_per_block),
+        kv_dynamic=config.kv_transfer_config.get_from_extra_config("dynamic_cache", False),
+        max_streams=scheduler.max_num_active_reqs,
+        log_version=LOG_VERSION,
+        kv_parts=[CachePart(**part._asdict()) for part in layout.shape.parts],
+        kv_hit_blocks=layout.shape.hit_blocks,
+        device=current_platform.device_type,
+        machine=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+        no_transfers="NIXL cannot read across pipeline stages" if parallel.pipeline_parallel_size > 1 else "",
+    )
+
+
+def _fingerprint(core: EngineCore) -> Fingerprint:
+    config = core.vllm_config
+    model, speculation = config.model_config, config.speculative_config
+    fingerprint = model_fingerprint(model)
+    fingerprint.revision = getattr(model.hf_config, "_commit_hash", None) or model.revision or ""
+    fingerprint.dtype = str(model.dtype).removeprefix("torch.")
+    fingerprint.kv_dtype = config.cache_config.cache_dtype
+    fingerprint.kv_layout = config.cache_config.kv_cache_layout
+    fingerprint.block_size = core.scheduler.hash_block_size
+    fingerprint.quantization = model.quantization or ""
+    fingerprint.attention_backend = core.collective_rpc("attention_backend")[0]
+    if speculation and (speculation.use_eagle() or speculation.uses_draft_model()):
+        fingerprint.speculator = f"{speculation.method} {speculation.draft_model_config.model}"
+    fingerprint.hybrid_manager = not config.scheduler_config.disable_hybrid_kv_cache_manager
+    fingerprint.connector_hash = compute_nixl_compatibility_hash(config, fingerprint.attention_backend)
+    return fingerprint

@@ -1,0 +1,34 @@
+"""Marks the methods through which vLLM calls Baton. One that vLLM no longer calls would fail without a word."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+from baton.common.errors import StartError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def hook(method: F) -> F:
+    """For an override that vLLM calls while an engine starts and calibrates. Baton itself must not call it."""
+
+    @functools.wraps(method)
+    def noting_the_call(*args: Any, **kwargs: Any) -> Any:
+        noting_the_call.was_called = True  # type: ignore[attr-defined]
+        return method(*args, **kwargs)
+
+    noting_the_call.was_called = False  # type: ignore[attr-defined]
+    return cast(F, noting_the_call)
+
+
+def hooks_by_call(*plugins: object) -> dict[str, bool]:
+    """Whether each hook of these objects has been called in this process."""
+    methods = (method for plugin in plugins for owner in type(plugin).__mro__ for method in vars(owner).values())
+    return {method.__qualname__: method.was_called for method in methods if hasattr(method, "was_called")}
+
+
+def require_hooks(processes: Iterable[dict[str, bool]], not_needed: Iterable[str] = ()) -> None:
+    hooks = [pair for process in processes for pair in process.items()]
+    uncalled = {name for name, _ in hooks} - {name for name, called in hooks if called} - set(not_needed)
+    if uncalled:
+        raise StartError(f"this vLLM does not call {', '.join(sorted(uncalled))}; install the version that Baton pins")

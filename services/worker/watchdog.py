@@ -1,0 +1,54 @@
+"""Notices an engine that has gone silent, and jobs that get nowhere on one that has not."""
+
+from collections.abc import Callable, Mapping
+
+from baton.common.settings import WorkerSettings
+from baton.worker.jobs import ActiveJob
+
+TICK_SECONDS = 0.25
+# How much longer than a step an image, a grammar, an adapter or a compiler may take.
+_SLOW_FACTOR = 24
+_LONGEST_HEARTBEAT_SECONDS = 1.0
+
+
+class Watchdog:
+    """Time is counted in ticks, so that a pause of this process is not blamed on the engine."""
+
+    def __init__(self, settings: WorkerSettings, has_compiled: Callable[[], bool]) -> None:
+        self._hang_seconds = settings.hang_seconds
+        self._slow_seconds = _SLOW_FACTOR * settings.hang_seconds
+        self._standstill_seconds = settings.hang_seconds + settings.lease_seconds  # a transfer has its own deadline
+        self._has_compiled = has_compiled
+        self._silence = self._standstill = 0.0
+        self._patience = self._hang_seconds
+
+    def heard(self) -> None:
+        self._silence, self._patience = 0.0, self._hang_seconds
+
+    def why_hung(self, has_slow_work: bool) -> str | None:
+        """Call it at every tick. Patience only grows in a silence: a step goes on when its client has left."""
+        self._silence += TICK_SECONDS
+        if has_slow_work:
+            self._patience = self._slow_seconds
+        elif self._silence > self._patience and self._has_compiled():
+            self._patience = min(self._silence + self._hang_seconds, self._slow_seconds)
+        return f"the engine made no progress for {self._patience:g} s" if self._silence > self._patience else None
+
+    def stalled_jobs(self, jobs: Mapping[str, ActiveJob]) -> list[str]:
+        """Call it at every tick. A job that waits for its first token is in line while any job ahead of it moves."""
+        if self._silence > _LONGEST_HEARTBEAT_SECONDS:
+            return []
+        line_moves = False
+        for job in sorted(jobs.values(), key=lambda job: job.priority):  # stable, so then by arrival
+            line_moves |= job.has_moved
+            waits_in_line = line_moves and not job.has_output
+            job.stalled_seconds = 0.0 if job.has_moved or waits_in_line else job.stalled_seconds + TICK_SECONDS
+            job.has_moved = False
+        self._standstill = 0.0 if line_moves or not jobs else self._standstill + TICK_SECONDS
+        # While other jobs move, this one may only lack room, or be passed by shorter prompts.
+        limit = self._standstill_seconds if self._standstill > self._standstill_seconds else self._slow_seconds
+        return [
+            job_id
+            for job_id, job in jobs.items()
+            if job.stalled_seconds > (self._slow_seconds if job.is_starting_slowly else limit)
+        ]

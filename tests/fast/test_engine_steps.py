@@ -1,0 +1,181 @@
+"""The engine's scheduler, jobs and connector, a step at a time, with each kind of cache and of scheduling."""
+
+import itertools
+import random
+
+import pytest
+from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
+from vllm.v1.outputs import LogprobsLists
+from vllm.v1.serial_utils import MsgpackDecoder
+
+from baton.v1 import types_pb2 as pb
+from tests.support.made_up_model import BLOCK, WINDOW, continuation
+from tests.support.step_bench import LAYERS, Bench, log_of
+
+SET_UPS = [each for each in itertools.product(LAYERS, ("plain", "async", "ngram")) if each != ("state", "ngram")]
+
+
+def prompt_of(length, seed=0):
+    return random.Random(seed).choices(range(1, 250), k=length)
+
+
+def start_hand_off(context, generation, prompt, max_tokens=6, n=1, lease_seconds=100.0, **sampling):
+    held = context.run(log_of(prompt, max_tokens, n, **sampling), hold=True)
+    earlier = [context.tokens(held, choice) for choice in range(n)]
+    log = log_of(prompt, max_tokens, n, earlier, **sampling)
+    return held, generation.submit(log, handle=context.handles[held], lease_seconds=lease_seconds)
+
+
+@pytest.mark.parametrize(("layers", "mode"), SET_UPS)
+def test_a_hand_off_continues_the_log_from_the_handle(layers, mode):
+    context, generation = Bench(layers, mode), Bench(layers, mode)
+    # The same whole blocks twice: then the reader has all of the handle already.
+    for length, n in ((1, 1), (BLOCK - 1, 2), (2 * BLOCK, 1), (2 * BLOCK, 1), (BLOCK + 1, 3), (5 * BLOCK + 7, 3)):
+        prompt = prompt_of(length, length)
+        held, job = start_hand_off(context, generation, prompt, n=n)
+        generation.finish()
+        for choice in range(n):
+            assert context.tokens(held, choice) + generation.tokens(job, choice) == continuation(prompt, 6, choice)
+        assert generation.usage(job).computed_tokens == 0
+        context.obey(release=held)
+        context.assert_empty()
+        generation.assert_empty()
+
+
+@pytest.mark.parametrize(("layers", "mode"), SET_UPS)
+def test_any_mix_of_jobs_in_a_small_cache_ends_right_and_frees_everything(layers, mode):
+    rng, context = random.Random(f"{layers} {mode}"), Bench(layers, mode)
+    bench = Bench(layers, mode, blocks={"dense": 22, "only window": 22, "window": 62, "state": 26}[layers])
+    bench.model.read_polls, expected = 2, {}
+    for _ in range(30):
+        prompt = prompt_of(rng.choice((0, 70, 150)), 1) + prompt_of(rng.randint(1, 90), rng.random())
+        count, n, earlier = rng.randint(8, 90), rng.choice((1, 1, 3)), rng.choice((0, 1, 7))
+        answers = [continuation(prompt, count, choice) for choice in range(n)]
+        if earlier == 1:
+            job = start_hand_off(context, bench, prompt, count, n)[1]
+        else:
+            job = bench.submit(log_of(prompt, count, n, [each[:earlier] for each in answers]))
+        expected[job] = [each[earlier:] for each in answers]
+        bench.step(rng.randrange(4))
+        if rng.random() < 0.2:
+            bench.obey(stop={"job_id": (stopped := rng.choice(list(expected)))})
+            del expected[stopped]
+    requests = list(bench.scheduler.requests.values())
+    bench.finish()
+    assert {job: [bench.tokens(job, each) for each in range(len(expected[job]))] for job in expected} == expected
+    assert any(request.num_preemptions for request in requests)
+    bench.assert_empty()
+
+
+@pytest.mark.parametrize(("layers", "mode"), SET_UPS)
+def test_prefills_go_on_in_small_chunks_beside_a_stream_that_misses_no_step(layers, mode):
+    bench = Bench(layers, mode)
+    stream = bench.submit(log_of(prompt_of(5), 500))
+    bench.step(3)
+    bench.model.steps.clear()
+    jobs = [bench.submit(log_of(prompt_of(length, length), 1)) for length in (150, 210)]
+    bench.step(30)
+    assert [bench.tokens(job) for job in jobs] == [continuation(prompt_of(length, length), 1) for length in (150, 210)]
+    assert all(f"{stream}/0" in step for step in bench.model.steps)
+    assert max(sum(step.values()) - step[f"{stream}/0"] for step in bench.model.steps) <= 20 + 3
+
+
+@pytest.mark.parametrize("layers", LAYERS)
+def test_the_router_expects_the_hits_that_the_engine_finds(layers):
+    rng, bench, prompts, hits = random.Random(layers), Bench(layers, blocks=90), [[]], 0
+    for _ in range(40):
+        earlier = rng.choice(prompts[-6:])
+        prompt = earlier[: rng.choice((400, 400, rng.randrange(300)))] + prompt_of(rng.randint(1, 150), rng.random())
+        job = bench.submit(log_of(prompt, 2))
+        hashes = bench.scheduler.requests[f"{job}/0"].block_hashes[: (len(prompt) - 1) // BLOCK]
+        expected = bench.index.match(list(map(maybe_convert_block_hash, hashes)), bench.shape.hit_blocks).blocks(0)
+        bench.finish()
+        assert bench.tokens(job) == continuation(prompt, 2)
+        assert bench.usage(job).cached_tokens == expected * BLOCK
+        prompts.append(prompt)
+        hits += expected > 0
+    assert hits > 15
+
+
+@pytest.mark.parametrize(
+    ("layers", "total_blocks", "blocks_at_500_tokens"),
+    [("dense", 399, 16), ("window", 399, 16 + 2 * 4), ("only window", 399, 4), ("state", 399, 16 + 2 * 2)],
+)
+def test_the_room_that_a_router_counts_is_what_a_stream_takes_at_most(layers, total_blocks, blocks_at_500_tokens):
+    bench, prompt_tokens = Bench(layers), 3 * WINDOW
+    assert (bench.info.kv_total_tokens, bench.shape.room(500)) == (total_blocks * BLOCK, blocks_at_500_tokens * BLOCK)
+    job, spare = bench.submit(log_of(prompt_of(prompt_tokens), 200)), []
+    while len(bench.tokens(job)) < 199:
+        bench.step()
+        if len(tokens := bench.tokens(job)) > 1:
+            spare.append(bench.shape.room(prompt_tokens, len(tokens) - 1) - bench.stats.kv_used_tokens)
+    assert min(spare) == 0
+
+
+@pytest.mark.parametrize("mode", ["plain", "async"])
+def test_a_busy_worker_learns_what_a_transfer_costs(mode):
+    context, generation = Bench(mode=mode), Bench(mode=mode)
+    generation.model.read_polls = 3
+    generation.submit(log_of(prompt_of(5), 500))
+    generation.step(3)
+    start_hand_off(context, generation, prompt_of(100))
+    generation.step(10)
+    assert generation.scheduler.fit.model.transfer_token > 0
+
+
+@pytest.mark.parametrize(("sampling", "speculates"), [({"temperature": 0}, True), ({}, True), ({"seed": 1}, False)])
+def test_only_a_seeded_request_gets_no_drafts(sampling, speculates):
+    context, generation = Bench(mode="ngram"), Bench(mode="ngram")
+    start_hand_off(context, generation, prompt_of(BLOCK + 1), 20, n=2, **sampling)
+    generation.finish()
+    assert bool(context.model.drafts_checked + generation.model.drafts_checked) == speculates
+
+
+def test_a_parameter_that_speculation_would_ignore_is_refused():
+    bench = Bench(mode="ngram")
+    (output,) = bench.outputs[bench.run(log_of([1, 2], logit_bias={5: 1.0}))]
+    assert (output.failure.code, "speculative decoding" in output.failure.message) == (pb.FAILURE_CODE_INVALID, True)
+
+
+@pytest.mark.parametrize("mode", ["plain", "async"])
+def test_blocks_that_arrive_after_their_lease_are_neither_used_nor_cached(mode):
+    context, generation = Bench(mode=mode), Bench(mode=mode)
+    generation.model.read_polls = 5
+    _, job = start_hand_off(context, generation, prompt_of(3 * BLOCK))
+    generation.step(2)
+    generation.obey(renew={"job_id": job, "valid_until": 0})
+    generation.step(10)
+    assert [output.failure.code for output in generation.outputs[job]] == [pb.FAILURE_CODE_BAD_HANDLE]
+    assert not generation.index
+    generation.assert_empty()
+
+
+@pytest.mark.parametrize("layers", LAYERS)
+def test_held_blocks_are_counted_until_their_release(layers):
+    bench = Bench(layers)
+    job = bench.run(log_of(prompt_of(9 * BLOCK + 1)), hold=True)
+    bench.step(3)
+    assert bench.stats.kv_held_tokens == bench.stats.kv_used_tokens > 0
+    bench.obey(release=job)
+    bench.assert_empty()
+
+
+def test_a_router_of_the_first_release_is_served():
+    request = (
+        b"\xdc\x00\x16\xa2id\xc0\xc0\xde\x00\x07\xabtemperature\x00\xa4stop\x90\xaestop_token_ids\x90\xaamax_tokens\x03"
+        b"\xa8logprobs\x01\xa9bad_words\x90\xb9skip_reading_prefix_cache\xc2\xc0\xcb\x00\x00\x00\x00\x00\x00\x00\x00\xc0"
+        b"\xa4salt\xc0\xc0\xc0\x00\x00\x00\xc0\xc2\xc0\xc0\xc0\xc2\xc0\xc0"
+    )
+    bench = Bench()
+    job = bench.run(pb.TokenLog(prompt_token_ids=[1, 2], choices=[{}], max_tokens=3, engine_params=request))
+    assert bench.tokens(job) == continuation([1, 2], 3)
+    decode = MsgpackDecoder(LogprobsLists).decode
+    assert [decode(output.logprobs).logprob_token_ids[0, 0] for output in bench.outputs[job]] == bench.tokens(job)
+
+
+@pytest.mark.parametrize("mode", ["plain", "async"])
+def test_an_engine_that_only_holds_blocks_does_not_spin(mode):
+    bench = Bench(mode=mode)
+    bench.run(log_of([1, 2]), hold=True)
+    assert bench.core.scheduler.has_requests()
+    assert bench._loop.idle_seconds() > 0

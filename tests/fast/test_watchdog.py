@@ -1,0 +1,121 @@
+"""Jobs that get nowhere are moved, and engines that are only slow are left alone."""
+
+import asyncio
+import sys
+from unittest.mock import patch
+
+import pytest
+
+from baton.common.settings import WorkerSettings
+from baton.engine.process import EngineProcess
+from baton.v1.engine_pb2 import EngineCommand
+from tests.support.scripted import Script
+from tests.support.stack import until
+from tests.support.world import simulate
+
+STUCK = 555
+
+
+def causes(world):
+    return [each["cause"] for each in world.router.books.recoveries]
+
+
+@pytest.mark.parametrize("stuck", ["context-0", "generation-0"])
+def test_a_job_that_an_idle_engine_ignores_is_moved_to_another_worker(stuck):
+    async def scenario(world):
+        for name in ("context-0", "generation-0"):
+            await world.start(name, step_seconds=0.05, ignored_prompts=(STUCK,) * (name == stuck))
+        record = (await world.call([STUCK, 1000]).succeeds()).record
+        assert causes(world) == ["stalled"]
+        assert stuck not in record.generation_workers
+        assert 15 < record.timings["total_seconds"] < 17
+        await world.assert_nothing_is_held()
+
+    simulate(scenario)
+
+
+def test_a_stream_that_stands_still_beside_moving_ones_is_moved():
+    async def scenario(world):
+        (worker,) = await world.start("generation-0", step_seconds=0.1)
+        bystander, stuck = world.call(max_tokens=2000), world.call([STUCK, 1000], max_tokens=50)
+        await world.until(lambda: stuck.tokens[0])
+        worker.script.ignored_prompts = (STUCK,)
+        await world.start("generation-1")
+        assert (await stuck.succeeds()).record.generation_workers == ["generation-0", "generation-1"]
+        assert not bystander.exchange.ended.is_set()
+        assert (await bystander.succeeds()).record.generation_workers == ["generation-0"]
+
+    simulate(scenario)
+
+
+def test_a_job_that_waits_behind_moving_ones_keeps_its_place():
+    async def scenario(world):
+        (worker,) = await world.start("generation-0", step_seconds=0.1, ignored_prompts=(STUCK,))
+        ahead, behind = world.call(max_tokens=3000), world.call([STUCK, 1000])
+        await ahead.succeeds()
+        worker.script.ignored_prompts = ()
+        await behind.succeeds()
+        assert causes(world) == []
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize(
+    ("compiling", "seconds", "state"), [(True, 60, "ready"), (True, 130, "dead"), (False, 6, "dead")]
+)
+def test_a_silent_engine_has_longer_while_it_compiles(compiling, seconds, state):
+    async def scenario(world):
+        (worker,) = await world.start("generation-0", compiling=compiling)
+        worker.script.frozen = True
+        await asyncio.sleep(seconds)
+        assert worker.host.state == state
+
+    simulate(scenario)
+
+
+def test_a_slow_step_outlasts_the_client_that_asked_for_it():
+    async def scenario(world):
+        worker = world.spawn("generation-0", Script(ignored_prompts=(STUCK,)))
+        await asyncio.sleep(0.5)
+        call = world.call([STUCK], slow_start=True)
+        await world.until(lambda: worker.engine.jobs)
+        worker.script.frozen = True
+        await asyncio.sleep(2)
+        call.exchange.end(None)
+        await asyncio.sleep(30)
+        worker.script.frozen = False
+        await world.call().succeeds()
+
+    simulate(scenario)
+
+
+_ENGINE = """
+import socket, subprocess, sys
+from baton.engine.channel import Channel
+from baton.v1.engine_pb2 import EngineEvent
+channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
+channel.receive()
+channel.send(EngineEvent(info={"incarnation": "a"}).SerializeToString())
+channel.receive()
+sum(range(10**7))
+channel.send(b"")
+channel.receive()
+subprocess.run([sys.executable, "-c", "while True: pass"])
+"""
+
+
+async def test_only_a_program_that_the_engine_starts_counts_as_a_compiler(tmp_path):
+    (python := tmp_path / "python").write_text(f"#!{sys.executable}{_ENGINE}")
+    python.chmod(0o755)
+    engine = EngineProcess(WorkerSettings(), "127.0.0.1")
+    with patch("sys.executable", str(python)):
+        await engine.start()
+    try:
+        await engine.receive()
+        engine.send(EngineCommand())
+        await engine.receive()
+        assert not engine.has_compiled()
+        engine.send(EngineCommand())
+        await until(engine.has_compiled)
+    finally:
+        await engine.stop()

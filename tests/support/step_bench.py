@@ -1,0 +1,120 @@
+"""Baton's loop, jobs, scheduler and connector in vLLM's real engine core, stepped by hand over a made-up model."""
+
+import copy
+import functools
+import os
+import tempfile
+import time
+import uuid
+from collections import defaultdict
+from pathlib import Path
+from unittest.mock import patch
+
+from vllm.v1.engine.core import EngineCore
+
+from baton.common.cache_shape import CacheShape
+from baton.common.cost import CostModel
+from baton.common.settings import WorkerSettings
+from baton.engine.config import engine_config
+from baton.engine.loop import EngineLoop
+from baton.router.prefix_index import PrefixIndex
+from baton.v1 import types_pb2 as pb
+from baton.v1.engine_pb2 import EngineCommand, EngineEvent, Lease, Submit
+from tests.support.made_up_model import BLOCK, FULL, SLIDING, STATE, MadeUpModel
+from tests.support.tiny_models import build_model
+
+LAYERS = {"dense": [FULL], "window": [SLIDING, SLIDING, FULL], "only window": [SLIDING], "state": [STATE, STATE, FULL]}
+NGRAM = '--speculative-config={"method": "ngram", "num_speculative_tokens": 3}'
+# With these a step carries 20 tokens of prefill beside streams, which is less than a block, and 100 without.
+_COST, _GAP_TARGET = CostModel(step=0.002, prefill_token=0.001), 0.0401
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def model_folder() -> str:
+    return str(build_model("dense", Path(_FOLDER.name)))
+
+
+@functools.cache
+def config_for(*flags: str):
+    common = (f"--block-size={BLOCK}", "--max-model-len=600", "--max-num-seqs=16", "--dtype=float32")
+    with patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+        return engine_config(WorkerSettings(model=model_folder(), vllm_args=(*common, *flags)))
+
+
+def log_of(prompt, max_tokens=4, n=1, earlier=None, **sampling) -> pb.TokenLog:
+    choices = [pb.Choice(index=index, output_token_ids=earlier[index] if earlier else ()) for index in range(n)]
+    return pb.TokenLog(prompt_token_ids=prompt, choices=choices, max_tokens=max_tokens, params={"sampling": sampling})
+
+
+class Bench:
+    def __init__(self, layers="dense", mode="plain", blocks=400) -> None:
+        """`mode` is "plain", "async" or "ngram"."""
+        config = copy.deepcopy(config_for(*[NGRAM] * (mode == "ngram")))
+        config.kv_transfer_config.engine_id = uuid.uuid4().hex
+        config.cache_config.num_gpu_blocks_override = blocks
+        if mode == "async":
+            config.scheduler_config.async_scheduling = True
+            config.scheduler_config.scheduler_cls = "baton.engine.scheduler.AsyncBatonScheduler"
+        if layers == "state":
+            config.cache_config.mamba_cache_mode, config.cache_config.mamba_block_size = "align", BLOCK
+        self.model = MadeUpModel(config, LAYERS[layers])
+        # Both would change the whole test process.
+        with patch("vllm.v1.engine.core.enable_envs_cache"), patch("vllm.v1.engine.core.freeze_gc_heap"):
+            self.core = EngineCore(config, lambda config: self.model, log_stats=True)
+        self.scheduler = self.core.scheduler
+        fit = self.scheduler.fit
+        fit.model, fit.refit, fit.add_step = _COST, lambda: None, lambda work, seconds: None
+        self.outputs: defaultdict[str, list[pb.Output]] = defaultdict(list)
+        self.handles: dict[str, bytes] = {}
+        self.index = PrefixIndex()
+        self._loop = EngineLoop(self.core, WorkerSettings(gap_target=_GAP_TARGET), self)
+        self.step()
+
+    def send(self, message: bytes) -> None:
+        """As the engine's channel."""
+        event = EngineEvent.FromString(message)
+        if event.HasField("info"):
+            self.info, self.shape = event.info, CacheShape.of(event.info)
+        self.stats = event.stats
+        self.handles |= event.held
+        self.index.remove(0, event.cache_events.removed)
+        self.index.store(0, event.cache_events.stored)
+        for output in event.outputs:
+            self.outputs[output.job_id].append(output)
+
+    def obey(self, **command) -> None:
+        self._loop._obey(EngineCommand(**command))
+
+    def submit(self, log: pb.TokenLog, hold=False, handle=b"", lease_seconds=100.0) -> str:
+        job = pb.Job(job_id=uuid.uuid4().hex, log=log)
+        lease = Lease(valid_until=time.monotonic() + lease_seconds)
+        self.obey(submit=Submit(job=job, hold=hold, handle=handle, lease=lease))
+        return job.job_id
+
+    def step(self, count: int = 1) -> None:
+        for _ in range(count):
+            self._loop.step()
+
+    def finish(self) -> None:
+        for _ in range(3000):
+            self.step()
+            if self._loop.idle_seconds() and not self.scheduler.has_unfinished_requests():
+                return
+        raise AssertionError("the engine does not finish its jobs")
+
+    def run(self, log: pb.TokenLog, **options) -> str:
+        job_id = self.submit(log, **options)
+        self.finish()
+        return job_id
+
+    def tokens(self, job_id: str, choice: int = 0) -> list[int]:
+        assert not any(output.HasField("failure") for output in self.outputs[job_id]), self.outputs[job_id]
+        return [token for output in self.outputs[job_id] if output.choice == choice for token in output.token_ids]
+
+    def usage(self, job_id: str) -> pb.Usage:
+        return next(output.usage for output in self.outputs[job_id] if output.HasField("usage"))
+
+    def assert_empty(self) -> None:
+        self.step(4)
+        assert (self.stats.kv_used_tokens, self.stats.kv_held_tokens, self.scheduler.requests) == (0, 0, {})
