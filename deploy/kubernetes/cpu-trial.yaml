@@ -304,7 +304,7 @@ spec:
                 fieldRef:
                   fieldPath: status.podIP
             - name: HOME
-              value: /tmp
+              value: /models
             - name: HF_HOME
               value: /models
             - name: BATON_REDIS
@@ -445,7 +445,7 @@ spec:
                 fieldRef:
                   fieldPath: status.podIP
             - name: HOME
-              value: /tmp
+              value: /models
             - name: HF_HOME
               value: /models
             - name: BATON_REDIS
@@ -582,7 +582,7 @@ spec:
                 fieldRef:
                   fieldPath: status.podIP
             - name: HOME
-              value: /tmp
+              value: /models
             - name: HF_HOME
               value: /models
             - name: BATON_REDIS

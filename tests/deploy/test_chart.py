@@ -1,6 +1,8 @@
 """What the chart renders, where an API server would accept a mistake."""
 
 import json
+import re
+import shutil
 
 import pytest
 import yaml
@@ -64,6 +66,25 @@ def test_only_the_shape_of_the_model_renames_the_cluster():
     assert len(set(reshaped)) == len(reshaped)
     assert cluster(image={"tag": "rebuilt"}, context={"tensorParallelSize": 2, "replicas": 3}) == reshaped[0]
     assert cluster(clusterName="mine") == "mine"
+
+
+def test_a_new_release_keeps_the_clusters_name(tmp_path):
+    def cluster(chart) -> str:
+        return re.search(r"--cluster=([\w.-]+)", run("helm", "template", "baton", chart))[1]
+
+    later = shutil.copytree(CHART, tmp_path / "chart")
+    (later / "Chart.yaml").write_text(re.sub("appVersion: .*", "appVersion: 9.0.0", (CHART / "Chart.yaml").read_text()))
+    assert cluster(later) == cluster(CHART) == "default-baton-eaa39db8"
+
+
+@pytest.mark.parametrize("role", ["context", "generation"])
+def test_compile_caches_lie_on_the_claim(role):
+    release = render(GPU_8B)
+    container = release.container(role)
+    (home,) = (variable["value"] for variable in container["env"] if variable["name"] == "HOME")
+    (mount,) = (mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == home)
+    (volume,) = (volume for volume in release.pod(role)["spec"]["volumes"] if volume["name"] == mount)
+    assert "persistentVolumeClaim" in volume
 
 
 def test_flags_reach_their_services():

@@ -35,6 +35,15 @@ def test_all_three_services_run_the_image_that_is_built(files, device):
     assert image.endswith(f"-{device}")
 
 
+def test_gpu_workers_have_what_cuda_ipc_needs():
+    config = services(GPU, GENERATION_GPU="2,3")
+    workers = [config["context"], config["generation"]]
+    assert {worker[kind] for worker in workers for kind in ("pid", "ipc")} == {"service:namespaces"}
+    assert config["namespaces"]["ipc"] == "shareable"
+    assert [worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] for worker in workers] == [-1, -1]
+    assert [worker["environment"]["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["0", "2,3"]
+
+
 def test_mounted_files_exist_and_ports_stay_on_loopback():
     config = services(CPU).values()
     assert {path.is_file() for service in config for path in bind_mounts(service).values()} == {True}

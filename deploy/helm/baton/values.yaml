@@ -5,7 +5,7 @@ modelArgs: []
 # cuda or cpu. It picks the image tag, and whether workers ask for GPUs.
 device: cuda
 gpuResource: nvidia.com/gpu
-# Prefix of the Redis keys. Default: namespace, release and a hash of model, modelArgs, device and Baton's version.
+# Prefix of the Redis keys. Default: namespace, release and a hash of model, modelArgs and device.
 clusterName: ""
 
 image:

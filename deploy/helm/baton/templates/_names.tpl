@@ -27,8 +27,11 @@ matchExpressions:
     values: {{ rest . | toJson }}
 {{- end -}}
 
-{{/* A fleet refuses a worker with another fingerprint, so whatever shapes that must also rename the cluster. */}}
+{{/*
+A fleet refuses a worker that could not continue its logs, so whatever shapes the model must also rename the cluster.
+A release must not, or streams could not move across an upgrade: "0.1.0" keeps the names that the first one gave.
+*/}}
 {{- define "baton.clusterName" -}}
-{{- $shape := list .Values.model .Values.modelArgs .Values.device .Chart.AppVersion | toJson | sha256sum | trunc 8 -}}
+{{- $shape := list .Values.model .Values.modelArgs .Values.device "0.1.0" | toJson | sha256sum | trunc 8 -}}
 {{- .Values.clusterName | default (printf "%s-%s-%s" .Release.Namespace .Release.Name $shape) -}}
 {{- end -}}

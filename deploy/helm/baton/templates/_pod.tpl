@@ -49,7 +49,8 @@ topologySpreadConstraints:
 - name: POD_IP
   valueFrom:
     fieldRef: {fieldPath: status.podIP}
-- {name: HOME, value: /tmp}
+# Compilers keep their caches under HOME.
+- {name: HOME, value: /models}
 - {name: HF_HOME, value: /models}
 {{- range list
   (include "baton.secretVariable" (list . "HF_TOKEN" "hub-token"))

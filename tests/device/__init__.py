@@ -1,0 +1,1 @@
+"""The same-answers suite, which `make check-gpu` and the tests of vLLM's GPU paths both run."""

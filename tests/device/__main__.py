@@ -1,0 +1,117 @@
+"""`make check-gpu`: checks Baton on this machine's GPUs, or else its CPUs, and prints a report to paste into a bug."""
+
+import argparse
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from baton.cli.doctor import Finding, transfer_finding
+from baton.cli.layout import vllm_option
+from baton.cli.machine import installed_vllm, visible_gpus
+from baton.cli.main import parse
+from baton.common.cost import CostModel
+from tests.device import answers
+from tests.device.verdicts import Judge, not_handed_off, not_moved
+from tests.support.cluster import Cluster, baton_up
+from tests.support.programs import ROOT, ProgramFailed, run
+from tests.support.reference import vllm_serve
+
+_CLUSTER = ("--context=1", "--generation=1", "--disaggregate=always")
+_MEAN_PROMPT_TOKENS = 470  # of the mixed workload
+_PREFILL_LOAD = 0.5
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("make check-gpu ARGS=", description=__doc__, epilog="Other flags go to baton up.")
+    parser.add_argument("--load-seconds", type=float, default=30, help="length of the goodput run (default: 30)")
+    parser.add_argument("--report", type=Path, default=ROOT / "build/check-gpu.txt")
+    args, flags = parser.parse_known_args()
+    dtype = vllm_option(flags, "--dtype")
+    args.report.parent.mkdir(parents=True, exist_ok=True)
+    failures = 0
+    with args.report.open("w") as report:
+
+        def say(line: object) -> None:
+            for output in (sys.stdout, report):
+                print(line, file=output, flush=True)
+
+        say("\n".join(describe_machine()))
+        # Only float32 can show that seeds give the same tokens, and only the model's own dtype has the usual kernels.
+        for each in [dtype] if dtype else ["float32", "auto"]:
+            say(f"\n{parse(['up', *flags]).model} in {each}: {' '.join([*_CLUSTER, *parse(['up', *flags]).vllm_args])}")
+            for result in check([*flags, f"--dtype={each}"], args.load_seconds if each == (dtype or "auto") else 0):
+                say(result)
+                failures += isinstance(result, Finding) and bool(result.mend) and not result.is_warning
+        say(f"\n{failures} checks failed" if failures else "\nAll checks passed")
+    print(f"The report is in {args.report}")
+    return int(failures > 0)
+
+
+def describe_machine() -> Iterator[str]:
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("baton", "torch", "nixl"))
+    yield f"{libraries}, {installed_vllm()}, Python {platform.python_version()}, {platform.platform()}"
+    if visible_gpus():
+        yield run("nvidia-smi", "--query-gpu=index,name,memory.total,driver_version", "--format=csv,noheader").strip()
+    else:
+        yield "No GPU is in use: these are results for CPUs" + (
+            ", as vLLM is a CPU build" * bool(shutil.which("nvidia-smi"))
+        )
+
+
+def check(flags: list[str], load_seconds: float) -> Iterator[Finding | str]:
+    folder, given = Path(tempfile.mkdtemp(prefix="baton-check-")), parse(["up", *flags])
+
+    def verdict(text: str, problems: list[str]) -> Finding:
+        return Finding(
+            "\n      ".join([text, *problems]), f"report it, with the logs in {folder}" if problems else None
+        )
+
+    try:
+        with baton_up(folder, *flags, *_CLUSTER) as cluster:
+            block = max(cluster.workers()["context-0"]["block_size"], 128)
+            found = {"handed off": answers.handed_off(cluster, block)}
+            yield verdict(f"{len(found['handed off'])} requests were handed off", not_handed_off(found["handed off"]))
+            transfers = cluster.http.post("/admin/check_transfers").raise_for_status().json()["transfers"]
+            yield from map(transfer_finding, transfers)
+            if load_seconds:
+                yield goodput(cluster, folder, load_seconds)
+            yield from (f"      {each['id']} has the costs {each['cost']}" for each in cluster.workers().values())
+            for name, fault in (("killed", answers.killed), ("drained", answers.drained)):
+                moved = found[f"moved from a {name} worker"] = fault(cluster, answers.long_requests(block, 100))
+                yield verdict(f"{len(moved)} streams outlived a {name} worker", not_moved(moved))
+        # Afterwards, since it needs the same memory.
+        with vllm_serve(folder, given.model, *without_speculation(given.vllm_args)) as vllm:
+            is_exact = vllm_option(flags, "--dtype") in ("float32", "float")
+            judge = Judge(vllm, is_exact=is_exact)
+            for name, each in found.items():
+                what = "tokens and logprobs" if is_exact else "logprobs, within rounding,"
+                yield verdict(f"{len(each)} answers {name} have the {what} of vllm serve", judge.wrong(each))
+    except (Exception, pytest.fail.Exception) as error:
+        yield verdict("the check could not go on", f"{type(error).__name__}: {error}".splitlines())
+
+
+def without_speculation(flags: list[str]) -> list[str]:
+    """Baton gives a seeded request no drafts, and so the tokens of a server that has none."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--speculative-config", "--speculative_config", "-sc")
+    return parser.parse_known_args(flags)[1]
+
+
+def goodput(cluster: Cluster, folder: Path, seconds: float) -> Finding | str:
+    cost = CostModel(**cluster.workers()["context-0"]["cost"])
+    rate = round(_PREFILL_LOAD / (cost.step + cost.prefill_seconds(_MEAN_PROMPT_TOKENS)), 2)
+    flags = f"--rates={rate}", f"--requests={max(3, round(rate * seconds))}", f"--output={folder / 'bench.json'}"
+    try:
+        return run("baton", "bench", "--url", cluster.url, *flags, timeout=1800).partition("Wrote ")[0].rstrip()
+    except ProgramFailed as error:
+        return Finding(f"the goodput run failed: {error}", "give a model with a window of 2,048 tokens or more")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

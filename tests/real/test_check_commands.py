@@ -1,0 +1,44 @@
+"""`make check-gpu` and `make check-vllm`, as their users run them."""
+
+import re
+
+import pytest
+
+from tests.support.programs import ROOT, ProgramFailed, run
+from tests.support.tiny_models import build_model
+
+
+def test_check_gpu_reports_on_cpus_too(tmp_path):
+    arguments = (
+        f"{build_model('dense', tmp_path / 'model')} --dtype=bfloat16 --load-seconds=1 --report={tmp_path / 'report'}"
+    )
+    run("make", "check-gpu", f"ARGS={arguments}", cwd=ROOT, timeout=800)
+    report = (tmp_path / "report").read_text()
+    assert len(re.findall("^ok ", report, re.MULTILINE)) == 7
+    assert re.search(r"No GPU is in use.*B/s.*Unloaded.*All checks passed", report, re.DOTALL)
+
+
+def test_check_vllm_finds_what_0_36_changes():
+    with pytest.raises(ProgramFailed) as failure:
+        run("make", "check-vllm", "VERSION=0.36.0", cwd=ROOT, timeout=800)
+    breaks, changes = str(failure.value).split("It also changes:")
+    for text in (
+        "_reserve_prefill_lookahead is gone, and may now be _clip_prefill_chunk_end",
+        "validate_parsed_serve_args has moved to vllm.entrypoints.common.cli_args",
+        "EngineCore now takes collect_stats, and no longer takes log_stats",
+        "use_v2_model_runner",
+        "new_logprobs",
+    ):
+        assert text in breaks
+    for text in (
+        "packed_logprobs",
+        "prompt_token_ids was list[int] | None, and is np.ndarray | None",
+        "get_request_block_hasher now takes num_hash_lookahead_tokens",
+        "pipeline_parallel_size > 1 only for kv_producer",
+        "enable_extensible_kv_cache",
+    ):
+        assert text in changes
+
+
+def test_check_vllm_passes_the_pinned_release():
+    assert run("make", "check-vllm", "VERSION=0.32.0", cwd=ROOT, timeout=800).count("nothing that its files show") == 2

@@ -1,0 +1,126 @@
+"""The same-answers suite through real vLLM, on the code paths that GPUs take and with each kind of cache."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+
+import pytest
+
+from tests.device import answers, cache
+from tests.device.answers import long_requests, prompt, request
+from tests.device.verdicts import Judge, not_handed_off, not_moved
+from tests.support.cluster import baton_up
+from tests.support.programs import ENVIRONMENT, ROOT
+from tests.support.reference import vllm_serve
+from tests.support.requests import SEEDED
+from tests.support.tiny_models import build_model
+
+ASYNC = "--async-scheduling"
+NGRAM = '--speculative-config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'
+BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Model:
+    kind: str
+    reference_flags: tuple[str, ...] = ()
+    environment: tuple[tuple[str, str], ...] = ()
+    cache_room: int = 12 * 128  # of a stream of 1,410 tokens
+    hits: tuple[int, ...] = (0, 640, 512, 256)  # of `cache.hits`
+
+    @property
+    def variables(self):
+        return ENVIRONMENT | dict(self.environment) | {"PYTHONPATH": str(ROOT / "tests/support/gpu_defaults")}
+
+
+EXPERTS = Model("experts")
+V2 = Model("dense", environment=(("VLLM_USE_V2_MODEL_RUNNER", "1"), ("TRITON_INTERPRET", "1")))
+WINDOW = Model("window", cache_room=(12 + 2 * 3) * 128, hits=(0, 640, 0, 0))
+# These two flags take `vllm serve` round its faults on CPUs. There it also keeps no prefix cache for MLA.
+MLA = Model("mla", ('-cc={"custom_ops": ["none"]}',), cache_room=89 * 16, hits=(0, 0, 0, 0))
+MAMBA = Model("mamba", ("--no-enable-prefix-caching",), cache_room=(12 + 2 * 2) * 128, hits=(0, 640, 0, 0))
+# Those of one model follow each other, to share its `vllm serve`.
+VARIANTS = {
+    "tensor parallel 2": (EXPERTS, ASYNC, "-tp=2"),
+    "tensor parallel 2 to 1": (EXPERTS, ASYNC, "--context-args=-tp 2"),
+    "tensor parallel 1 to 2": (EXPERTS, ASYNC, "--generation-args=-tp 2"),
+    "n-gram speculation": (EXPERTS, NGRAM, "--no-async-scheduling"),
+    "V2 runner": (V2, ASYNC),
+    "sliding window": (WINDOW, ASYNC),
+    "MLA": (MLA, ASYNC),
+    "Mamba hybrid": (MAMBA, ASYNC),
+}
+COMMON = ("--dtype=float32", "--max-model-len=2048", "--max-num-seqs=16")
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return functools.cache(lambda model: build_model(model.kind, tmp_path_factory.mktemp(model.kind)))
+
+
+@pytest.fixture(scope="module")
+def judges(folders, tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+
+        @functools.lru_cache(1)
+        def judge(model):
+            stack.close()
+            flags = *COMMON, "--no-async-scheduling", *model.reference_flags
+            server = vllm_serve(tmp_path_factory.mktemp("vllm"), folders(model), *flags, env=model.variables)
+            return Judge(stack.enter_context(server), is_exact=True)
+
+        yield judge
+
+
+@pytest.fixture
+def up(folders, tmp_path):
+    def up(model, *flags):
+        flags = folders(model), *COMMON, "--kv-cache-cap=256MB", "--disaggregate=always", *flags
+        return baton_up(tmp_path, "--model", *flags, env=model.variables)
+
+    return up
+
+
+def moved_by_a_kill_and_a_drain(cluster, tokens):
+    moved = [
+        each for fault in (answers.killed, answers.drained) for each in fault(cluster, long_requests(BLOCK, tokens))
+    ]
+    assert not_moved(moved) == []
+    return moved
+
+
+def test_asynchronous_scheduling_with_experts_and_preemption(up, judges):
+    with up(EXPERTS, ASYNC, "--generation-args=--num-gpu-blocks-override 24") as cluster:
+        found = answers.handed_off(cluster, BLOCK)
+        found += answers.together(cluster, {size: request(prompt(size), 1000, **SEEDED) for size in range(10, 14)})
+        assert not_handed_off(found) == []
+        assert cluster.metrics("generation-0")["vllm:num_preemptions_total"] > 0
+        found += moved_by_a_kill_and_a_drain(cluster, 60)
+    assert judges(EXPERTS).wrong(found) == []
+
+
+def test_a_pipeline_serves_whole_requests_since_nixl_cannot_read_it(up, judges):
+    with up(EXPERTS, "--no-async-scheduling", "--generation-args=-pp 2") as cluster:
+        found = answers.together(cluster, answers.short_requests(BLOCK))
+        assert {(each.record["placement"], len(each.record["timeline"])) for each in found} == {("local", 4)}
+        found += answers.killed(cluster, long_requests(BLOCK, 100))
+    assert judges(EXPERTS).wrong(found) == []
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_answers_are_vllms_through_hand_offs_a_kill_and_a_drain(name, up, judges):
+    model, *flags = VARIANTS[name]
+    with up(model, *flags) as cluster:
+        found = answers.handed_off(cluster, BLOCK)
+        assert not_handed_off(found) == []
+        assert {each.record["recomputed_tokens"] for each in found} == {0}
+        assert cluster.workers()["generation-0"]["cost"]["transfer_token"] > 0
+        if NGRAM in flags:
+            assert cluster.metrics("generation-0")["vllm:spec_decode_num_accepted_tokens_total"] > 0
+        assert cache.hits(cluster, BLOCK) == [(tokens, tokens) for tokens in model.hits]
+        counted, taken = cache.room(cluster, 1410)
+        assert counted == model.cache_room
+        assert 0.85 * counted < taken < counted + 2 * BLOCK
+        cluster.wait_until_nothing_is_held()
+        found += moved_by_a_kill_and_a_drain(cluster, 24 if model is V2 else 100)
+    assert judges(model).wrong(found) == []
