@@ -31,7 +31,7 @@ MAX_PLACEMENT_SECONDS = 1e-3
 
 
 def _if_room(worker: WorkerView, demand: Demand, reason: str) -> Plan | None:
-    fits = worker.kv_tokens + demand.room(worker.block_size) <= worker.kv_total_tokens
+    fits = worker.kv_tokens + demand.room(worker.cache) <= worker.kv_total_tokens
     return Plan(None, worker, demand.prompt_tokens, reason) if fits else None
 
 
