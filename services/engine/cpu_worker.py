@@ -27,6 +27,15 @@ class CpuWorker(ContinuingWorker, CPUWorker):
         super().init_device()
 
     @hook
+    def compile_or_warm_up_model(self) -> Any:
+        runner = self.model_runner
+        if self.parallel_config.pipeline_parallel_size > 1 and runner.intermediate_tensors is None:
+            # A pipeline stage gets its input buffers in a warm-up, which an eager CPU engine skips.
+            shape = {"batch_size": runner.max_num_tokens, "dtype": self.model_config.dtype, "device": self.device}
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(**shape)
+        return super().compile_or_warm_up_model()
+
+    @hook
     def get_kv_cache_spec(self) -> dict[str, Any]:
         """vLLM's CPU kernel cannot save a recurrent state in the middle of a chunk, and would kill the engine."""
         return {

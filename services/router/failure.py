@@ -7,6 +7,8 @@ from baton.v1 import types_pb2 as pb
 _PROGRESS_TOKENS = 16
 _HANDOFF_CODES = (pb.FAILURE_CODE_BAD_HANDLE, pb.FAILURE_CODE_TRANSFER_FAILED, pb.FAILURE_CODE_BAD_REPLY)
 _HANDOFF_ATTEMPTS = 2
+_CAUSES = {code: name.removeprefix("FAILURE_CODE_").lower() for name, code in pb.FailureCode.items()}
+CAUSES = tuple(cause for cause in _CAUSES.values() if cause not in ("unspecified", "invalid"))
 
 
 class WorkerFailure(Exception):
@@ -17,8 +19,7 @@ class WorkerFailure(Exception):
 
     @property
     def cause(self) -> str:
-        name = pb.FailureCode.Name(self.code) if self.code in pb.FailureCode.values() else "unspecified"
-        return name.removeprefix("FAILURE_CODE_").lower()
+        return _CAUSES.get(self.code, "unspecified")
 
     @property
     def is_handoff_fault(self) -> bool:

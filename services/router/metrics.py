@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from baton.common.metrics import SECONDS_BUCKETS
+from baton.router.failure import CAUSES
 from baton.state.records import FINAL_STATES, LIVE_STATES
 
 
@@ -42,5 +43,5 @@ class RouterMetrics:
                 self.requests.labels(outcome, phase)
         for target in ("first_token", "gap"):
             self.targets_missed.labels(target)
-        for cause in ("worker_lost", "engine_crashed", "bad_handle", "transfer_failed", "bad_reply", "refused"):
+        for cause in CAUSES:
             self.recoveries.labels(cause)
