@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.sample import rejection_sampler
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from baton.engine.dynamic_cache import DynamicMemory
@@ -24,6 +25,7 @@ class CpuWorker(ContinuingWorker, CPUWorker):
             # Even then vLLM compiles a few helpers at their first use, in a step that would stall for many seconds.
             torch.compiler.set_stance("force_eager")
         rejection_sampler.expand_batch_to_tokens = _for_each_draft
+        rejection_sampler.apply_top_k_top_p = _cut_drafts
         super().init_device()
 
     @hook
@@ -69,6 +71,11 @@ def _for_each_draft(values: Any, ends: Any, num_tokens: int, replace_from: int =
     """Repeats each request's temperature, top-k or top-p. vLLM's CPU kernel leaves its result unwritten."""
     values = values.masked_fill(values == replace_from, replace_to)
     return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=num_tokens)
+
+
+def _cut_drafts(logits: Any, top_k: Any, top_p: Any) -> Any:
+    """vLLM's own dies of a step that has no drafts."""
+    return apply_top_k_top_p(logits, top_k, top_p) if len(logits) else logits
 
 
 class _ZerosFrom(TorchFunctionMode):
