@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias
 
 import grpc
 
+from baton.common.rpc import KEEPALIVE
 from baton.v1 import inference_pb2 as pb
 from baton.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -27,7 +28,7 @@ class Client:
         credentials: grpc.ChannelCredentials | None = None,
         timeout: float = 600,
     ) -> None:
-        options = [("grpc.max_receive_message_length", 1 << 30), ("grpc.max_reconnect_backoff_ms", 1000)]
+        options = [*KEEPALIVE, ("grpc.max_receive_message_length", 1 << 30), ("grpc.max_reconnect_backoff_ms", 1000)]
         self._channel = (
             grpc.secure_channel(address, credentials, options)
             if credentials

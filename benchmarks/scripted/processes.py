@@ -86,8 +86,10 @@ def router(name: str, redis: str, *flags: str, cpus: Collection[int] = ()) -> Se
     )
 
 
-def worker(name: str, redis: str, step_seconds: float, *flags: str) -> Service:
+def worker(
+    name: str, redis: str, step_seconds: float, *flags: str, module: str = "benchmarks.scripted.worker"
+) -> Service:
     """The name starts with the role, as in `context-0`."""
     port, http_port, kv_port = free_ports(3)
     own = [f"--id={name}", f"--redis={redis}", f"--port={port}", f"--http-port={http_port}", f"--kv-port={kv_port}"]
-    return Service(name, ["benchmarks.scripted.worker", step_seconds, name.partition("-")[0], *own, *flags], http_port)
+    return Service(name, [module, step_seconds, name.partition("-")[0], *own, *flags], http_port)

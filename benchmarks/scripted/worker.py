@@ -2,7 +2,7 @@
 
 import sys
 
-from baton.cli.flags import read_settings
+from baton.cli.flags import read_settings, start_logging
 from baton.cli.main import parse
 from baton.cli.worker import run_worker
 from baton.common.settings import WorkerSettings
@@ -10,4 +10,5 @@ from tests.support.scripted import Script, ScriptedEngine
 
 if __name__ == "__main__":
     args, script = parse(sys.argv[2:]), Script(step_seconds=float(sys.argv[1]))
+    start_logging(args.id, args)
     sys.exit(run_worker(args.command, read_settings(WorkerSettings, args), lambda: ScriptedEngine(script)))

@@ -247,10 +247,10 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: baton
-        app.kubernetes.io/instance: "baton"
-        app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: router
+        app.kubernetes.io/instance: baton
+        app.kubernetes.io/name: baton
+        app.kubernetes.io/version: 0.1.0
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -387,10 +387,10 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: baton
-        app.kubernetes.io/instance: "baton"
-        app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: context
+        app.kubernetes.io/instance: baton
+        app.kubernetes.io/name: baton
+        app.kubernetes.io/version: 0.1.0
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -524,10 +524,10 @@ spec:
   template:
     metadata:
       labels:
-        app.kubernetes.io/name: baton
-        app.kubernetes.io/instance: "baton"
-        app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: generation
+        app.kubernetes.io/instance: baton
+        app.kubernetes.io/name: baton
+        app.kubernetes.io/version: 0.1.0
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

@@ -15,10 +15,12 @@ from baton.cli.admin import add_router_arguments, call_router
 from baton.cli.machine import installed_vllm
 from baton.common.errors import StartError
 from baton.common.sizes import format_size
+from baton.state.health import memory_share
 from baton.state.members import Members
 from baton.state.store import RedisAway, Store
 
 _VLLM_VERSION = "0.32.0"
+_FULL_SHARE = 0.9
 _INSTALL = "run `make install`, or install Baton with its `cpu` or `cuda` extra"
 
 
@@ -37,6 +39,9 @@ class Finding:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_router_arguments(parser)
     parser.add_argument("--redis", default=os.environ.get("BATON_REDIS"), help="also try this Redis URL")
+    parser.add_argument(
+        "--cluster", default=os.environ.get("BATON_CLUSTER") or "baton", help="the prefix of its keys (default: baton)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -65,10 +70,10 @@ def _install(args: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _redis(args: argparse.Namespace) -> Iterator[Finding]:
-    async def ping() -> None:
-        store = Store(args.redis, "baton")
+    async def look() -> tuple[float | None, int]:
+        store = Store(args.redis, args.cluster)
         try:
-            await Members(store).live()
+            return await memory_share(store), len(await Members(store).live())
         finally:
             await store.close()
 
@@ -77,10 +82,21 @@ def _redis(args: argparse.Namespace) -> Iterator[Finding]:
             yield Finding("redis-server is installed")
         return
     try:
-        asyncio.run(ping())
-        yield Finding("Redis answers and runs scripts")
-    except (RedisAway, StartError):
-        yield Finding("Redis does not answer at --redis", "check its host, port, password and TLS settings")
+        share, members = asyncio.run(look())
+    except StartError as error:
+        yield Finding(str(error), "correct --redis")
+        return
+    except RedisAway as error:
+        mend = "check its host, port, password, TLS settings and ACL, and that it is a primary with memory to spare"
+        yield Finding(f"Redis takes no write at --redis: {error.cause}", mend)
+        return
+    yield Finding("Redis answers and runs scripts")
+    if share and share > _FULL_SHARE:
+        yield Finding(
+            f"Redis is {share:.0%} full", "raise its maxmemory, or lower --retention-seconds", is_warning=True
+        )
+    advice = None if members else "give this command the services' --cluster, and them this --redis"
+    yield Finding(f"{members} services are registered in the cluster {args.cluster!r}", advice)
 
 
 def _cluster(args: argparse.Namespace) -> Iterator[Finding]:

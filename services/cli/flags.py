@@ -3,12 +3,18 @@
 import argparse
 import dataclasses
 import math
+import os
 import shlex
 import types
 import typing
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
+from baton.cli.config_file import with_config_file
+from baton.cli.supervisor import SUPERVISED
+from baton.cli.vllm_flags import check_flags, warn_of_ignored_settings
+from baton.common.logs import configure_logging
+from baton.common.settings import RouterSettings, WorkerSettings
 from baton.common.sizes import format_size, parse_size
 
 S = TypeVar("S")
@@ -55,10 +61,23 @@ def number(kind: Callable[[str], Any], minimum: float = 0, maximum: float = math
     return convert
 
 
-def words(text: str) -> list[str]:
+def flags_of(*settings: type[Any]) -> list[str]:
+    return ["--" + field.name.replace("_", "-") for each in settings for field in dataclasses.fields(each)]
+
+
+def start_logging(service: str, args: argparse.Namespace, *, sees_text: bool = False) -> None:
+    configure_logging(service, args.log_format, args.log_level, sees_text=sees_text)
+    if not os.environ.get(SUPERVISED):  # or its supervisor has warned already
+        others = ["--context", "--generation", "--context-args", "--generation-args", "--routers", "--url"]
+        warn_of_ignored_settings(args.vllm_args, [*flags_of(RouterSettings, WorkerSettings), *others])
+
+
+def worker_flags(text: str) -> list[str]:
     """Flags within one argument, quoted as for a shell."""
     try:
-        return shlex.split(text)
+        flags = with_config_file(shlex.split(text))
+        check_flags(flags, flags_of(WorkerSettings))
+        return flags
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {str(error).lower()}") from None
 

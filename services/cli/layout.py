@@ -26,6 +26,7 @@ from baton.common.settings import Role, RouterSettings, WorkerSettings
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
+_REDIS_MEMORY = "512mb"
 _PARALLEL_SIZES = (
     ("--tensor-parallel-size", "-tp"),
     ("--pipeline-parallel-size", "-pp"),
@@ -161,6 +162,7 @@ def _private_redis(services: list[Service], folder: Path, port: int) -> str | No
     password, config = secrets.token_hex(16), folder / "redis.conf"
     config.write_text(
         f'bind {_LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\nlogfile /dev/null\ndir "{folder}"\n'
+        f"maxmemory {_REDIS_MEMORY}\nmaxmemory-policy volatile-lru\n"
     )
     services.append(Service("redis", [program, str(config)], stop_order=2))
     return f"redis://:{password}@{_LOOPBACK}:{port}"
@@ -173,7 +175,7 @@ def _service(
     stop_order: int = 0,
 ) -> Service:
     """Settings travel in the environment, where other users cannot read the keys."""
-    variables = dict(environment or {})
+    variables = {"BATON_CONFIG": "", **(environment or {})}  # the file is in the settings already
     for field in dataclasses.fields(settings):
         if field.metadata:
             value = getattr(settings, field.name)

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from baton.cli.config_file import with_config_file
+from baton.cli.vllm_flags import check_flags
 from baton.common.environment import flags_from_environment
 from baton.common.errors import StartError, one_line
 
@@ -18,6 +20,7 @@ COMMANDS = {
     "generation": ("worker", "run one generation (decode) worker"),
     "status": ("status", "show workers, caches, queues and recoveries"),
     "request": ("request", "draw one request's timeline"),
+    "requests": ("requests", "list recent, slowest or failed requests"),
     "drain": ("drain", "move a worker's streams away and stop it"),
     "doctor": ("doctor", "check the install, Redis and KV transfer"),
     "bench": ("bench", "measure latency and goodput of any OpenAI-compatible server"),
@@ -47,16 +50,19 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     rest = list(argv[1:])
     if rest and not rest[0].startswith("-"):
         rest.insert(0, "--model")  # as in `vllm serve MODEL`
+    # argparse would take the value of `--context-args "--enforce-eager"` for a flag.
+    for index in reversed(range(len(rest) - 1)):
+        if rest[index].replace("_", "-") in ("--context-args", "--generation-args"):
+            rest[index : index + 2] = ["=".join(rest[index : index + 2])]
+    parser.add_argument("--config", metavar="FILE", help="YAML file of flags, as for `vllm serve`")
+    rest = with_config_file(rest, from_environment=True)
     # vLLM also takes --api_key. Passed on under that spelling, it would leave the router without a key.
     for index, argument in enumerate(rest):
         flag, equals, value = argument.partition("=")
         if flag.replace("_", "-") in parser._option_string_actions:
             rest[index] = flag.replace("_", "-") + equals + value
-    # argparse would take the value of `--context-args "--enforce-eager"` for a flag.
-    for index in reversed(range(len(rest) - 1)):
-        if rest[index] in ("--context-args", "--generation-args"):
-            rest[index : index + 2] = ["=".join(rest[index : index + 2])]
-    args, vllm_args = parser.parse_known_args([*flags_from_environment(parser), *rest])
+    args, vllm_args = parser.parse_known_args([*flags_from_environment(parser, skip=["--config"]), *rest])
+    check_flags(vllm_args, parser._option_string_actions)
     args.vllm_args = vllm_args
     if hasattr(args, "api_key") and not args.api_key and os.environ.get("VLLM_API_KEY"):
         args.api_key = [os.environ["VLLM_API_KEY"]]

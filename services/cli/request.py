@@ -17,7 +17,7 @@ _WIDTH = 36
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", help="the reply's X-Request-Id")
+    parser.add_argument("id", help="the reply's X-Request-Id or `id`, or the X-Request-Id that was sent")
     add_router_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the record")
 

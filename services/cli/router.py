@@ -9,9 +9,8 @@ import sys
 
 import uvloop
 
-from baton.cli.flags import add_settings, read_settings
+from baton.cli.flags import add_settings, read_settings, start_logging
 from baton.cli.supervisor import Service, Supervisor
-from baton.common.logs import configure_logging
 from baton.common.network import listen
 from baton.common.settings import RouterSettings
 from baton.common.tasks import on_stop_signal
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(RouterSettings, args)
-    configure_logging(settings.id or "router", settings.log_format, settings.log_level, sees_text=True)
+    start_logging(settings.id or "router", args, sees_text=True)
     if settings.processes > 1 and args.process_index is None:
         uvloop.run(_run_processes(settings))
         return 0
@@ -42,6 +41,8 @@ def load_api(settings: RouterSettings) -> ApiLayer:
     defaults = {
         **vllm_environment(settings.log_level),
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # or an allowed domain could lead anywhere
+        "VLLM_MAX_IMAGE_PIXELS": str(settings.max_image_pixels),
+        "VLLM_CONFIGURE_LOGGING": "0",  # its lines may quote a prompt, so they must pass through Baton's handler
         "VLLM_MAX_STOP_STRINGS": str(settings.max_stop_strings),
         "VLLM_MAX_COMPLETION_PROMPTS": str(settings.max_prompts),
     }

@@ -45,12 +45,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 def render(cluster: dict[str, Any]) -> RenderableType:
-    workers = _table("Worker", "State", "Run", "Wait", "Held", "Cache")
+    workers = plain_table("Worker", "State", "Run", "Wait", "Held", "Cache")
     for worker in cluster["workers"]:
         state = "refused" if worker["refused"] else "set aside" if worker["set_aside"] else worker["state"]
+        if state == "loading" and worker.get("phase"):
+            state = f"{worker['phase']} ({worker['loading_seconds']:.0f} s)"
         counts = (str(worker[name]) for name in ("running", "waiting", "held_handles"))
-        workers.add_row(Text(worker["id"]), Text(state, _COLOURS.get(state, "red")), *counts, _cache(worker))
-    routers = _table("Router", "URL", "Active", "Queued", "Requests/s", "Tokens/s")
+        workers.add_row(
+            Text(worker["id"]),
+            Text(state, "red" if worker["set_aside"] else _COLOURS.get(worker["state"], "red")),
+            *counts,
+            _cache(worker),
+        )
+    routers = plain_table("Router", "URL", "Active", "Queued", "Requests/s", "Tokens/s")
     for router in cluster["routers"]:
         rates = f"{router['requests_per_second']:.1f}", f"{router['tokens_per_second']:.0f}"
         routers.add_row(Text(router["id"]), Text(router["url"]), str(router["active"]), str(router["queued"]), *rates)
@@ -58,7 +65,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
 
     recent = sorted((each for router in cluster["routers"] for each in router["recoveries"]), key=lambda x: -x["time"])
     if recent:
-        recoveries = _table("Recovered", "Request", "From", "Cause")
+        recoveries = plain_table("Recovered", "Request", "From", "Cause")
         for each in recent[:5]:
             ago = f"{max(0, time.time() - each['time']):.0f} s ago"
             recoveries.add_row(ago, each["request"], Text(each["worker"]), each["cause"].replace("_", " "))
@@ -66,7 +73,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
     return Group(*parts)
 
 
-def _table(*columns: str) -> Table:
+def plain_table(*columns: str) -> Table:
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
 
 

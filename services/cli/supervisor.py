@@ -15,6 +15,8 @@ from baton.common.tasks import on_stop_signal, wait_at_most
 
 logger = logging.getLogger(__name__)
 
+SUPERVISED = "BATON_SUPERVISED"  # a variable that each child gets
+
 _FIRST_DELAY_SECONDS = 0.5
 _LONGEST_DELAY_SECONDS = 30.0
 _STABLE_SECONDS = 60.0
@@ -87,7 +89,7 @@ class Supervisor:
         """The exit status, and the service's one line on why it could not start."""
         process = service.process = await asyncio.create_subprocess_exec(
             *service.command,
-            env={**os.environ, **service.environment},
+            env={**os.environ, SUPERVISED: "1", **service.environment},
             stdin=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.PIPE,
             limit=_LONGEST_LINE_BYTES,

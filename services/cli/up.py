@@ -16,12 +16,11 @@ from rich.console import Console
 
 from baton.cli.devices import ROLES
 from baton.cli.download import fetch_model
-from baton.cli.flags import add_settings, number, words
+from baton.cli.flags import add_settings, number, start_logging, worker_flags
 from baton.cli.layout import Layout, lay_out, vllm_option
 from baton.cli.machine import installed_vllm
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
-from baton.common.logs import configure_logging
 from baton.common.settings import RouterSettings, WorkerSettings
 
 logger = logging.getLogger(__name__)
@@ -45,7 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{role}", type=number(int, 0, 256), help=f"{role} workers (default: 1, or enough to use every GPU)"
         )
         parser.add_argument(
-            f"--{role}-args", type=words, default=[], metavar='"FLAGS"', help=f"flags for the {role} workers alone"
+            f"--{role}-args",
+            type=worker_flags,
+            default=[],
+            metavar='"FLAGS"',
+            help=f"flags for the {role} workers alone",
         )
     parser.add_argument(
         "--routers", type=number(int, 1, 64), default=1, help="routers, on consecutive ports (default: 1)"
@@ -59,11 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     began = time.monotonic()
-    configure_logging("up", args.log_format, args.log_level)
+    start_logging("up", args)
     if not installed_vllm():
         raise StartError("vLLM is not installed: install Baton with its `cpu` or `cuda` extra")
+    hub_options = [vllm_option(args.vllm_args, flag) for flag in ("--revision", "--hf-token", "--download-dir")]
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-        layout = lay_out(args, Path(folder), lambda: fetch_model(args.model, vllm_option(args.vllm_args, "--revision")))
+        layout = lay_out(args, Path(folder), lambda: fetch_model(args.model, *hub_options))
         uvloop.run(_run_cluster(args, layout, began))
     return 0
 

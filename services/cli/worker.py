@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import uvloop
 
-from baton.cli.flags import add_settings, read_settings
-from baton.common.logs import configure_logging
+from baton.cli.flags import add_settings, read_settings, start_logging
 from baton.common.network import reachable_host
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import on_stop_signal
@@ -27,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(WorkerSettings, args)
+    start_logging(settings.id or args.command, args)
     host = reachable_host(settings.host, settings.advertise_host)
     return run_worker(args.command, settings, lambda: EngineProcess(settings, host))
 
@@ -38,7 +38,6 @@ def run_worker(role: Role, settings: WorkerSettings, new_engine: Callable[[], En
         # A role is only a preference, so every worker offers both services.
         await worker.serve([ContextService(worker), GenerationService(worker)])
 
-    configure_logging(settings.id or role, settings.log_format, settings.log_level)
     try:
         uvloop.run(serve())
     except EngineFailed as error:

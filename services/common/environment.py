@@ -13,6 +13,13 @@ def variable_name(flag: str) -> str:
     return "BATON_" + flag.removeprefix("--").replace("-", "_").upper()
 
 
+def switch_flags(flags: list[str], value: str, name: str) -> list[str]:
+    """`flags` are a switch and, if it has one, its negation."""
+    if value.lower() not in _BOOLEANS:
+        raise StartError(f"{name} must be true or false, not {value!r}")
+    return flags[:1] if _BOOLEANS[value.lower()] else flags[1:2]
+
+
 def flags_from_environment(parser: argparse.ArgumentParser, skip: Container[str] = ()) -> list[str]:
     """Arguments to put before the real ones, which then win. Commas separate a list."""
     arguments: list[str] = []
@@ -23,9 +30,7 @@ def flags_from_environment(parser: argparse.ArgumentParser, skip: Container[str]
         if not value or flags[0] in skip:
             continue
         if action.nargs == 0:
-            if value.lower() not in _BOOLEANS:
-                raise StartError(f"{variable_name(flags[0])} must be true or false, not {value!r}")
-            arguments += flags[:1] if _BOOLEANS[value.lower()] else flags[1:2]
+            arguments += switch_flags(flags, value, variable_name(flags[0]))
         elif action.nargs in ("+", "*") and not value.startswith(("{", "[")):
             arguments += [flags[0], *(item.strip() for item in value.split(",") if item.strip())]
         else:

@@ -8,10 +8,14 @@ class StartError(Exception):
 class RequestError(Exception):
     """Ends a request with this HTTP status; the gRPC front maps the status to its own code."""
 
-    def __init__(self, status: int, message: str, *, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, retry_after: float | None = None
+    ) -> None:
+        """`retry_after` is in seconds; infinity tells a client not to retry."""
         super().__init__(message)
         self.status = status
         self.param = param
+        self.retry_after = retry_after
 
 
 def one_line(error: BaseException) -> str:

@@ -8,6 +8,55 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+IDLE_SECONDS = 75  # above the idle time of common clients and load balancers
+_MAX_HEAD_BYTES = 1 << 18
+_UNREAD_SECONDS = 300
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn's own deadline starts only with a reply, and any byte ends it. This one ends with a whole head."""
+
+    _deadline: asyncio.TimerHandle | None = None
+    _head_bytes: int | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._expect_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_expecting()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The request's head is over {_MAX_HEAD_BYTES} bytes.")
+
+    def on_message_begin(self) -> None:
+        self._head_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._stop_expecting()
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        if not (self.pipeline or self.transport.is_closing()):
+            self._expect_head()
+        super().on_response_complete()
+
+    def _expect_head(self) -> None:
+        self._stop_expecting()
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _stop_expecting(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
 
 
 class _Server(uvicorn.Server):
@@ -18,6 +67,8 @@ class _Server(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving_http(app: ASGIApp, listener: socket.socket, **options: Any) -> AsyncIterator[None]:
+    # Inherited by each connection: the kernel drops a client that has stopped reading.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -27,7 +78,8 @@ async def serving_http(app: ASGIApp, listener: socket.socket, **options: Any) ->
         access_log=False,
         proxy_headers=False,
         backlog=8192,
-        timeout_keep_alive=75,  # above the idle time of common clients and load balancers
+        http=_Protocol,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=1,
         **options,
     )

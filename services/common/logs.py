@@ -1,8 +1,14 @@
 """Log lines, as text or JSON. They never hold a prompt or a key."""
 
+import contextlib
 import json
 import logging
+from collections import deque
+from collections.abc import Iterator
+from contextvars import ContextVar
 from datetime import UTC, datetime
+
+_held: ContextVar[deque[logging.LogRecord] | None] = ContextVar("held", default=None)
 
 
 class _TextFormatter(logging.Formatter):
@@ -42,9 +48,30 @@ def _redact_vllm(record: logging.LogRecord) -> bool:
     return True
 
 
+def _hold_vllm(record: logging.LogRecord) -> bool:
+    held = _held.get() if record.name.startswith("vllm") else None
+    if held is not None:
+        held.append(record)
+    return held is None
+
+
+@contextlib.contextmanager
+def holding_vllms_lines() -> Iterator[deque[logging.LogRecord]]:
+    """vLLM logs a client's mistake as its own error. What is still in the queue at the end is logged then."""
+    held: deque[logging.LogRecord] = deque(maxlen=8)
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
+        for record in held:
+            logging.getLogger().handle(record)
+
+
 def configure_logging(service: str, log_format: str, level: str, *, sees_text: bool = False) -> None:
     handler = logging.StreamHandler()
     if sees_text and level != "debug":
+        handler.addFilter(_hold_vllm)
         handler.addFilter(_redact_vllm)
     text = _TextFormatter("{asctime} {levelname} {service}: {message}", "%H:%M:%S", "{", defaults={"service": service})
     handler.setFormatter(_JsonFormatter(service) if log_format == "json" else text)

@@ -16,7 +16,7 @@ _HEALTH = "grpc.health.v1.Health"
 # Far above the default 4 MiB, which one image's tensors or a long prompt's logprobs would pass.
 _WORKER_MESSAGE_BYTES = 1 << 30
 # A peer that has frozen is dropped, and with it the jobs that it owned.
-_KEEPALIVE = [
+KEEPALIVE = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
@@ -32,7 +32,7 @@ def worker_metadata(token: str | None) -> Metadata:
 
 def worker_channel(address: str) -> grpc.aio.Channel:
     options = [
-        *_KEEPALIVE,
+        *KEEPALIVE,
         ("grpc.max_receive_message_length", _WORKER_MESSAGE_BYTES),
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 1000),
@@ -43,16 +43,27 @@ def worker_channel(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, options)
 
 
+def status_text(message: str) -> str:
+    """Trailers hold 8 KiB, and each byte outside ASCII takes three there."""
+    return message.encode(errors="replace")[:2000].decode(errors="ignore")
+
+
 class RpcServer:
     """A server with standard health and reflection. Add servicers to `server`, then `start`."""
 
     def __init__(
-        self, *, token: str | None = None, max_message_bytes: int = _WORKER_MESSAGE_BYTES, shared_port: bool = False
+        self,
+        *,
+        token: str | None = None,
+        max_message_bytes: int = _WORKER_MESSAGE_BYTES,
+        shared_port: bool = False,
+        idle_seconds: int | None = None,
     ) -> None:
         options = [
-            *_KEEPALIVE,
+            *KEEPALIVE,
             ("grpc.max_receive_message_length", max_message_bytes),
             ("grpc.http2.max_ping_strikes", 0),  # or a long call ends in "too many pings"
+            ("grpc.max_connection_idle_ms", idle_seconds * 1000 if idle_seconds else 2**31 - 1),
             ("grpc.so_reuseport", int(shared_port)),
         ]
         self.server = grpc.aio.server(options=options, interceptors=[_TokenCheck(token)] if token else [])

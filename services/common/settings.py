@@ -67,6 +67,14 @@ class Limits:
     max_stop_length: int = setting(1024, "most characters in a stop string", minimum=1)
     max_schema_size: int = setting(256 << 10, "largest grammar, schema or list of tools", size=True, minimum=1)
     max_images: int = setting(16, "most images in one request")
+    max_image_pixels: int = setting(25_000_000, "most pixels in one image", minimum=1)
+    max_message_values: int = setting(100_000, "most values in a request's JSON, token ids aside", minimum=1)
+    max_text_size: int = setting(8 << 20, "largest request body, images aside", size=True, minimum=1)
+    max_text_tokens: int = setting(300_000, "most tokens in one text, if the model's window is smaller", minimum=1)
+    max_sequences: int = setting(4096, "most prompts times n", minimum=1)
+    max_params_size: int = setting(4 << 20, "largest size of the parameters, times prompts and n", size=True, minimum=1)
+    max_request_tokens: int = setting(2 << 20, "most tokens in a request's prompts times n, or in one reply", minimum=1)
+    max_logprob_values: int = setting(100_000, "most logprobs in one reply or event", minimum=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +97,6 @@ class RouterSettings(ServiceSettings, Limits):
     queue_seconds: float = setting(300.0, "longest wait for room, or for a sleeping worker to wake")
     no_worker_seconds: float = setting(60.0, "longest wait while there is no worker at all")
     max_retries: int = setting(8, "most moves of a request that makes no progress")
-    max_crashes: int = setting(2, "engine crashes after which a request that was in all of them fails", minimum=1)
+    max_crashes: int = setting(2, "workers that one request may crash; it is refused from then on", minimum=1)
     resume_grace_seconds: float = setting(30.0, "how long a resumable request runs on after its client has gone")
     retention_seconds: int = setting(3600, "lifetime of records, token logs and stored responses", minimum=1)

@@ -4,10 +4,14 @@ import asyncio
 import contextlib
 import logging
 import signal
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 logger = logging.getLogger(__name__)
+
+_FIRST_RESTART_SECONDS = 0.1
+_LONGEST_RESTART_SECONDS = 5.0
 
 
 class Tasks:
@@ -21,6 +25,24 @@ class Tasks:
         self._tasks.add(task)
         task.add_done_callback(self._forget)
         return task
+
+    def supervise(self, life: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Task[Any]:
+        """For a loop that a service cannot do without: it is started again after any error."""
+
+        async def keep_alive() -> None:
+            delay = _FIRST_RESTART_SECONDS
+            while True:
+                began = time.monotonic()
+                try:
+                    await life()
+                    return
+                except Exception as error:
+                    logger.error("A background task failed, and starts again", exc_info=error)
+                is_steady = time.monotonic() - began > _LONGEST_RESTART_SECONDS
+                delay = _FIRST_RESTART_SECONDS if is_steady else min(2 * delay, _LONGEST_RESTART_SECONDS)
+                await asyncio.sleep(delay)
+
+        return self.spawn(keep_alive())
 
     async def close(self) -> None:
         for task in self._tasks:

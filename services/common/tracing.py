@@ -1,8 +1,11 @@
 """OpenTelemetry spans, linked between services by W3C `traceparent` strings."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
+from baton.common.errors import StartError
 from baton.common.metrics import never_fails
 
 
@@ -15,6 +18,10 @@ class Span:
     def end(self, outcome: str) -> None:
         if self._span:
             self._span.set_attribute("baton.outcome", outcome)
+            if outcome == "failed":
+                from opentelemetry.trace import StatusCode
+
+                self._span.set_status(StatusCode.ERROR)
             self._span.end()
 
 
@@ -25,15 +32,16 @@ class Tracer:
         self._provider: Any = None
         if not endpoint:
             return
-        from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        exporter = OTLPSpanExporter(endpoint, insecure=not endpoint.startswith("https:"), timeout=2)
-        self._provider = TracerProvider(resource=Resource.create({"service.name": f"baton-{service}"}))
-        self._provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=1000))
+        resource = Resource.create({"baton.role": service})
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):  # no OTEL_* variable names it
+            resource = resource.merge(Resource({"service.name": f"baton-{service}"}))
+        self._provider = TracerProvider(resource=resource)
+        self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint), schedule_delay_millis=1000))
         self._tracer = self._provider.get_tracer("baton")
         self._propagator = TraceContextTextMapPropagator()
 
@@ -46,8 +54,22 @@ class Tracer:
         span = self._tracer.start_span(name, parent, attributes={"baton.request_id": request_id})
         carrier: dict[str, str] = {}
         self._propagator.inject(carrier, set_span_in_context(span))
-        return Span(carrier["traceparent"], span)
+        return Span(carrier.get("traceparent", traceparent), span)  # a disabled SDK makes none
 
     def close(self) -> None:
         if self._provider:
             self._provider.shutdown()
+
+
+def _exporter(endpoint: str) -> Any:
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    if protocol == "http/protobuf":
+        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+        url = urlsplit(endpoint if "://" in endpoint else f"http://{endpoint}")
+        return over_http.OTLPSpanExporter(url._replace(path=url.path.rstrip("/") or "/v1/traces").geturl(), timeout=2)
+    if protocol not in (None, "", "grpc"):
+        raise StartError(f"the OTLP protocol must be grpc or http/protobuf, not {protocol!r}")
+    from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+    return over_grpc.OTLPSpanExporter(endpoint, insecure=not endpoint.startswith("https:"), timeout=2)

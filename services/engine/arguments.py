@@ -25,6 +25,10 @@ _UNSUPPORTED = (
     "enable_mm_embeds",
     "enable_sleep_mode",
     "watermark_config",
+    # Their reply fields would stay empty.
+    "enable_return_routed_experts",
+    "return_sampling_mask",
+    "per_request_spec_decode_metrics",
 )
 
 
@@ -33,10 +37,16 @@ class _Parser(FlexibleArgumentParser):
         raise StartError(message)
 
 
+def flag_list() -> str:
+    """The text of `cli/vllm_flags.txt`."""
+    actions = make_arg_parser(_Parser())._option_string_actions
+    return "".join(f"{flag}{' switch' * (action.nargs == 0)}\n" for flag, action in sorted(actions.items()))
+
+
 def parse_vllm_arguments(settings: ServiceSettings) -> argparse.Namespace:
     parser = make_arg_parser(_Parser(allow_abbrev=False))
     # A flag of Baton's is not vLLM's, even where the two share a name.
-    own = {"--" + name.replace("_", "-") for name in (*vars(settings), "api_key", "grpc_port")}
+    own = {"--" + name.replace("_", "-") for name in (*vars(settings), "api_key", "grpc_port", "config")}
     inherited = flags_from_environment(parser, skip=own)
     arguments: argparse.Namespace = parser.parse_args([*inherited, "--model", settings.model, *settings.vllm_args])
     for name in _UNSUPPORTED:

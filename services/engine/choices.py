@@ -32,6 +32,9 @@ class ChoiceState:
     hurried: bool = False  # has had its one step that only starts the transfer
     cached_tokens: int = 0
     transferred_tokens: int = 0
+    lost_tokens: int = 0  # what it had computed when it was preempted, until it runs again
+    recomputed_tokens: int = 0
+    reported_preemptions: int = 0
     copy_tokens: range = range(0)  # to take from the leader's blocks
     queued_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+from collections.abc import Callable
 
 import psutil
 from vllm.config import KVEventsConfig, KVTransferConfig, VllmConfig
@@ -24,11 +25,14 @@ from baton.engine.refusals import refuse_what_is_wrong
 _ENDLESS_LEASE_SECONDS = 10**8
 
 
-def start_engine(settings: WorkerSettings) -> EngineCore:
+def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) -> EngineCore:
     config = engine_config(settings)
     # vLLM takes every fall in a GPU's free memory for its own use, so workers that share one load in turn.
+    tell_phase("waiting for its turn on a shared GPU")
     with holding_locks(settings.load_locks):
+        tell_phase("loading and compiling the model")
         core = EngineCore(config, Executor.get_class(config), log_stats=True)
+        tell_phase("calibrating")
         calibrate(core)
     scheduler = core.scheduler
     require_hooks(

@@ -7,6 +7,7 @@ from vllm.platforms import current_platform
 from vllm.v1.engine.core import EngineCore
 
 from baton.common.token_log import LOG_VERSION
+from baton.common.weights import revision_of
 from baton.engine.arguments import model_fingerprint
 from baton.v1.types_pb2 import CachePart, EngineInfo, Fingerprint
 
@@ -36,7 +37,7 @@ def _fingerprint(core: EngineCore) -> Fingerprint:
     config = core.vllm_config
     model, speculation = config.model_config, config.speculative_config
     fingerprint = model_fingerprint(model)
-    fingerprint.revision = getattr(model.hf_config, "_commit_hash", None) or model.revision or ""
+    fingerprint.revision = revision_of(model.model, model.revision)
     fingerprint.dtype = str(model.dtype).removeprefix("torch.")
     fingerprint.kv_dtype = config.cache_config.cache_dtype
     fingerprint.kv_layout = config.cache_config.kv_cache_layout

@@ -7,13 +7,14 @@ from typing import Any, Protocol
 
 from starlette.types import ASGIApp
 
+from baton.common.budget import Budget
 from baton.common.errors import RequestError
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent
 from baton.v1.types_pb2 import Adapter, Fingerprint, Output, TokenLog
 
 
 class Engine(Protocol):
-    """One life of an engine. Its first event holds `info` or `start_error`."""
+    """One life of an engine. After any that name a `phase`, its first event holds `info` or `start_error`."""
 
     async def start(self) -> None: ...
 
@@ -52,10 +53,29 @@ class Prompt:
     log: TokenLog
     block_hashes: Callable[[int], Sequence[int]]  # by block size, equal to those in the workers' cache events
     decoder: Decoder
+    has_heavy_outputs: bool = False  # reading them is much work
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A call's checked JSON, which the API layer finds in its scope under `BODY`."""
+
+    fields: dict[str, Any]
+    digest: str
+    is_heavy: bool  # its work would hold up an event loop
+
+
+BODY = "baton.body"
 
 
 class Exchange(Protocol):
     """One call from a client, as the API layer sees it."""
+
+    budget: Budget
+
+    @property
+    def block_size(self) -> int:
+        """The one that `Prompt.block_hashes` will be asked for; 0 while there is no worker."""
 
     def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
         """Serves the prompt until it ends or the call does."""

@@ -12,6 +12,7 @@ from baton.common.errors import one_line
 from baton.engine import first_release
 from baton.engine.arrays import write_logprobs
 from baton.engine.choices import ChoiceState, continue_log, engine_requests
+from baton.engine.refusals import refuse_request
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import EngineEvent, Lease, Submit
@@ -46,15 +47,18 @@ class EngineJobs:
         job_id, log = submit.job.job_id, submit.job.log
         try:
             drafts = engine_requests(submit)
-            # The router's own check does not know of this worker's speculation.
-            drafts[0].sampling_params._validate_spec_decode(self._core.vllm_config.speculative_config)
+            refuse_request(self._core.vllm_config, drafts[0].sampling_params)
+            requests = [self._core.preprocess_add_request(draft)[0] for draft in drafts]
+        except Exception as error:
+            self._fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))
+            return
+        try:
             adapter = drafts[0].lora_request
             # Loaded here, since a failure inside a step would kill the engine.
             if adapter and adapter.lora_int_id not in self._core.list_loras():
                 self._core.add_lora(adapter)
-            requests = [self._core.preprocess_add_request(draft)[0] for draft in drafts]
-        except Exception as error:
-            self._fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))
+        except Exception as error:  # no fault of the client's, and another worker may have the files
+            self._fail(job_id, pb.FAILURE_CODE_REFUSED, f"it cannot load the adapter: {one_line(error)}")
             return
         self._jobs[job_id] = {}
         for choice, draft, request in zip(log.choices, drafts, requests, strict=True):
@@ -151,6 +155,13 @@ class EngineJobs:
             if state.leads:
                 message.usage.CopyFrom(state.usage(request.num_prompt_tokens))
                 message.usage.transfer_seconds = state.transfer_seconds or 0.0
+                message.usage.first_token_seconds = state.first_output_at - state.started_at
+                if output.prefill_stats:
+                    message.usage.cache_written_tokens = output.prefill_stats.num_cache_creation_tokens
+        if request.num_preemptions > state.reported_preemptions and not state.lost_tokens:
+            message.preemptions = request.num_preemptions - state.reported_preemptions
+            message.recomputed_tokens = state.recomputed_tokens
+            state.reported_preemptions, state.recomputed_tokens = request.num_preemptions, 0
         if output.finish_reason is None:
             return
         message.timings.CopyFrom(state.timings(time.monotonic()))

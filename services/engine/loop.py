@@ -3,11 +3,13 @@
 import time
 
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import RequestStatus
 
 from baton.common.errors import one_line
 from baton.common.settings import WorkerSettings
 from baton.engine.channel import Channel
 from baton.engine.description import describe
+from baton.engine.grammars import use_every_backend
 from baton.engine.jobs import EngineJobs
 from baton.engine.params import lora_request
 from baton.engine.vllm_metrics import VllmMetrics
@@ -27,6 +29,7 @@ class EngineLoop:
         self._gap_target = settings.gap_target
         self._core = core
         self._scheduler = self._core.scheduler
+        use_every_backend(core.structured_output_manager)
         self._metrics = VllmMetrics(self._core.vllm_config)
         self._jobs = EngineJobs(self._core, self._metrics, settings.lease_seconds)
         self._unloading: set[int] = set()
@@ -131,6 +134,7 @@ class EngineLoop:
         return EngineStats(
             running=running,
             waiting=waiting,
+            preempted=sum(request.status == RequestStatus.PREEMPTED for request in scheduler.waiting),
             kv_used_tokens=used,
             kv_committed_tokens=layout.tokens(committed - 1),
             kv_shared_tokens=max(0, computed - used),

@@ -20,14 +20,19 @@ def main() -> None:
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     settings = msgspec.json.decode(channel.receive(), type=WorkerSettings)
     configure_logging(f"{settings.id or 'worker'} engine", settings.log_format, settings.log_level)
+
+    def tell_phase(phase: str) -> None:
+        channel.send(EngineEvent(phase=phase).SerializeToString())
+
     try:
+        tell_phase("importing vLLM")
         if settings.cpus:
             os.sched_setaffinity(0, parse_cpus(settings.cpus))
         # Imported here, so that torch sizes its thread pool for those cores.
         from baton.engine.config import start_engine
         from baton.engine.loop import EngineLoop
 
-        loop = EngineLoop(start_engine(settings), settings, channel)
+        loop = EngineLoop(start_engine(settings, tell_phase), settings, channel)
     except Exception as error:
         if settings.log_level == "debug":
             traceback.print_exc()

@@ -1,4 +1,4 @@
-"""Set-ups that vLLM would start, and that are known to go wrong under Baton."""
+"""Set-ups and requests that vLLM would take, and that are known to go wrong under Baton."""
 
 from typing import Any
 
@@ -16,3 +16,10 @@ def refuse_what_is_wrong(config: Any) -> None:
         raise StartError("encoder-decoder models are not supported: vLLM cannot transfer their KV")
     if model.is_diffusion:
         raise StartError("diffusion models are not supported: their state is not a log of tokens")
+
+
+def refuse_request(config: Any, params: Any) -> None:
+    """What a router cannot know: it has neither this worker's device nor its flags."""
+    params._validate_spec_decode(config.speculative_config)
+    if params.prompt_logprobs is not None and config.lora_config and config.device_config.device_type == "cpu":
+        raise ValueError("prompt logprobs, as with echo and logprobs, do not work with --enable-lora on CPUs")

@@ -48,8 +48,8 @@ class BatonScheduler(Scheduler):
 
     @property
     def committed_blocks(self) -> int:
-        """What a dynamic cache commits: the blocks that have been used, and as many as one step could fill."""
-        return int(min(self._touched_blocks + self._blocks_of_a_step, self.kv_cache_config.num_blocks))
+        """What a dynamic cache commits: the blocks that have been used, and as many as two steps could fill."""
+        return int(min(self._touched_blocks + 2 * self._blocks_of_a_step, self.kv_cache_config.num_blocks))
 
     def hooks_not_needed(self) -> list[str]:
         return [] if self.need_mamba_block_aligned_split else [BatonScheduler._mamba_block_aligned_split.__qualname__]
@@ -62,7 +62,10 @@ class BatonScheduler(Scheduler):
         self._drop_seeded_drafts()
         self.waiting.clear()
         self.waiting.extend(chosen)
+        computed = {request: request.num_computed_tokens for request in self.running}
         output = super().schedule(throttle_prefills)
+        for request in map(self.requests.__getitem__, output.preempted_req_ids):
+            request.baton.lost_tokens = computed[request]
         self._passed_over = set(self.waiting).intersection(chosen)
         offered = set(chosen)
         self.waiting.extend(request for request in waiting if request not in offered)
@@ -178,12 +181,12 @@ class BatonScheduler(Scheduler):
 
     def _note_start(self, request: Request, output: Any, now: float) -> None:
         state = request.baton
+        known = request.num_computed_tokens - output.num_scheduled_tokens.get(request.request_id, 0)
         if state.started_at is None:
-            known = request.num_computed_tokens - output.num_scheduled_tokens.get(request.request_id, 0)
-            state.started_at, state.cached_tokens = (
-                now,
-                max(0, known - state.transferred_tokens - len(state.copy_tokens)),
-            )
+            state.started_at = now
+            state.cached_tokens = max(0, known - state.transferred_tokens - len(state.copy_tokens))
+        state.recomputed_tokens += max(0, state.lost_tokens - known)
+        state.lost_tokens = 0
 
     def _is_ready(self, request: Request) -> bool:
         if not self._unblock(request):

@@ -14,9 +14,8 @@ from baton.common.tracing import Tracer
 from baton.router.admission import Placement
 from baton.router.failure import WorkerFailure
 from baton.router.metrics import RouterMetrics
-from baton.router.placement import Demand
 from baton.state.records import FINAL_STATES, Record, Records, State, Step
-from baton.v1.types_pb2 import Output, Usage
+from baton.v1.types_pb2 import FAILURE_CODE_DRAINED, FAILURE_CODE_INVALID, Output, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -58,12 +57,12 @@ class Account:
         self._step("queued")
 
     @never_fails
-    def note_placement(self, placement: Placement, demand: Demand) -> None:
+    def note_placement(self, placement: Placement) -> None:
         record, prefiller = self.record, placement.context or placement.generation
         if not self.placed.is_set():
             self.placed.set()
             cost = prefiller.load.view.cost
-            unloaded = cost.step + cost.prefill_seconds(demand.prompt_tokens)
+            unloaded = cost.step + cost.prefill_seconds(placement.demand.prompt_tokens)
             self._first_token_target = self._books.first_token_target or FIRST_TOKEN_FACTOR * unloaded
             record.timings["admission_seconds"] = time.monotonic() - self._arrived
         if not record.output_tokens:
@@ -82,7 +81,10 @@ class Account:
 
     @never_fails
     def note_failure(self, failure: WorkerFailure) -> None:
-        logger.warning("Attempt failed at %s", failure, extra={"request_id": self.record.id})
+        if failure.code == FAILURE_CODE_INVALID:  # the client's mistake, which ends the request
+            return
+        level = logging.INFO if failure.code == FAILURE_CODE_DRAINED else logging.WARNING
+        logger.log(level, "Moving the request from %s", failure, extra={"request_id": self.record.id})
         self._metrics.recoveries.labels(failure.cause).inc()
         self._books.recoveries.append(
             {"time": time.time(), "request": self.record.id, "worker": failure.worker, "cause": failure.cause}
@@ -110,9 +112,25 @@ class Account:
             self._longest_gap = max(self._longest_gap, gap)
         self._last_output_at = now
         self._books.output_tokens += len(output.token_ids)
+        if output.preemptions:
+            self.record.preemptions += output.preemptions
+            self.record.recomputed_tokens += output.recomputed_tokens
+            self._metrics.preemptions.inc(output.preemptions)
+            self._metrics.recomputed_tokens.inc(output.recomputed_tokens)
         if output.HasField("timings") and not output.choice:
             for name in _TIMINGS:
                 self.record.timings[name] = self.record.timings.get(name, 0.0) + getattr(output.timings, name)
+
+    def name(self, *, response_id: str | None = None, client_request_id: str | None = None) -> None:
+        """Lets the record be found by the ids that the client knows."""
+        record = self.record
+        if record.state in FINAL_STATES:  # a replay
+            return
+        record.response_id = response_id or record.response_id
+        record.client_request_id = client_request_id or record.client_request_id
+        for other_id in filter(None, (response_id, client_request_id)):
+            self._books.records.index.name(other_id, record.caller, record.id)
+        self._books.records.save(record)
 
     def close(self, error: RequestError | None) -> None:
         """Gives the request its one final state, unless it is the replay of a finished one."""
@@ -125,7 +143,8 @@ class Account:
         record.timings |= {"total_seconds": time.monotonic() - self._began, "longest_gap_seconds": self._longest_gap}
         self._step(outcome)
         self._books.requests += 1
-        self._publish(outcome, phase)
+        self._books.records.index.note_end(record.id, time.time(), failed=outcome == "failed")
+        self._publish("rejected" if error and error.status < 499 else outcome, phase)
 
     @never_fails
     def _publish(self, outcome: str, phase: str) -> None:
@@ -135,7 +154,7 @@ class Account:
         if self._longest_gap > self._gap_target:
             self._metrics.targets_missed.labels("gap").inc()
         self.span.end(outcome)
-        logger.debug("Request %s", outcome, extra={"request_id": self.record.id})
+        logger.info("Request %s %s", outcome, _summary(self.record), extra={"request_id": self.record.id})
 
     def _step(self, state: State, worker: str | None = None, note: str | None = None) -> None:
         record = self.record
@@ -145,3 +164,14 @@ class Account:
         del record.timeline[_MAX_STEPS - 1 :]
         record.timeline.append(Step(round(time.monotonic() - self._began, 4), state, worker, note))
         self._books.records.save(record)
+
+
+def _summary(record: Record) -> str:
+    """Without the error, which may quote the request."""
+    timings = record.timings
+    first = f", first token in {timings['first_token_seconds']:.2f} s" if "first_token_seconds" in timings else ""
+    workers = " > ".join(filter(None, (record.context_worker, *record.generation_workers)))
+    return (
+        f"in {timings['total_seconds']:.2f} s{first}: {record.prompt_tokens} tokens in "
+        f"({record.cached_tokens} cached), {record.output_tokens} out, on {workers or 'no worker'}"
+    )

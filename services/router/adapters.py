@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import time
 from collections.abc import Iterable
 
@@ -10,13 +11,14 @@ import grpc
 from baton.common.errors import RequestError
 from baton.common.tasks import wait_until
 from baton.engine.interface import ApiLayer
-from baton.router.fleet import Fleet
+from baton.router.fleet import ADAPTER_SECONDS, Fleet
 from baton.state.adapters import AdapterChange, merge_adapters
 from baton.state.store import Store
 from baton.v1.types_pb2 import Adapter
 from baton.v1.worker_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 
-_LOAD_SECONDS = 120
+logger = logging.getLogger(__name__)
+
 _MAX_NAME_LENGTH = 256
 
 
@@ -42,17 +44,22 @@ class Adapters:
         if name in self._api.model_names or (name in self._loaded and not replace):
             raise RequestError(400, f"the name {name!r} is taken; load_inplace replaces an adapter", param="lora_name")
         self._fleet.wake()
-        if not await wait_until(lambda: bool(self._fleet.usable), _LOAD_SECONDS if self._fleet.resting else 0):
+        if not await wait_until(lambda: bool(self._fleet.usable), ADAPTER_SECONDS if self._fleet.resting else 0):
             raise RequestError(503, "no worker is available to load the adapter")
         change = self._next_change(name, path)
         request = LoadAdapterRequest(adapter=_for_engine(change))
         links = list(self._fleet.usable.values())
-        calls = (link.control.LoadAdapter(request, timeout=_LOAD_SECONDS, metadata=link.metadata) for link in links)
-        for link, result in zip(links, await asyncio.gather(*calls, return_exceptions=True), strict=True):
-            # A worker that was merely away loads the adapter when it comes back.
-            if isinstance(result, grpc.aio.AioRpcError) and result.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                await self._unload_from_workers(request.adapter)
-                raise RequestError(400, f"worker {link.id} cannot load the adapter: {result.details()}")
+        calls = (link.control.LoadAdapter(request, timeout=ADAPTER_SECONDS, metadata=link.metadata) for link in links)
+        # A worker that was merely away loads the adapter when it comes back.
+        problems = [
+            f"worker {link.id} cannot load the adapter: {result.details()}"
+            for link, result in zip(links, await asyncio.gather(*calls, return_exceptions=True), strict=True)
+            if isinstance(result, grpc.aio.AioRpcError) and result.code() == grpc.StatusCode.INVALID_ARGUMENT
+        ]
+        if len(problems) == len(links):
+            raise RequestError(400, problems[0])
+        for problem in problems:  # its requests go to the others
+            logger.warning("%s", problem)
         await self._commit(change)
 
     async def unload(self, name: str) -> None:

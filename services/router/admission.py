@@ -12,10 +12,12 @@ from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
 from baton.router.fleet import Fleet
 from baton.router.link import Link
-from baton.router.placement import Demand, Plan, Policy, Snapshot, place
+from baton.router.placement import Demand, Plan, Policy, Snapshot, first_group, place
+from baton.router.suspects import Suspects, Suspicion
 from baton.v1.types_pb2 import Load
 
 _RECOVERING = ""  # the queue of requests that had been admitted before; it goes first
+_MOST_RETRY_SECONDS = 60
 
 
 class Placement:
@@ -23,9 +25,16 @@ class Placement:
 
     def __init__(self, plan: Plan, demand: Demand, fleet: Fleet, on_release: Callable[[], None]) -> None:
         self.reason = plan.reason
+        self.demand = demand
+        self.on_prefill_end: Callable[[], None] = lambda: None
         self.generation = fleet.usable[plan.generation.slot]
         self.context = fleet.usable[plan.context.slot] if plan.context else None
-        self.decode_load = Load(streams=demand.choices, kv_tokens=demand.room(plan.generation.cache))
+        self.links = [self.context, self.generation] if self.context else [self.generation]
+        self.engines = {link.id: link.incarnation for link in self.links}
+        cache = plan.generation.cache
+        self.decode_load = Load(
+            streams=demand.choices, kv_tokens=demand.room(cache), growth_tokens=demand.growth(cache)
+        )
         room = demand.room(plan.context.cache, decodes=False) if plan.context else 0
         self.prefill_load = Load(prefill_tokens=plan.prefill_tokens, kv_tokens=room)
         self._on_release = on_release
@@ -43,6 +52,8 @@ class Placement:
         self._release_down_to(0)
 
     def _release_down_to(self, count: int) -> None:
+        if len(self._held) == 2:
+            self.on_prefill_end()
         while len(self._held) > count:
             link, load = self._held.pop()
             link.load.add(load, -1)
@@ -51,12 +62,15 @@ class Placement:
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    demand: Demand
+    demand: Callable[[], Demand]
     block_hashes: Callable[[int], Sequence[int]]
     caller: str
     priority: int
     recovering: bool
-    stalled_on: Collection[str] = ()  # workers to use only if no other has room
+    suspicion: Suspicion
+    avoided: Collection[str] = ()  # workers to use only if no other has room
+    on_decided: Callable[[], None] = lambda: None
+    entered_at: float | None = None
     outcome: Placement | RequestError | None = None
     decided: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -68,22 +82,22 @@ class Ticket:
 class Admission:
     """Nobody passes the request whose turn it is, so small requests cannot starve a large family."""
 
-    def __init__(self, fleet: Fleet, settings: RouterSettings) -> None:
+    def __init__(self, fleet: Fleet, settings: RouterSettings, suspects: Suspects) -> None:
         self._fleet = fleet
         self._settings = settings
+        self._suspects = suspects
         self._policy = Policy(settings.disaggregate == "always", settings.first_token_target)
         self._rng = random.Random()
         self._queues: dict[str, list[Ticket]] = {}  # in the order of their turns
+        self._held_back: list[Ticket] = []  # by `suspects`, not for lack of room, so others may pass them
         self.queued = 0
         fleet.on_change = self._admit
 
     @contextlib.asynccontextmanager
     async def admit(self, ticket: Ticket, *, bounded: bool) -> AsyncIterator[Placement]:
         """`bounded` is false for more work of a call that is already in."""
-        bisect.insort(self._queues.setdefault(ticket.queue, []), ticket, key=lambda each: each.priority)
-        self.queued += 1
         try:
-            self._admit()
+            self.enter(ticket)
             if ticket.outcome is None and bounded and self.queued > self._settings.max_queued:
                 self._refuse_one(ticket)
             if ticket.outcome is None:
@@ -92,11 +106,22 @@ class Admission:
                 raise ticket.outcome or RequestError(503, "the request was not admitted")
             yield ticket.outcome
         finally:
-            if ticket.outcome is None:
-                self._decide(ticket, RequestError(499, "the request left the queue"))
-                self._admit()
-            elif isinstance(ticket.outcome, Placement):
-                ticket.outcome.release()
+            self.leave(ticket)
+
+    def enter(self, ticket: Ticket) -> None:
+        """Takes a place in the queue ahead of `admit`. Without that, the ticket must `leave`."""
+        if ticket.entered_at is None:
+            ticket.entered_at = time.monotonic()
+            bisect.insort(self._queues.setdefault(ticket.queue, []), ticket, key=lambda each: each.priority)
+            self.queued += 1
+            self._admit()
+
+    def leave(self, ticket: Ticket) -> None:
+        if ticket.outcome is None:
+            self._decide(ticket, RequestError(499, "the request left the queue"))
+            self._admit()
+        elif isinstance(ticket.outcome, Placement):
+            ticket.outcome.release()
 
     async def _wait(self, ticket: Ticket) -> None:
         settings, fleet = self._settings, self._fleet
@@ -114,59 +139,75 @@ class Admission:
                     await ticket.decided.wait()
 
     def _admit(self) -> None:
+        still_held: set[Suspicion] = set()
+        for ticket in list(self._held_back):
+            if ticket.suspicion not in still_held:
+                self._try(ticket)
+                if ticket.outcome is None:
+                    still_held.add(ticket.suspicion)
         while self._queues:
             name = _RECOVERING if _RECOVERING in self._queues else next(iter(self._queues))
             ticket = self._queues[name][0]
-            outcome = self._try_place(ticket)
-            if outcome is None:
+            if not self._try(ticket):
                 self._fleet.wake()
                 return
-            self._decide(ticket, outcome)
+            if ticket.outcome is None:
+                self._unqueue(ticket)
+                self._held_back.append(ticket)
             if name in self._queues:
                 self._queues[name] = self._queues.pop(name)  # its next turn comes after everyone else's
 
-    def _try_place(self, ticket: Ticket) -> Placement | RequestError | None:
-        fleet, demand = self._fleet, ticket.demand
+    def _try(self, ticket: Ticket) -> bool:
+        """Returns false for lack of room. Otherwise the ticket is decided, unless `suspects` holds it back."""
+        fleet, suspects = self._fleet, self._suspects
+        suspicion = suspects.shared(ticket.suspicion)
+        if refusal := suspects.verdict(suspicion):
+            self._decide(ticket, refusal)
+            return True
         if not fleet.usable:
-            return None
-        match, plan = fleet.match(ticket.block_hashes, demand.known_tokens), None
-        if ticket.stalled_on:
-            others = Snapshot(link.load.view for link in fleet.usable.values() if link.id not in ticket.stalled_on)
-            plan = place(demand, match, others, self._policy, self._rng)
-        plan = plan or place(demand, match, fleet.snapshot, self._policy, self._rng)
-        if plan is None:
-            return self._too_large(demand)
+            return False
+        demand = first_group(ticket.demand(), fleet.snapshot, self._policy)
+        if (plan := self._plan(ticket, demand)) is None:
+            return False
+        prefiller, decoder = (fleet.usable[view.slot] for view in (plan.context or plan.generation, plan.generation))
+        if not suspects.may_prefill(suspicion, prefiller.incarnation):
+            return True
         # A lone request on an idle worker is no reason to wake the rest.
         lacks_role = not (fleet.snapshot.context and fleet.snapshot.generation)
         if plan.generation.streams or (lacks_role and self._policy.always_disaggregate):
             fleet.wake()
-        return Placement(plan, demand, fleet, self._admit)
+        placement = Placement(plan, demand, fleet, self._admit)
+        placement.on_prefill_end = suspects.begin(suspicion, prefiller.incarnation, decoder.incarnation)
+        self._decide(ticket, placement)
+        return True
 
-    def _too_large(self, demand: Demand) -> RequestError | None:
-        snapshot = self._fleet.snapshot
-        workers = snapshot.generation or snapshot.context
-        if any(demand.could_fit(worker) for worker in workers):
-            return None
-        largest = max(workers, key=lambda worker: worker.kv_total_tokens)
-        return RequestError(
-            400,
-            f"n={demand.choices} can never fit: it needs {demand.room(largest.cache)} tokens of cache, and a "
-            f"worker has {largest.kv_total_tokens}, for at most {largest.max_streams} choices",
-            param="n",
-        )
+    def _plan(self, ticket: Ticket, demand: Demand) -> Plan | None:
+        fleet = self._fleet
+        match, plan = fleet.match(ticket.block_hashes, demand.known_tokens), None
+        if ticket.avoided:
+            others = Snapshot(link.load.view for link in fleet.usable.values() if link.id not in ticket.avoided)
+            plan = place(demand, match, others, self._policy, self._rng)
+        return plan or place(demand, match, fleet.snapshot, self._policy, self._rng)
 
     def _refuse_one(self, newcomer: Ticket) -> None:
         """The caller with the longest queue loses its last place, so nobody can fill the queue for the others."""
-        own = self._queues[newcomer.queue]
-        longest = max((queue for name, queue in self._queues.items() if name != _RECOVERING), key=len)
-        loser = (longest if len(longest) > len(own) else own)[-1]
-        self._decide(loser, RequestError(429, f"the queue is full: --max-queued is {self._settings.max_queued}"))
+        own = self._queues.get(newcomer.queue, [newcomer])
+        longest = max((queue for name, queue in self._queues.items() if name != _RECOVERING), key=len, default=own)
+        loser, now = (longest if len(longest) > len(own) else own)[-1], time.monotonic()
+        # The wait so far is the best guess at the wait to come.
+        wait = min(max(1.0, now - (longest[0].entered_at or now)), _MOST_RETRY_SECONDS)
+        message = f"the queue is full: --max-queued is {self._settings.max_queued}"
+        self._decide(loser, RequestError(429, message, retry_after=wait))
 
     def _decide(self, ticket: Ticket, outcome: Placement | RequestError) -> None:
-        queue = self._queues[ticket.queue]
-        queue.remove(ticket)
-        if not queue:
-            del self._queues[ticket.queue]
+        self._unqueue(ticket)
         self.queued -= 1
         ticket.outcome = outcome
         ticket.decided.set()
+        ticket.on_decided()
+
+    def _unqueue(self, ticket: Ticket) -> None:
+        queue = self._held_back if ticket in self._held_back else self._queues[ticket.queue]
+        queue.remove(ticket)
+        if not (queue or queue is self._held_back):
+            del self._queues[ticket.queue]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import re
 import socket
@@ -21,7 +22,9 @@ from baton.router.exchange import Caller, Exchange
 from baton.router.fleet import Fleet
 from baton.router.flow import Flow
 from baton.router.metrics import RouterMetrics
+from baton.router.suspects import Suspects
 from baton.state.members import HEARTBEAT_SECONDS, Member, Members
+from baton.state.quarantine import Quarantine
 from baton.state.records import FINAL_STATES, Record, Records
 from baton.state.responses import Responses
 from baton.state.store import RedisAway, Store
@@ -47,7 +50,8 @@ class Router:
         tracer = Tracer("router", settings.otlp_traces_endpoint)
         self.books = Books(self.metrics, self.records, tracer, settings.first_token_target)
         self.fleet = Fleet(self.id, settings)
-        self.flow = Flow(self.fleet, settings)
+        self._quarantine = Quarantine(self.store, settings.retention_seconds)
+        self.flow = Flow(self.fleet, settings, Suspects(settings.max_crashes, self._quarantine))
         self.exchanges: dict[str, Exchange] = {}  # the live ones that have a record
         self.routers: list[Member] = []
         self.api: ApiLayer | None = None
@@ -55,6 +59,7 @@ class Router:
         self.is_draining = False
         self._has_opened = False
         self._members = Members(self.store)
+        self._addresses: list[str] = []
         self._tasks = Tasks()
         self._totals: deque[tuple[float, int, int]] = deque(maxlen=_RATE_SAMPLES)
 
@@ -62,8 +67,8 @@ class Router:
         self.api = api
         self.fleet.expected = api.fingerprint
         self.adapters = Adapters(api, self.fleet, self.store)
-        self._tasks.spawn(self._keep_in_step(self.adapters))
-        self._tasks.spawn(self.records.keep_flushing())
+        self._tasks.supervise(functools.partial(self._keep_in_step, self.adapters))
+        self._tasks.supervise(self.records.keep_flushing)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -106,39 +111,48 @@ class Router:
         return Member(self.id, "router", self.url, os.getpid(), activity)
 
     async def find_record(self, request_id: str, caller: Caller) -> Record:
-        live, record = self.exchanges.get(request_id), None
-        if live and live.account and live.account.record.state not in FINAL_STATES:
-            record = live.account.record
-        elif _REQUEST_ID.fullmatch(request_id):
-            record = await self.records.load(request_id)
-        if record is None or not (caller.sees_all or record.caller == caller.name):
+        """By Baton's id, the one in the reply's body, or the client's own."""
+        record = await self._visible_record(request_id, caller)
+        if record is None and self.store.is_configured:
+            found = await self.records.index.find(request_id, None if caller.sees_all else caller.name)
+            record = await self._visible_record(found, caller) if found else None
+        if record is None:
             raise RequestError(404, "no request has this id, or its record has expired")
-        if not live and record.state not in FINAL_STATES and not await self._has_owner(record):
+        if record.id not in self.exchanges and record.state not in FINAL_STATES and not await self._has_owner(record):
             record.state, record.error = "failed", "its router died"
         return record
 
     async def cancel(self, request_id: str, caller: Caller) -> None:
         record = await self.find_record(request_id, caller)
-        if exchange := self.exchanges.get(request_id):
+        if exchange := self.exchanges.get(record.id):
             exchange.end(RequestError(499, CANCELLED))
         elif record.state not in FINAL_STATES:
             await self.records.ask_cancel(record)
+
+    async def _visible_record(self, request_id: str, caller: Caller) -> Record | None:
+        live, record = self.exchanges.get(request_id), None
+        if live and live.account and live.account.record.state not in FINAL_STATES:
+            record = live.account.record
+        elif _REQUEST_ID.fullmatch(request_id):
+            record = await self.records.load(request_id)
+        return record if record and (caller.sees_all or record.caller == caller.name) else None
 
     async def _has_owner(self, record: Record) -> bool:
         return record.router != self.id and any(member.id == record.router for member in await self._members.live())
 
     async def _keep_in_step(self, adapters: Adapters) -> None:
-        addresses: list[str] = []
         while True:
+            self.fleet.set_members(self._addresses)
             self._totals.append((time.monotonic(), self.books.requests, self.books.output_tokens))
             with contextlib.suppress(RedisAway):
                 await self._members.beat(self.as_member())
                 members = await self._members.live()
                 self.routers = [member for member in members if member.role == "router"]
-                addresses = [member.address for member in members if member.role != "router"]
+                self._addresses = [member.address for member in members if member.role != "router"]
+                self.fleet.set_members(self._addresses)
                 await adapters.sync()
+                await self._quarantine.sync()
                 for request_id in await self.records.take_cancels(self.id) if self.exchanges else ():
                     if exchange := self.exchanges.get(request_id):
                         exchange.end(RequestError(499, CANCELLED))
-            self.fleet.set_members(addresses)
             await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -9,12 +9,14 @@ from collections.abc import AsyncGenerator, Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from baton.common.budget import Budget
 from baton.common.errors import RequestError
 from baton.engine.interface import Decoded, Prompt
 from baton.router.account import Account
 from baton.router.journal import Journal
 from baton.router.mailbox import Mailbox
 from baton.router.run import Run
+from baton.router.suspects import Suspicion
 from baton.state.records import Record
 from baton.state.store import RedisAway
 from baton.state.token_logs import Lease
@@ -33,31 +35,46 @@ class Caller:
     sees_all: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What the router keeps of a client's message."""
+
+    caller: Caller
+    request_id: str
+    body_digest: str
+    traceparent: str = ""
+    client_request_id: str = ""
+
+
 class Exchange:
-    def __init__(
-        self,
-        router: "Router",
-        caller: Caller,
-        request_id: str,
-        traceparent: str = "",
-        lease: Lease | None = None,
-        earlier: Record | None = None,
-    ) -> None:
+    def __init__(self, router: "Router", call: Call, lease: Lease | None, earlier: Record | None) -> None:
         """`earlier` is the record that a resumed request had."""
-        self.id = lease.head.request_id if lease else request_id
+        self.id = lease.head.request_id if lease else call.request_id
         self.lease = lease
+        self.budget = Budget(router.settings)
         self.error: RequestError | None = None
         self.ended = asyncio.Event()
         self.account: Account | None = None  # from the first prompt on: a call that generates nothing has no record
         self._router = router
-        self._caller = caller
+        self._call = call
+        self._caller = call.caller
+        self._suspicion = Suspicion(call.body_digest)
         self._earlier = earlier
-        self._traceparent = traceparent
         self._arrived = time.monotonic()
         self._prompts = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._journal = Journal(router.token_logs, lease) if lease else None
         self._id_source = random.Random(lease.head.id_seed) if lease else None
+
+    @property
+    def block_size(self) -> int:
+        snapshot = self._router.fleet.snapshot
+        return snapshot.usual_cache.block_size if snapshot.by_slot else 0
+
+    @property
+    def has_new_outputs(self) -> bool:
+        """Whether the API layer has had an output that no earlier call stored."""
+        return bool(self._journal and self._journal.has_read_new)
 
     def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
         if self.error:
@@ -72,7 +89,7 @@ class Exchange:
         if run.is_finished:
             account.placed.set()
         else:
-            self.spawn(self._router.flow.serve(run, self._caller.credential))
+            self.spawn(self._router.flow.serve(run, self._caller.credential, self._suspicion))
         return self._journal.read(run.position) if self._journal else mailbox.read()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -80,6 +97,8 @@ class Exchange:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._task_done)
+        if self.ended.is_set():
+            task.cancel()
 
     def end(self, error: RequestError | None) -> None:
         """Only the first call counts."""
@@ -110,7 +129,8 @@ class Exchange:
         record = Record(self.id, self._caller.name, router.id, time.time(), self.lease.epoch if self.lease else 0)
         if self._earlier:
             record = self._earlier.resumed(router.id, record.epoch)
-        self.account = Account(router.books, record, self._traceparent, self._arrived)
+        self.account = Account(router.books, record, self._call.traceparent, self._arrived)
+        self.account.name(client_request_id=self._call.client_request_id)
         router.exchanges[self.id] = self
         if self._journal:
             self.spawn(self._journal.keep_storing())

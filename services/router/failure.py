@@ -6,14 +6,16 @@ from baton.v1 import types_pb2 as pb
 # A request that has got this far since its last failure was not the cause of it.
 _PROGRESS_TOKENS = 16
 _HANDOFF_CODES = (pb.FAILURE_CODE_BAD_HANDLE, pb.FAILURE_CODE_TRANSFER_FAILED, pb.FAILURE_CODE_BAD_REPLY)
+_CRASH_CODES = (pb.FAILURE_CODE_ENGINE_CRASHED, pb.FAILURE_CODE_WORKER_LOST)
 _HANDOFF_ATTEMPTS = 2
 _CAUSES = {code: name.removeprefix("FAILURE_CODE_").lower() for name, code in pb.FailureCode.items()}
 CAUSES = tuple(cause for cause in _CAUSES.values() if cause not in ("unspecified", "invalid"))
 
 
 class WorkerFailure(Exception):
-    def __init__(self, worker: str, code: pb.FailureCode.ValueType, message: str) -> None:
+    def __init__(self, worker: str, code: pb.FailureCode.ValueType, message: str, *, had_job: bool = True) -> None:
         super().__init__(f"worker {worker}: {message}")
+        self.is_crash = had_job and code in _CRASH_CODES
         self.worker = worker
         self.code = code
 
@@ -27,32 +29,29 @@ class WorkerFailure(Exception):
 
 
 class Retries:
-    """Bounds a request's attempts, so that one which crashes engines cannot work through the fleet."""
+    """Bounds the attempts of a request that gets nowhere."""
 
-    def __init__(self, max_retries: int, max_crashes: int) -> None:
-        self.stalled_on: set[str] = set()
+    def __init__(self, max_retries: int) -> None:
+        self.avoided: set[str] = set()
         self._max_retries = max_retries
-        self._max_crashes = max_crashes
-        self._failures = self._crashes = self._bad_handoffs = self._tokens_at_failure = 0
+        self._failures = self._bad_handoffs = self._tokens_at_failure = 0
 
     @property
     def may_transfer(self) -> bool:
         return self._bad_handoffs < _HANDOFF_ATTEMPTS
 
-    def count(self, failure: WorkerFailure, output_tokens: int) -> None:
+    def has_progressed(self, output_tokens: int, choices: int) -> bool:
+        return output_tokens - self._tokens_at_failure >= _PROGRESS_TOKENS * choices
+
+    def count(self, failure: WorkerFailure, output_tokens: int, *, had_progressed: bool) -> None:
         """Raises RequestError when the request may not try again."""
         if failure.code == pb.FAILURE_CODE_INVALID:
             raise RequestError(400, str(failure))
-        if output_tokens - self._tokens_at_failure >= _PROGRESS_TOKENS:
-            self._failures = self._crashes = 0
-        if failure.code == pb.FAILURE_CODE_STALLED:
-            self.stalled_on.add(failure.worker)
+        if failure.code in (pb.FAILURE_CODE_STALLED, pb.FAILURE_CODE_REFUSED):
+            self.avoided.add(failure.worker)
         self._tokens_at_failure = output_tokens
-        self._failures += 1
-        self._crashes += failure.code == pb.FAILURE_CODE_ENGINE_CRASHED
+        self._failures = 1 if had_progressed else self._failures + 1
         self._bad_handoffs += failure.is_handoff_fault
-        if self._crashes >= self._max_crashes:
-            raise RequestError(500, f"{self._crashes} engines crashed while running this request; {failure}")
         if self._failures > self._max_retries:
             status = 502 if failure.code == pb.FAILURE_CODE_BAD_REPLY else 503
             raise RequestError(status, f"gave up after {self._failures} attempts; {failure}")

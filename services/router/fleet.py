@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _FORGET_SECONDS = 10.0
 _CALL_SECONDS = 5.0
+ADAPTER_SECONDS = 120
 
 
 class Fleet:
@@ -61,11 +62,12 @@ class Fleet:
             taken = {link.load.view.slot for link in self.links.values()}
             slot = next(slot for slot in itertools.count() if slot not in taken)
             link = self.links[address] = Link(address, slot, self._router_id, self._settings, self._on_report)
-            self._running[link] = self._tasks.spawn(link.run())
+            self._running[link] = self._tasks.supervise(link.run)
         for address in self.links.keys() - members:
             link = self.links[address]
             if link.state == "dead" and time.monotonic() - link.lost_at > _FORGET_SECONDS:
                 self._running.pop(link).cancel()
+                self._tasks.spawn(link.close())
                 self._introduced.pop(link, None)
                 del self.links[address]
 
@@ -81,6 +83,7 @@ class Fleet:
 
     async def close(self) -> None:
         await self._tasks.close()
+        await asyncio.gather(*(link.close() for link in self.links.values()))
 
     def _on_report(self, link: Link) -> None:
         report, slot = link.report, link.load.view.slot
@@ -92,14 +95,16 @@ class Fleet:
 
         if link.state == "dead":
             self.refusals.pop(link, None)
+            for peer in self.links.values():
+                peer.load.forgive_faults_with(link.address)
         acceptable = link.state == "ready" and self._is_compatible(link)
         introduced = self._introduced.get(link) == report.info.incarnation
         if acceptable and not introduced and link not in self._introducing:
             self._introducing.add(link)
             self._tasks.spawn(self._introduce(link))
         self._set_usable(link, acceptable and introduced)
-        if link.state == "draining" and self.usable:
-            link.fail_streams(pb.FAILURE_CODE_REFUSED, "it is draining")
+        if link.state == "draining":
+            link.move_streams()
         self.on_change()
 
     def _set_usable(self, link: Link, usable: bool) -> None:
@@ -143,7 +148,9 @@ class Fleet:
             if reader.load.view.can_read(holder.load.view)
         ]
         loads = [
-            link.control.LoadAdapter(LoadAdapterRequest(adapter=adapter), timeout=_CALL_SECONDS, metadata=link.metadata)
+            link.control.LoadAdapter(
+                LoadAdapterRequest(adapter=adapter), timeout=ADAPTER_SECONDS, metadata=link.metadata
+            )
             for adapter in self.adapters
         ]
         try:

@@ -16,6 +16,7 @@ from baton.v1.types_pb2 import Output
 
 _LEASE_CHECK_SECONDS = 0.5
 _REDIS_ATTEMPTS = 3
+_REPLAYED_AT_ONCE = 64
 
 
 class Journal:
@@ -23,11 +24,16 @@ class Journal:
         self._logs = logs
         self._lease = lease
         self._stored = len(lease.entries)
+        self._read = 0
         self._unstored: list[Entry] = []
         self._has_unstored = asyncio.Event()
         self._order = deque(entry.prompt for entry in lease.entries)  # of the stored outputs that are still unread
         self._unread: defaultdict[int, deque[Decoded | None]] = defaultdict(deque)
         self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
+
+    @property
+    def has_read_new(self) -> bool:
+        return self._read > len(self._lease.entries)
 
     def attach(self, run: Run) -> None:
         """Brings a new run up to what is stored, and stores what it gets from then on."""
@@ -51,6 +57,9 @@ class Journal:
             while not (self._order and self._order[0] == position):
                 turn.clear()
                 await turn.wait()
+            self._read += 1
+            if self._read % _REPLAYED_AT_ONCE == 0:
+                await asyncio.sleep(0)
             if (decoded := unread.popleft()) is not None:
                 finished = decoded.finished
                 yield decoded

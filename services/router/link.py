@@ -20,7 +20,7 @@ from baton.v1.context_pb2 import PrefillRequest, PrefillResponse, ReleaseHandleR
 from baton.v1.context_pb2_grpc import ContextServiceStub
 from baton.v1.generation_pb2 import Start
 from baton.v1.generation_pb2_grpc import GenerationServiceStub
-from baton.v1.worker_pb2 import WatchRequest, WatchResponse
+from baton.v1.worker_pb2 import WakeRequest, WatchRequest, WatchResponse
 from baton.v1.worker_pb2_grpc import WorkerServiceStub
 
 logger = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class Link:
         self._prefills: set[Any] = set()
         self._silent_ticks = 0
         self._last_problem = ""
+        self._loss_code = pb.FAILURE_CODE_WORKER_LOST
 
     @property
     def id(self) -> str:
@@ -63,6 +64,16 @@ class Link:
     @property
     def state(self) -> str:
         return self.report.state
+
+    @property
+    def incarnation(self) -> str:
+        return self.report.info.incarnation
+
+    async def confirm_alive(self) -> None:
+        try:
+            await self.control.Wake(WakeRequest(), timeout=self._hang_seconds, metadata=self.metadata)
+        except grpc.aio.AioRpcError as error:
+            raise WorkerFailure(self.id, pb.FAILURE_CODE_WORKER_LOST, error.code().name, had_job=False) from None
 
     @contextlib.contextmanager
     def handle(self, job_id: str) -> Iterator[Callable[[], None]]:
@@ -86,11 +97,11 @@ class Link:
         try:
             return await call
         except grpc.aio.AioRpcError as error:
-            raise WorkerFailure(self.id, pb.FAILURE_CODE_WORKER_LOST, f"Prefill: {error.code().name}") from None
+            raise WorkerFailure(self.id, self._loss_code, f"Prefill: {error.code().name}") from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise WorkerFailure(self.id, pb.FAILURE_CODE_WORKER_LOST, self._last_problem) from None
+            raise WorkerFailure(self.id, self._loss_code, self._last_problem) from None
         finally:
             self._prefills.discard(call)
 
@@ -106,18 +117,23 @@ class Link:
         finally:
             self._streams.pop(job.job_id).close()
 
-    def fail_streams(self, code: pb.FailureCode.ValueType, message: str) -> None:
+    def move_streams(self) -> None:
         for stream in self._streams.values():
-            stream.fail(code, message)
+            if stream.on_drain:
+                stream.on_drain()
 
     async def run(self) -> None:
-        try:
-            while True:
+        while True:
+            try:
                 self._lose(await self._stay_connected())
-                await asyncio.sleep(_RECONNECT_SECONDS)
-        finally:
-            await self._tasks.close()
-            await self._channel.close()
+            except Exception:
+                self._lose("the router failed to follow it")
+                raise
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self._channel.close()
 
     async def _stay_connected(self) -> str:
         """Returns why the connection ended."""
@@ -148,6 +164,7 @@ class Link:
         async for report in watch:
             self._silent_ticks, self._last_problem, self.report = 0, "", report
             self.lost_at = time.monotonic()
+            self._loss_code = pb.FAILURE_CODE_DRAINED if report.state == "draining" else pb.FAILURE_CODE_WORKER_LOST
             self.load.update(report)
             self._on_report(self)
 
@@ -165,13 +182,14 @@ class Link:
         self.report = WatchResponse(worker_id=old.worker_id, role=old.role, pid=old.pid, state="dead")
         self.report.cache_events.cleared = True
         self._on_report(self)
-        self.fail_streams(pb.FAILURE_CODE_WORKER_LOST, problem)
+        for stream in self._streams.values():
+            stream.fail(self._loss_code, problem)
         for call in self._prefills:
             call.cancel()
 
     def require_connection(self) -> None:
         if self.state == "dead":
-            raise WorkerFailure(self.id, pb.FAILURE_CODE_WORKER_LOST, self._last_problem or "its engine has failed")
+            raise WorkerFailure(self.id, self._loss_code, self._last_problem or "its engine has failed", had_job=False)
 
     async def _release(self, job_id: str) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError):  # the lease runs out anyway

@@ -27,7 +27,8 @@ class RouterMetrics:
         self.recoveries = counter("baton_recoveries", "Moves of a request to another worker", "cause")
         self.prompt_tokens = counter("baton_prompt_tokens", "Prompt tokens of requests that got a first token")
         self.output_tokens = counter("baton_output_tokens", "Tokens generated")
-        self.recomputed_tokens = counter("baton_recomputed_tokens", "Prompt tokens computed a second time")
+        self.recomputed_tokens = counter("baton_recomputed_tokens", "Tokens whose KV was computed a second time")
+        self.preemptions = counter("baton_preemptions", "Times that a stream lost its cache blocks to others")
         self.targets_missed = counter("baton_targets_missed", "Requests that missed a latency target", "target")
         self.dropped_records = counter("baton_dropped_records", "Request records lost while Redis was away")
         self.first_token = seconds("baton_time_to_first_token_seconds", "From arrival to the first token")
@@ -38,7 +39,7 @@ class RouterMetrics:
         self.redis_up = gauge("baton_redis_up", "1 while Redis answers")
 
         # A series that starts at 0 lets `increase` see its first event.
-        for outcome in FINAL_STATES:
+        for outcome in (*FINAL_STATES, "rejected"):
             for phase in LIVE_STATES:
                 self.requests.labels(outcome, phase)
         for target in ("first_token", "gap"):

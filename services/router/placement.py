@@ -4,13 +4,13 @@ import functools
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.common.cache_shape import CacheShape
 from baton.common.cost import FIRST_TOKEN_FACTOR, GAP_CEILING, MIN_CHUNK_TOKENS, CostModel
 from baton.router.prefix_index import Match
 
-# `max_tokens` is often the whole window. Room is set aside for this much of it; past that the engine preempts.
+# `max_tokens` is often the whole window. Room is kept for this much more than a stream has generated.
 RESERVED_OUTPUT_TOKENS = 512
 # A large fleet is sampled: the best holders of the prefix, and this many others of each role.
 SAMPLE = 8
@@ -96,8 +96,12 @@ class Demand:
         output = min(self.max_tokens, self.earlier_tokens + (RESERVED_OUTPUT_TOKENS if decodes else 1))
         return cache.room(self.prompt_tokens, output, self.choices)
 
-    def could_fit(self, worker: WorkerView) -> bool:
-        return self.choices <= worker.max_streams and self.room(worker.cache) <= worker.kv_total_tokens
+    def growth(self, cache: CacheShape) -> int:
+        """The room that it needs beyond `room` if it runs to its end."""
+        return cache.room(self.prompt_tokens, self.max_tokens, self.choices) - self.room(cache)
+
+    def could_fit(self, worker: WorkerView, *, decodes: bool = True) -> bool:
+        return self.choices <= worker.max_streams and self.room(worker.cache, decodes=decodes) <= worker.kv_total_tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +126,18 @@ class _Option:
 
     def score(self, work_weight: float) -> float:
         return self.first_token + (work_weight - 1) * self.work
+
+
+def first_group(demand: Demand, fleet: Snapshot, policy: Policy) -> Demand:
+    """As many of the choices as these workers could run at once, were they idle. The rest follow later."""
+    decoders = fleet.generation or fleet.context
+    prefillers = fleet.context if policy.always_disaggregate and fleet.context else decoders
+    while demand.choices > 1 and not (
+        any(demand.could_fit(worker) for worker in decoders)
+        and any(demand.could_fit(worker, decodes=False) for worker in prefillers)
+    ):
+        demand = replace(demand, choices=(demand.choices + 1) // 2)
+    return demand
 
 
 def place(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: random.Random) -> Plan | None:
@@ -244,10 +260,12 @@ def _best_whole(options: Iterable[_Option]) -> _Option | None:
 
 def _with_room(workers: Sequence[WorkerView], demand: Demand, *, decodes: bool = True) -> list[WorkerView]:
     room = {cache: demand.room(cache, decodes=decodes) for cache in {worker.cache for worker in workers}}
+    is_single = demand.choices == 1
     return [
         worker
         for worker in workers
-        if worker.kv_tokens + room[worker.cache] <= worker.kv_total_tokens
+        # vLLM starts only with room for one sequence of any length, whatever rounding makes of it here.
+        if (room[worker.cache] <= worker.kv_total_tokens - worker.kv_tokens or (is_single and not worker.kv_tokens))
         and worker.streams + demand.choices <= worker.max_streams
     ]
 

@@ -1,6 +1,5 @@
 """One prompt's token log, as the router keeps it from the first attempt to the last."""
 
-import functools
 import secrets
 from collections.abc import Callable
 
@@ -17,7 +16,7 @@ class Run:
         self.position = position
         self.account = account
         self.deliver = deliver
-        self.block_hashes = functools.lru_cache(1)(prompt.block_hashes)
+        self.block_hashes = prompt.block_hashes
         self.output_tokens = 0
         self._decoder = prompt.decoder
         self._log = prompt.log
@@ -31,23 +30,28 @@ class Run:
         return not self._open
 
     @property
+    def open_choices(self) -> list[int]:
+        return list(self._open)
+
+    @property
     def priority(self) -> int:
         return self._log.priority
 
     def demand(self, *, may_transfer: bool) -> Demand:
-        earlier = len(next(iter(self._open.values())))
+        earlier = len(next(iter(self._open.values()), ()))
         return Demand(len(self._log.prompt_token_ids), self._log.max_tokens, len(self._open), earlier, may_transfer)
 
-    def job(self, *loads: pb.Load) -> pb.Job:
-        """The log as it stands now, under a job id that no other attempt has."""
+    def job(self, group: list[int], *loads: pb.Load) -> pb.Job:
+        """The log of the group's open choices as it stands now, under a job id that no other attempt has."""
         job = pb.Job(job_id=secrets.token_hex(8), router_id=self.account.record.router, log=self._log)
         for load in loads:
             job.load.streams += load.streams
             job.load.kv_tokens += load.kv_tokens
             job.load.prefill_tokens += load.prefill_tokens
+            job.load.growth_tokens += load.growth_tokens
         del job.log.choices[:]
-        for index, tokens in self._open.items():
-            job.log.choices.add(index=index, output_token_ids=tokens)
+        for index in filter(self._open.__contains__, group):
+            job.log.choices.add(index=index, output_token_ids=self._open[index])
         return job
 
     def accept(self, output: pb.Output) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import ssl
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,7 +15,7 @@ import grpc
 from starlette.types import Receive, Scope, Send
 
 from baton.common.errors import RequestError, StartError, one_line
-from baton.common.http import serving_http
+from baton.common.http import IDLE_SECONDS, serving_http
 from baton.common.network import is_loopback, listen
 from baton.common.rpc import RpcServer
 from baton.common.settings import RouterSettings
@@ -24,12 +25,13 @@ from baton.router.core import Router
 from baton.router.http.gateway import Gateway
 from baton.router.http.routes import render_metrics
 from baton.router.rpc.inference import InferenceService
-from baton.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 
 logger = logging.getLogger(__name__)
 
 # One engine step makes thousands of objects that die with the next. Python's 700 would collect them all in vain.
 _YOUNG_OBJECTS = 50_000
+# While a thread does a heavy call's work, the loop waits this long after each of its system calls.
+_TURN_SECONDS = 0.0005
 
 
 async def serve_router(router: Router, load_api: Callable[[], ApiLayer], stop: asyncio.Event, process: int = 0) -> None:
@@ -40,8 +42,8 @@ async def serve_router(router: Router, load_api: Callable[[], ApiLayer], stop: a
     if not (settings.redis or settings.workers):
         raise StartError("a router finds its workers through --redis or --workers; give one of them")
     shared, credentials = settings.processes > 1, _credentials(settings)
-    rpc = RpcServer(max_message_bytes=settings.max_body_size, shared_port=shared)
-    add_InferenceServiceServicer_to_server(InferenceService(gateway, tasks), rpc.server)
+    rpc = RpcServer(max_message_bytes=settings.max_body_size, shared_port=shared, idle_seconds=IDLE_SECONDS)
+    InferenceService(gateway, tasks, settings).add_to(rpc.server)
 
     async def serve_metrics(scope: Scope, receive: Receive, send: Send) -> None:
         await render_metrics(router)(scope, receive, send)
@@ -65,9 +67,11 @@ async def serve_router(router: Router, load_api: Callable[[], ApiLayer], stop: a
                 router.start(loading.result())
                 gc.freeze()  # or every full collection walks vLLM's modules, and stalls every stream
                 gc.set_threshold(_YOUNG_OBJECTS)
+                sys.setswitchinterval(_TURN_SECONDS)
             await rpc.set_serving(router.why_unhealthy() is None)
         router.is_draining = True
         await rpc.set_serving(False)
+        tasks.spawn(rpc.server.stop(settings.drain_seconds + 1))  # its GOAWAY sends new calls to other routers
         await _drain(router, gateway)
 
 

@@ -57,6 +57,7 @@ class Stream:
     def __init__(
         self, job: pb.Job, worker: str, sink: Sink, outbox: Outbox, on_start: Callable[[], None] | None
     ) -> None:
+        self.on_drain: Callable[[], None] | None = None  # runs at each report of a worker that is draining
         self._job_id = job.job_id
         self._worker = worker
         self._sink = sink

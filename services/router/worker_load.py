@@ -1,6 +1,7 @@
 """Keeps placement's view of one worker: its reports, plus what this router has placed on it."""
 
 import time
+from collections import deque
 
 from baton.common.cache_shape import CacheShape
 from baton.common.cost import CostModel
@@ -17,13 +18,14 @@ class WorkerLoad:
         self.view = WorkerView(slot, False, CostModel(), 1.0, CacheShape(1), 0, 0)
         self.own = Load()
         self._report = WatchResponse()
-        self._handoff_faults = 0
+        self._handoff_faults: deque[str] = deque(maxlen=_FAULTS_TO_SET_ASIDE)  # the other end of each
         self._set_aside_until = 0.0
 
     def update(self, report: WatchResponse) -> None:
         view, info = self.view, report.info
         if info.incarnation != self._report.info.incarnation:
-            self._handoff_faults, self._set_aside_until = 0, 0.0
+            self._handoff_faults.clear()
+            self._set_aside_until = 0.0
             view.cache = CacheShape.of(info)
             view.kv_format = None if info.no_transfers else info.fingerprint.SerializeToString(deterministic=True)
         self._report = report
@@ -40,10 +42,18 @@ class WorkerLoad:
         self.own.prefill_tokens += sign * load.prefill_tokens
         self._sum()
 
-    def count_handoff(self, *, succeeded: bool) -> bool:
+    def clear_handoff_faults(self) -> None:
+        self._handoff_faults.clear()
+
+    def forgive_faults_with(self, dead_partner: str) -> None:
+        if dead_partner in self._handoff_faults:
+            self._handoff_faults.clear()
+            self._set_aside_until, self.view.can_transfer = 0.0, True
+
+    def count_handoff_fault(self, partner: str) -> bool:
         """Returns whether this sets the worker aside. It may still serve whole requests, and is tried again later."""
-        self._handoff_faults = 0 if succeeded else self._handoff_faults + 1
-        if self._handoff_faults < _FAULTS_TO_SET_ASIDE or not self.view.can_transfer:
+        self._handoff_faults.append(partner)
+        if len(self._handoff_faults) < _FAULTS_TO_SET_ASIDE or not self.view.can_transfer:
             return False
         self._set_aside_until = time.monotonic() + _SET_ASIDE_SECONDS
         self.view.can_transfer = False
@@ -53,5 +63,7 @@ class WorkerLoad:
         view, own, report = self.view, self.own, self._report
         others = report.other_load
         view.streams = own.streams + others.streams
-        view.kv_tokens = max(0, own.kv_tokens + others.kv_tokens - report.stats.kv_shared_tokens)
+        reserved = own.kv_tokens + others.kv_tokens + report.grown_tokens - report.stats.kv_shared_tokens
+        # Whatever is free belongs to the streams that have been preempted.
+        view.kv_tokens = max(reserved, view.kv_total_tokens if report.stats.preempted else report.stats.kv_used_tokens)
         view.prefill_tokens = max(0, own.prefill_tokens - report.prefilled_tokens) + others.prefill_tokens

@@ -1,5 +1,6 @@
 """Who is in the cluster. A member that stops its heartbeat expires."""
 
+import contextlib
 from typing import Any
 
 import msgspec
@@ -62,7 +63,11 @@ class Members:
             raise StartError(f"refused, as it differs from the cluster's workers: {why}")
 
     async def live(self) -> list[Member]:
-        return [msgspec.json.decode(value, type=Member) for value in await self._store.run(_LIST, self._keys)]
+        members = []
+        for value in await self._store.run(_LIST, self._keys):
+            with contextlib.suppress(msgspec.MsgspecError):  # one that cannot be read must not hide the others
+                members.append(msgspec.json.decode(value, type=Member))
+        return members
 
     async def leave(self, member_id: str) -> None:
         await self._store.run(_LEAVE, self._keys, [member_id])

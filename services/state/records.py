@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 import msgspec
 
+from baton.state.record_index import RecordIndex
 from baton.state.store import RedisAway, Store
 
 State = Literal["queued", "prefilling", "transferring", "generating", "finished", "failed", "cancelled"]
@@ -32,6 +33,11 @@ for i, key in ipairs(KEYS) do
 end
 """
 _READ = "return redis.call('HGET', KEYS[1], 'record')"
+_READ_ALL = """
+local found = {}
+for i, key in ipairs(KEYS) do found[i] = redis.call('HGET', key, 'record') end
+return found
+"""
 _ASK_CANCEL = "redis.call('SADD', KEYS[1], ARGV[1]) redis.call('EXPIRE', KEYS[1], 60)"
 _TAKE_CANCELS = "return redis.call('SPOP', KEYS[1], 1000)"
 
@@ -62,6 +68,9 @@ class Record(msgspec.Struct):
     timings: dict[str, float] = {}
     timeline: list[Step] = []
     error: str | None = None
+    preemptions: int = 0
+    response_id: str | None = None  # the `id` in the reply's body
+    client_request_id: str | None = None  # the X-Request-Id that the client sent
     version: int = 1
 
     def resumed(self, router: str, epoch: int) -> "Record":
@@ -76,6 +85,7 @@ class Record(msgspec.Struct):
 
 class Records:
     def __init__(self, store: Store, retention_seconds: int, on_drop: Callable[[], None]) -> None:
+        self.index = RecordIndex(store, retention_seconds)
         self._store = store
         self._retention_seconds = retention_seconds
         self._on_drop = on_drop
@@ -100,6 +110,11 @@ class Records:
         found.append(msgspec.json.decode(stored, type=Record) if stored else None)
         return max(filter(None, found), key=lambda record: record.epoch, default=None)
 
+    async def latest(self, *, failed: bool) -> list[Record]:
+        """Of the requests that have ended, the newest first."""
+        keys = [self._store.key("request", each) for each in await self.index.latest(failed=failed)]
+        return [msgspec.json.decode(each, type=Record) for each in await self._store.run(_READ_ALL, keys) if each]
+
     async def keep_flushing(self) -> None:
         while await self._dirty.wait():
             await asyncio.sleep(_FLUSH_SECONDS)
@@ -108,6 +123,7 @@ class Records:
                 await self.flush()
             except RedisAway:
                 await asyncio.sleep(0.5)
+                self._dirty.set()
 
     async def flush(self) -> None:
         while self._buffer:
@@ -123,6 +139,7 @@ class Records:
                 raise
             finally:
                 self._writing = {}
+        await self.index.flush()
 
     async def ask_cancel(self, record: Record) -> None:
         await self._store.run(_ASK_CANCEL, [self._store.key("cancels", record.router)], [record.id])

@@ -1,32 +1,39 @@
 """The connection to Redis, and the names of its keys."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from redis.asyncio import BlockingConnectionPool, Redis, Sentinel
+from redis import exceptions
+from redis.asyncio import Redis, Sentinel
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
 
 from baton.common.errors import RequestError, StartError, one_line
 
 logger = logging.getLogger(__name__)
 
 _CALL_SECONDS = 2.0
+_SENTINEL_SECONDS = 0.4  # so that a call outlasts several silent ones
+_CONNECTIONS = 64
 _OPTIONS: dict[str, Any] = {
     "socket_timeout": _CALL_SECONDS,
     "socket_connect_timeout": _CALL_SECONDS,
-    "retry": Retry(NoBackoff(), 1),  # for a pooled connection that Redis has closed; every script is idempotent
+    # For a pooled connection that Redis has closed; every script is idempotent.
+    "retry": Retry(NoBackoff(), 1, (exceptions.ConnectionError,)),
     "protocol": 2,
 }
+_SENTINEL_OPTIONS: dict[str, Any] = {"socket_timeout": _SENTINEL_SECONDS, "socket_connect_timeout": _SENTINEL_SECONDS}
 
 
 class RedisAway(RequestError):
-    def __init__(self, why: str) -> None:
+    def __init__(self, why: str, cause: str = "") -> None:
+        """`cause` is for operators."""
         super().__init__(503, f"this needs Redis, which is {why}")
+        self.cause = cause
 
 
 class Store:
@@ -36,6 +43,7 @@ class Store:
         self._redis = _connect(url) if url else None
         self._prefix = cluster
         self._scripts: dict[str, Any] = {}
+        self._connections = asyncio.Semaphore(_CONNECTIONS)  # Sentinel's pool would raise rather than wait
         self.is_up = bool(url)
 
     @property
@@ -52,13 +60,16 @@ class Store:
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(script)
         try:
-            async with asyncio.timeout(_CALL_SECONDS):
-                result = await self._scripts[script](keys, args)
-        except (RedisError, OSError) as error:
+            async with asyncio.timeout(_CALL_SECONDS), self._connections:
+                result = await _cancellable(self._scripts[script](keys, args))
+        except Exception as error:
             if self.is_up:
                 logger.warning("Redis is away (%s). Only resumable requests and look-ups need it", one_line(error))
             self.is_up = False
-            raise RedisAway("away") from None
+            if "read only" in str(error).lower():  # after a failover the same address leads to the new primary
+                with contextlib.suppress(Exception):
+                    await self._redis.connection_pool.disconnect(inuse_connections=False)
+            raise RedisAway("away", one_line(error)) from None
         if not self.is_up:
             logger.info("Redis is back")
         self.is_up = True
@@ -69,11 +80,23 @@ class Store:
             await self._redis.connection_pool.disconnect()
 
 
+async def _cancellable(call: Awaitable[Any]) -> Any:
+    """redis-py can swallow a cancel that comes as a write ends, and its caller would then run for ever."""
+    task = asyncio.current_task()
+    assert task
+    cancels = task.cancelling()
+    try:
+        return await call
+    finally:
+        if task.cancelling() > cancels:
+            raise asyncio.CancelledError
+
+
 def _connect(url: str) -> Redis:
     try:
         parts = urlsplit(url)
         if not parts.scheme.endswith("+sentinel"):
-            return Redis(connection_pool=BlockingConnectionPool.from_url(url, max_connections=64, **_OPTIONS))
+            return _checked(Redis.from_url(url, **_OPTIONS))
         hosts = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
         service, _, database = parts.path.strip("/").partition("/")
         if not service:
@@ -83,15 +106,21 @@ def _connect(url: str) -> Redis:
         sentinel_password = query.pop("sentinel_password", None)
         sentinel = Sentinel(
             [(host.hostname or "", host.port or 26379) for host in hosts],
-            sentinel_kwargs=options | query | {"password": sentinel_password, "socket_timeout": 0.5},
+            sentinel_kwargs=options | query | {"password": sentinel_password} | _SENTINEL_OPTIONS,
         )
         login: dict[str, Any] = {
             "username": unquote(parts.username or "") or None,
             "password": unquote(parts.password or "") or None,
         }
-        master: Redis = sentinel.master_for(service, db=int(database or 0), **(options | query | login))
-        return master
+        return _checked(sentinel.master_for(service, db=int(database or 0), **(options | query | login)))
     except (ValueError, TypeError):
         # Not quoted, as it may hold a password.
         forms = "redis://HOST:PORT, rediss://HOST:PORT or redis+sentinel://HOST:PORT,HOST:PORT/SERVICE"
-        raise StartError(f"--redis must have the form {forms}") from None
+        raise StartError(f"--redis must have the form {forms}, with only options that redis-py knows") from None
+
+
+def _checked(redis: Redis) -> Redis:
+    """A URL's options are otherwise first read when it connects."""
+    pool = redis.connection_pool
+    pool.connection_class(**pool.connection_kwargs)
+    return redis

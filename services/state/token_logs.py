@@ -1,6 +1,7 @@
 """The stored outputs of resumable requests. One router owns a log at a time; the newest to open it."""
 
 import hashlib
+import math
 import secrets
 import time
 from collections.abc import Sequence
@@ -15,12 +16,14 @@ from baton.v1.types_pb2 import Output
 
 _VERSION = 2  # version 1 has logprobs in vLLM's own schema
 
+# Redis may evict either key without the other.
 _OPEN = """
 local head = redis.call('HGET', KEYS[1], 'head')
-if not head then
+local is_cut = redis.call('LLEN', KEYS[2]) < (tonumber(redis.call('HGET', KEYS[1], 'length')) or 0)
+if not head or is_cut then
   if ARGV[5] == '1' then return 'missing' end
   head = ARGV[1]
-  redis.call('DEL', KEYS[2])
+  redis.call('DEL', KEYS[1], KEYS[2])
   redis.call('HSET', KEYS[1], 'head', head, 'body', ARGV[2])
 elseif redis.call('HGET', KEYS[1], 'body') ~= ARGV[2] then
   return 'other body'
@@ -38,6 +41,7 @@ if owner ~= ARGV[1] then return 'taken' end
 local present = redis.call('LLEN', KEYS[2]) - ARGV[3]
 if present < 0 then return 'missing' end
 for i = 4 + present, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[i]) end
+redis.call('HSET', KEYS[1], 'length', ARGV[3] + #ARGV - 3)
 redis.call('EXPIRE', KEYS[1], ARGV[2])
 redis.call('EXPIRE', KEYS[2], ARGV[2])
 """
@@ -45,8 +49,8 @@ _RAISE_VERSION = """
 if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] then redis.call('HSET', KEYS[1], 'head', ARGV[2]) end
 """
 _DISCARD = """
-if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] and redis.call('EXISTS', KEYS[2]) == 0 then
-  redis.call('DEL', KEYS[1])
+if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] and (ARGV[2] == '1' or redis.call('EXISTS', KEYS[2]) == 0) then
+  redis.call('DEL', KEYS[1], KEYS[2])
 end
 """
 
@@ -120,10 +124,12 @@ class TokenLogs:
         args = [lease.owner, self._retention_seconds, position, *map(msgspec.msgpack.encode, entries)]
         refusal = await self._store.run(_APPEND, lease.keys, args)  # type: ignore[arg-type]
         if refusal == b"taken":
-            raise LogLost(409, "a newer call with this Idempotency-Key has taken the request over")
+            raise LogLost(
+                409, "a newer call with this Idempotency-Key has taken the request over", retry_after=math.inf
+            )
         if refusal:
             raise LogLost(503, "Redis has lost this request's token log")
 
-    async def discard_if_empty(self, lease: Lease) -> None:
+    async def discard(self, lease: Lease, *, even_if_used: bool = False) -> None:
         """Frees the key of a request that was refused, so that a corrected one may use it."""
-        await self._store.run(_DISCARD, lease.keys, [lease.owner])
+        await self._store.run(_DISCARD, lease.keys, [lease.owner, int(even_if_used)])

@@ -231,8 +231,11 @@ class EngineEvent(_message.Message):
     CACHE_EVENTS_FIELD_NUMBER: _builtins.int
     PREFILLED_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
     start_error: _builtins.str
     """In place of a first event: why the engine cannot start."""
+    phase: _builtins.str
+    """Alone, before the first event: what the engine does next."""
     @_builtins.property
     def info(self) -> _types_pb2.EngineInfo:
         """On the first event."""
@@ -272,10 +275,11 @@ class EngineEvent(_message.Message):
         cache_events: _types_pb2.CacheEvents | None = ...,
         prefilled: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         results: _abc.Iterable[Global___CallResult] | None = ...,
+        phase: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "outputs", b"outputs", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "outputs", b"outputs", "phase", b"phase", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

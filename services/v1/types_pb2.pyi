@@ -42,6 +42,8 @@ class _FailureCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FailureCo
     """The worker's reply broke the protocol. Only a router reports this."""
     FAILURE_CODE_STALLED: _FailureCode.ValueType  # 8
     """The job made no progress on an engine that is alive."""
+    FAILURE_CODE_DRAINED: _FailureCode.ValueType  # 9
+    """The worker is leaving as planned."""
 
 class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper): ...
 
@@ -61,6 +63,8 @@ FAILURE_CODE_BAD_REPLY: FailureCode.ValueType  # 7
 """The worker's reply broke the protocol. Only a router reports this."""
 FAILURE_CODE_STALLED: FailureCode.ValueType  # 8
 """The job made no progress on an engine that is alive."""
+FAILURE_CODE_DRAINED: FailureCode.ValueType  # 9
+"""The worker is leaving as planned."""
 Global___FailureCode: _TypeAlias = FailureCode  # noqa: Y015
 
 class _RequestType:
@@ -206,22 +210,26 @@ class Load(_message.Message):
     STREAMS_FIELD_NUMBER: _builtins.int
     KV_TOKENS_FIELD_NUMBER: _builtins.int
     PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
+    GROWTH_TOKENS_FIELD_NUMBER: _builtins.int
     streams: _builtins.int
     """Choices that will decode on the worker."""
     kv_tokens: _builtins.int
     """Cache room set aside."""
     prefill_tokens: _builtins.int
     """Tokens to compute before a first token."""
+    growth_tokens: _builtins.int
+    """Room that the streams will need beyond `kv_tokens` if they go on, one for each token that they generate."""
     def __init__(
         self,
         *,
         streams: _builtins.int = ...,
         kv_tokens: _builtins.int = ...,
         prefill_tokens: _builtins.int = ...,
+        growth_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_tokens", b"kv_tokens", "prefill_tokens", b"prefill_tokens", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["growth_tokens", b"growth_tokens", "kv_tokens", b"kv_tokens", "prefill_tokens", b"prefill_tokens", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -246,6 +254,8 @@ class Output(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     OUTPUT_LOGPROBS_FIELD_NUMBER: _builtins.int
     INPUT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    RECOMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     choice: _builtins.int
     logprobs: _builtins.bytes
@@ -255,6 +265,9 @@ class Output(_message.Message):
     """As vLLM names it: "stop", "length" or "repetition". Empty until the choice ends."""
     stop_token_id: _builtins.int
     stop_text: _builtins.str
+    preemptions: _builtins.int
+    """Since the choice's last output: how often it lost its blocks to others, and the tokens that it computed again."""
+    recomputed_tokens: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -291,10 +304,12 @@ class Output(_message.Message):
         failure: Global___Failure | None = ...,
         output_logprobs: Global___Logprobs | None = ...,
         input_logprobs: Global___Logprobs | None = ...,
+        preemptions: _builtins.int = ...,
+        recomputed_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "input_logprobs", b"input_logprobs", "output_logprobs", b"output_logprobs", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "input_logprobs", b"input_logprobs", "job_id", b"job_id", "logprobs", b"logprobs", "output_logprobs", b"output_logprobs", "prompt_logprobs", b"prompt_logprobs", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "input_logprobs", b"input_logprobs", "job_id", b"job_id", "logprobs", b"logprobs", "output_logprobs", b"output_logprobs", "preemptions", b"preemptions", "prompt_logprobs", b"prompt_logprobs", "recomputed_tokens", b"recomputed_tokens", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_token_id", "stop_text"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -344,10 +359,16 @@ class Usage(_message.Message):
     TRANSFERRED_TOKENS_FIELD_NUMBER: _builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
+    CACHE_WRITTEN_TOKENS_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     computed_tokens: _builtins.int
     transfer_seconds: _builtins.float
+    cache_written_tokens: _builtins.int
+    """Prompt tokens that this job has added to the cache."""
+    first_token_seconds: _builtins.float
+    """From leaving the engine's queue to this output."""
     def __init__(
         self,
         *,
@@ -355,10 +376,12 @@ class Usage(_message.Message):
         transferred_tokens: _builtins.int = ...,
         computed_tokens: _builtins.int = ...,
         transfer_seconds: _builtins.float = ...,
+        cache_written_tokens: _builtins.int = ...,
+        first_token_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_written_tokens", b"cache_written_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "first_token_seconds", b"first_token_seconds", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -740,6 +763,7 @@ class EngineStats(_message.Message):
     KV_HELD_TOKENS_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_WITHIN_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_BETWEEN_FIELD_NUMBER: _builtins.int
+    PREEMPTED_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_used_tokens: _builtins.int
@@ -751,6 +775,8 @@ class EngineStats(_message.Message):
     kv_transport_within: _builtins.str
     """UCX's transport for this engine's reads, once it has made one: from this machine, and from others."""
     kv_transport_between: _builtins.str
+    preempted: _builtins.int
+    """Streams that have lost their blocks, and wait for room."""
     def __init__(
         self,
         *,
@@ -763,10 +789,11 @@ class EngineStats(_message.Message):
         kv_held_tokens: _builtins.int = ...,
         kv_transport_within: _builtins.str = ...,
         kv_transport_between: _builtins.str = ...,
+        preempted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "preempted", b"preempted", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

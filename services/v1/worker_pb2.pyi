@@ -51,6 +51,9 @@ class WatchResponse(_message.Message):
     OTHER_LOAD_FIELD_NUMBER: _builtins.int
     PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
     CACHE_EVENTS_FIELD_NUMBER: _builtins.int
+    GROWN_TOKENS_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    LOADING_SECONDS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     role: _builtins.str
     """"context" or "generation"."""
@@ -60,6 +63,11 @@ class WatchResponse(_message.Message):
     held_handles: _builtins.int
     prefilled_tokens: _builtins.int
     """Progress on the unfinished prefills of the router that watches."""
+    grown_tokens: _builtins.int
+    """How much of all jobs' `growth_tokens` has come due."""
+    phase: _builtins.str
+    """While it loads: what it is doing, and the seconds since it began."""
+    loading_seconds: _builtins.float
     @_builtins.property
     def info(self) -> _types_pb2.EngineInfo:
         """Absent until the engine has loaded once."""
@@ -88,10 +96,13 @@ class WatchResponse(_message.Message):
         other_load: _types_pb2.Load | None = ...,
         prefilled_tokens: _builtins.int = ...,
         cache_events: _types_pb2.CacheEvents | None = ...,
+        grown_tokens: _builtins.int = ...,
+        phase: _builtins.str = ...,
+        loading_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "other_load", b"other_load", "stats", b"stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "held_handles", b"held_handles", "info", b"info", "other_load", b"other_load", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "info", b"info", "loading_seconds", b"loading_seconds", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

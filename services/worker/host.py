@@ -21,6 +21,7 @@ from baton.worker.watchdog import TICK_SECONDS, Watchdog
 logger = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 3600
+_PROGRESS_SECONDS = 10
 _MAX_JOBS = 16_384
 
 
@@ -40,6 +41,9 @@ class EngineHost:
         self.held: set[str] = set()  # jobs whose blocks the engine holds for transfer
         self.listeners: set[asyncio.Event] = set()  # set whenever a router should hear news
         self.draining = asyncio.Event()
+        self.loading_phase = ""
+        self._load_began = 0.0
+        self._has_had_slow_work = False  # since the watchdog last looked
         self._settings = settings
         self._new_engine = new_engine
         self._metrics = metrics
@@ -56,6 +60,10 @@ class EngineHost:
         return "draining" if self.draining.is_set() and self._phase != "dead" else self._phase
 
     @property
+    def loading_seconds(self) -> float:
+        return time.monotonic() - self._load_began if self.loading_phase else 0.0
+
+    @property
     def is_idle(self) -> bool:
         return not (self.jobs.active or self.held or self._slow_calls)
 
@@ -63,7 +71,7 @@ class EngineHost:
         """Counts the job in, ahead of its `submit`. A job that is refused gets its failure as an output."""
         code, why = pb.FAILURE_CODE_REFUSED, None
         if self.state != "ready":
-            why = f"the worker is {self.state}"
+            code, why = pb.FAILURE_CODE_DRAINED if self.state == "draining" else code, f"the worker is {self.state}"
         elif len(self.jobs.active) >= _MAX_JOBS or job.job_id in self.jobs.active:
             why = "the worker is full, or has this job already"
         elif not (job.log.prompt_token_ids and job.log.choices):
@@ -86,6 +94,7 @@ class EngineHost:
         self.send(EngineCommand(stop=stop))
 
     def send(self, command: EngineCommand) -> None:
+        self._has_had_slow_work |= command.submit.job.log.slow_start or command.call.HasField("load_adapter")
         if self._engine:
             self._engine.send(command)
 
@@ -136,22 +145,32 @@ class EngineHost:
             self._enter("loading")
 
     async def _load(self, engine: Engine) -> None:
-        began = time.monotonic()
+        self._load_began = time.monotonic()
         await engine.start()
+        telling = asyncio.create_task(self._tell_progress())
         try:
-            event = await asyncio.wait_for(engine.receive(), _LOAD_SECONDS)
+            async with asyncio.timeout(_LOAD_SECONDS):
+                while (event := await engine.receive()) and event.phase:
+                    self.loading_phase = event.phase
         except TimeoutError:
-            raise StartError(f"the engine did not load in {_LOAD_SECONDS} s") from None
+            raise StartError(f"the engine did not load in {_LOAD_SECONDS} s, and was {self.loading_phase}") from None
+        finally:
+            telling.cancel()
         if event is None:
             raise StartError("the engine died while loading; if it was killed, memory may be too small")
         if event.start_error:
             raise StartError(event.start_error)
-        self.info = event.info
+        self.info, self.loading_phase = event.info, ""
         self._enter("ready")
         self._engine = engine
         self._last_busy = time.monotonic()
         self._apply(event)
-        logger.info("Ready in %.1f s", time.monotonic() - began)
+        logger.info("Ready in %.1f s", time.monotonic() - self._load_began)
+
+    async def _tell_progress(self) -> None:
+        while True:
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            logger.info("Starting for %.0f s: %s", self.loading_seconds, self.loading_phase)
 
     async def _serve_until_idle(self, engine: Engine) -> None:
         watchdog = Watchdog(self._settings, engine.has_compiled)
@@ -171,7 +190,8 @@ class EngineHost:
 
     def _check_progress(self, watchdog: Watchdog) -> None:
         active = self.jobs.active
-        if why := watchdog.why_hung(bool(self._slow_calls) or any(job.is_starting_slowly for job in active.values())):
+        was_slow, self._has_had_slow_work = self._has_had_slow_work or bool(self._slow_calls), False
+        if why := watchdog.why_hung(was_slow or any(job.is_starting_slowly for job in active.values())):
             raise EngineFailed(why)
         for job_id in watchdog.stalled_jobs(active):
             why = f"the job made no progress for {active[job_id].stalled_seconds:.0f} s"

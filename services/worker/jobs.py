@@ -25,6 +25,7 @@ class ActiveJob:
     has_moved: bool = False  # since the watchdog last looked
     stalled_seconds: float = 0.0
     has_output: bool = False
+    output_tokens: int = 0
     prefilled_tokens: int = 0
     handle: bytes = b""
 
@@ -66,8 +67,10 @@ class JobTable:
         if job is None:
             return
         job.has_output = job.has_moved = True
+        job.output_tokens += len(output.token_ids)
         if output.HasField("failure"):
-            logger.warning("A job failed: %s", output.failure.message, extra={"request_id": job.request_id})
+            level = logging.INFO if output.failure.code == pb.FAILURE_CODE_INVALID else logging.WARNING
+            logger.log(level, "A job failed: %s", output.failure.message, extra={"request_id": job.request_id})
             self.remove(output.job_id, "failed")
         elif output.HasField("timings"):
             self.close_choice(output.job_id, output.choice)
@@ -94,6 +97,9 @@ class JobTable:
             kv_tokens=sum(job.load.kv_tokens for job in others),
             prefill_tokens=sum(job.prefill_left for job in others),
         )
+
+    def grown_tokens(self) -> int:
+        return sum(min(job.output_tokens, job.load.growth_tokens) for job in self.active.values())
 
     def prefilled_for(self, router_id: str) -> int:
         mine = (job for job in self.active.values() if job.router_id == router_id and not job.has_output)

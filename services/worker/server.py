@@ -67,7 +67,7 @@ class Worker:
             await stack.enter_async_context(serving_http(self._observer.app, listen(settings.host, settings.http_port)))
             await rpc.start(settings.host, settings.port, ["baton.v1.WorkerService", *(each.name for each in services)])
             stack.push_async_callback(rpc.server.stop, 0.2)  # long enough for last outputs to leave
-            self.tasks.spawn(self._observer.log_status(settings.status_seconds))
+            self.tasks.supervise(lambda: self._observer.log_status(settings.status_seconds))
             lives = [asyncio.create_task(each) for each in (self.host.run(), self._beat(rpc), self._drain())]
             try:
                 (await asyncio.wait(lives, return_when=asyncio.FIRST_COMPLETED))[0].pop().result()

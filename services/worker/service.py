@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from baton.common.rpc import status_text
 from baton.common.tasks import wait_at_most
 from baton.v1 import worker_pb2 as pb
 from baton.v1.engine_pb2 import Call
@@ -47,6 +48,9 @@ class WorkerService(WorkerServiceServicer):
                         other_load=host.jobs.load_of_others(request.router_id),
                         prefilled_tokens=host.jobs.prefilled_for(request.router_id),
                         cache_events=feed.take(),
+                        grown_tokens=host.jobs.grown_tokens(),
+                        phase=host.loading_phase,
+                        loading_seconds=host.loading_seconds,
                     )
                     await asyncio.sleep(_BUSY_REPORT_SECONDS)
                     await wait_at_most(news, _QUIET_REPORT_SECONDS)
@@ -78,4 +82,6 @@ class WorkerService(WorkerServiceServicer):
         self, call: Call, seconds: float, context: Context, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT
     ) -> None:
         if error := (await self._host.call(call, seconds)).error:
-            await context.abort(code if self._host.state == "ready" else grpc.StatusCode.UNAVAILABLE, error)
+            await context.abort(
+                code if self._host.state == "ready" else grpc.StatusCode.UNAVAILABLE, status_text(error)
+            )

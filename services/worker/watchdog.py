@@ -1,5 +1,6 @@
 """Notices an engine that has gone silent, and jobs that get nowhere on one that has not."""
 
+import math
 from collections.abc import Callable, Mapping
 
 from baton.common.settings import WorkerSettings
@@ -20,6 +21,7 @@ class Watchdog:
         self._standstill_seconds = settings.hang_seconds + settings.lease_seconds  # a transfer has its own deadline
         self._has_compiled = has_compiled
         self._silence = self._standstill = 0.0
+        self._since_slow_work = math.inf
         self._patience = self._hang_seconds
 
     def heard(self) -> None:
@@ -28,7 +30,9 @@ class Watchdog:
     def why_hung(self, has_slow_work: bool) -> str | None:
         """Call it at every tick. Patience only grows in a silence: a step goes on when its client has left."""
         self._silence += TICK_SECONDS
-        if has_slow_work:
+        # An event that is heard just after such work was sent may be from the step before it.
+        self._since_slow_work = 0.0 if has_slow_work else self._since_slow_work + TICK_SECONDS
+        if self._since_slow_work <= self._hang_seconds:
             self._patience = self._slow_seconds
         elif self._silence > self._patience and self._has_compiled():
             self._patience = min(self._silence + self._hang_seconds, self._slow_seconds)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.support.scripted import MODEL
 from tests.support.stack import completion
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}
@@ -19,10 +20,21 @@ CHANGES = [
     {"stop_token_ids": [10**9], "stream": True},  # by Baton's engine client
     {"prompt": None, "messages": []},
 ]
-VARYING = re.compile(r'cmpl-\w+|"created":\d+|"cached_tokens":\d+')
+VARYING = re.compile(r'(cmpl-|msg_|resp_)\w+|"created(_at)?":\d+|"cached_tokens":\d+')
 
 
-@pytest.mark.parametrize(("path", "body"), [("/v1/completions", completion(3)), ("/v1/chat/completions", CHAT)])
+BODIES = {
+    "/v1/completions": completion(3),
+    "/v1/chat/completions": CHAT,
+    "/v1/messages": CHAT | {"model": MODEL},
+    "/v1/messages/count_tokens": CHAT | {"model": MODEL},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 1, "store": False},
+    "/tokenize": CHAT,
+    "/detokenize": {"tokens": [1000]},
+}
+
+
+@pytest.mark.parametrize(("path", "body"), BODIES.items())
 async def test_replies_and_errors_are_those_of_fastapi(front, monkeypatch, path, body):
     calls = [(json.dumps(body | change), "application/json") for change in CHANGES]
     calls += [(json.dumps(body), kind) for kind in ("Application/JSON; charset=utf-8", "text/plain", "")]

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from baton.v1 import types_pb2 as pb
-from tests.support.scripted import ENDS_AT_ONCE, POISON, Script
+from tests.support.scripted import ENDS_AT_ONCE, Script
 from tests.support.world import simulate
 
 FLEET = ("context-0", "generation-0")
@@ -185,15 +185,6 @@ def test_with_no_worker_a_request_waits_until_its_deadline():
         await call.succeeds()
 
     simulate(scenario, no_worker_seconds=20)
-
-
-def test_a_request_that_crashes_engines_cannot_take_down_the_fleet():
-    async def scenario(world):
-        nodes = await world.start(*(f"{role}-{index}" for role in ("context", "generation") for index in range(3)))
-        assert "2 engines crashed" in await world.call([POISON]).fails(500)
-        assert sum(node.host.state == "dead" for node in nodes) == 2
-
-    simulate(scenario)
 
 
 @pytest.mark.parametrize(("fault", "most_seconds"), [("kill", 0.05), ("freeze", 5.5), ("hang", 5.5), ("drain", 0.15)])

@@ -61,7 +61,7 @@ async def test_a_huge_body_is_refused_whether_or_not_it_declares_its_size(stack)
     [
         ([IMAGE] * 17, "--max-images"),
         (json.loads("[" * 70 + "]" * 70), "--max-json-depth"),
-        ("word " * 5_000_000, "maximum context length"),
+        ("word " * 200_000, "maximum context length"),
     ],
     ids=["images", "depth", "text"],
 )
@@ -94,6 +94,6 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(seed):
         for _ in range(depth - 1):
             value = rng.choice([[text(), value], {text(): value}])
         body = json.dumps({"value": value}).encode()
-        assert parse_body(body, Limits(max_json_depth=depth)) == {"value": value}
+        assert parse_body(body, Limits(max_json_depth=depth)).fields == {"value": value}
         with pytest.raises(RequestError, match="max-json-depth"):
             parse_body(body, Limits(max_json_depth=depth - 1))

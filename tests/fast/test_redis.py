@@ -1,16 +1,21 @@
 """Redis going away, the forms of its URL, and what is stored in it."""
 
 import asyncio
+import re
 import signal
+import socket
 
 import pytest
 import trustme
+from redis.asyncio import Redis
 
 from baton.common.errors import StartError
+from baton.state.health import memory_share
 from baton.state.members import Member, Members
 from baton.state.records import MAX_BUFFERED, Record, Records
 from baton.state.store import RedisAway, Store
 from tests.support.events import token_ids
+from tests.support.programs import ROOT
 from tests.support.redis_server import RedisServer
 from tests.support.scripted import expected_tokens
 from tests.support.stack import PROMPT, Stack, completion, until
@@ -128,3 +133,56 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(StartError, match="must have the form") as caught:
         Store(url, "test")
     assert "secret" not in str(caught.value)
+
+
+def test_an_unknown_option_in_the_url_stops_the_start():
+    with pytest.raises(StartError, match="options that redis-py knows"):
+        Store("redis://127.0.0.1:1?ssl=true", "test")
+
+
+async def test_a_connection_to_a_demoted_primary_is_dropped():
+    with RedisServer() as redis:
+        store, admin = Store(redis.url, "test"), Redis.from_url(redis.url, protocol=2)
+        write = "return redis.call('SET', KEYS[1], 1)"
+        await store.run(write, ["key"])
+        before = await store._redis.client_id()
+        await admin.replicaof("127.0.0.1", redis.port)
+        with pytest.raises(RedisAway):
+            await store.run(write, ["key"])
+        assert await store._redis.client_id() != before
+        await admin.aclose()
+        await store.close()
+
+
+async def test_sentinel_serves_many_calls_behind_a_silent_first_one():
+    with (
+        RedisServer() as primary,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        RedisServer(f"sentinel monitor main 127.0.0.1 {primary.port} 1", program="redis-sentinel") as sentinel,
+    ):
+        store = Store(f"redis+sentinel://127.0.0.1:{silent.getsockname()[1]},127.0.0.1:{sentinel.port}/main", "test")
+        assert await asyncio.gather(*(store.run("return 1", []) for _ in range(400))) == [1] * 400
+        await store.close()
+
+
+async def test_a_full_redis_fails_doctors_probe():
+    with RedisServer("maxmemory 1") as redis:
+        store = Store(redis.url, "test")
+        with pytest.raises(RedisAway) as caught:
+            await memory_share(store)
+        assert "maxmemory" in caught.value.cause
+        await store.close()
+
+
+async def test_the_documented_acl_is_enough():
+    rules = re.search(r"ACL SETUSER baton (.*)", (ROOT / "docs" / "configuration.md").read_text())[1]
+    sources = "".join(path.read_text() for path in (ROOT / "services" / "state").glob("*.py"))
+    assert {f"+{name.lower()}" for name in re.findall(r"redis\.p?call\('(\w+)'", sources)} <= set(rules.split())
+    with RedisServer(f"user baton {rules.replace('baton:*', '*')}", "user default off") as redis:
+        async with Stack(redis.url.replace("//", "//baton:PASSWORD@") + "/1") as stack:
+            front = await stack.start()
+            reply = await front.http.post(
+                "/v1/responses", json={"input": "Hi", "max_output_tokens": 2}, headers={"Idempotency-Key": "k"}
+            )
+            await asyncio.sleep(0.2)
+            assert (await front.http.get(f"/v1/requests/{reply.json()['id']}")).json()["state"] == "finished"

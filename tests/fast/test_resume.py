@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 
+import anthropic
 import pytest
 
 from tests.support.events import parse_events, token_ids
@@ -101,3 +102,42 @@ async def test_abandoned_work_stops_and_nothing_stored_holds_a_prompt_or_lasts_f
         assert await redis.ttl(name) > 0
         assert b"secret" not in await redis.dump(name)
         assert key.encode() not in name
+
+
+@pytest.mark.parametrize("path", REQUESTS)
+async def test_an_event_id_past_the_end_is_refused(front, key, path):
+    body = REQUESTS[path] | {"stream": True}
+    last = parse_events((await ask(front, key, body, path)).text)[-1].id
+    assert (await ask(front, key, body, path, **{"Last-Event-ID": last})).text == ""
+    assert (await ask(front, key, body, path, **{"Last-Event-ID": str(int(last) + 1)})).status_code == 410
+
+
+@pytest.mark.parametrize("loss", ["evicted", "failed over"])
+async def test_a_log_that_has_lost_outputs_is_never_spliced(stack, key, loss):
+    front, body = await stack.start(resume_grace_seconds=0), completion(2000, stream=True)
+    async with front.stream(body, Idempotency_Key=key) as (_, events):
+        last = [await anext(events) for _ in range(20)][-1].id
+        lease = next(iter(front.router.exchanges.values())).lease
+    await until(lambda: not front.router.exchanges)
+    scripts = {
+        "evicted": "redis.call('DEL', KEYS[2])",
+        "failed over": "redis.call('LTRIM', KEYS[2], 0, 4) redis.call('HSET', KEYS[1], 'length', 5)",
+    }
+    await front.router.store.run(scripts[loss], lease.keys)
+    for _ in range(6):
+        assert (await ask(front, key, body, **{"Last-Event-ID": last})).status_code == 410
+    await until(lambda: not any("keep_storing" in repr(task) and not task.done() for task in asyncio.all_tasks()))
+
+
+async def test_anthropics_stream_helper_resumes(front, key):
+    async with anthropic.AsyncAnthropic(base_url=front.router.url, api_key="any") as client:
+
+        async def text(**headers):
+            async with client.messages.stream(**REQUESTS["/v1/messages"], extra_headers=headers) as stream:
+                assert stream.request_id
+                return (await stream.get_final_message()).content[0].text
+
+        whole = await text(**{"Idempotency-Key": key})
+        rest = await text(**{"Idempotency-Key": key, "Last-Event-ID": "9"})
+    assert whole.endswith(rest)
+    assert 0 < len(rest) < len(whole)

@@ -58,6 +58,6 @@ def test_streams_move_to_workers_that_cannot_read_their_kv_and_handles_never_do(
         await world.start("context-new", fingerprint=differing(**fields))
         records = [(await world.call().succeeds()).record for _ in range(8)]
         assert {(each.context_worker, each.transferred_tokens) for each in records} == {("context-new", 20)}
-        assert [each["cause"] for each in world.router.books.recoveries] == ["refused"]
+        assert [each["cause"] for each in world.router.books.recoveries] == ["drained"]
 
     simulate(scenario)

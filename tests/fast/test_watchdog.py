@@ -6,10 +6,12 @@ from unittest.mock import patch
 
 import pytest
 
+from baton.common.errors import RequestError
 from baton.common.settings import WorkerSettings
 from baton.engine.process import EngineProcess
 from baton.v1.engine_pb2 import EngineCommand
-from tests.support.scripted import Script
+from baton.v1.types_pb2 import Adapter
+from tests.support.scripted import Script, ScriptedEngine
 from tests.support.stack import until
 from tests.support.world import simulate
 
@@ -119,3 +121,31 @@ async def test_only_a_program_that_the_engine_starts_counts_as_a_compiler(tmp_pa
         await until(engine.has_compiled)
     finally:
         await engine.stop()
+
+
+@pytest.mark.parametrize("leaves_after", [0.01, 3, 20])
+def test_a_client_that_leaves_a_slow_step_does_not_kill_the_worker(leaves_after):
+    async def scenario(world):
+        (worker,) = await world.start("generation-0")
+        worker.script.frozen = True
+        call = world.call(slow_start=True)
+        await asyncio.sleep(leaves_after)
+        call.exchange.end(RequestError(499, "gone"))
+        await asyncio.sleep(60)
+        worker.script.frozen = False
+        await world.call().succeeds()
+
+    simulate(scenario)
+
+
+def test_a_joining_worker_may_take_long_over_an_adapter():
+    async def scenario(world):
+        world.router.fleet.adapters = [Adapter(engine_name="slow")]
+        with patch.object(ScriptedEngine, "_obey", autospec=True) as obey:
+            obey.side_effect = lambda engine, command: setattr(engine.script, "frozen", True)
+            (worker,) = await world.start("generation-0")
+            await asyncio.sleep(60)
+        assert worker.script.frozen
+        assert (worker.host.state, world.router.fleet.usable) == ("ready", {})
+
+    simulate(scenario)

@@ -95,6 +95,7 @@ def test_asynchronous_scheduling_with_experts_and_preemption(up, judges):
         found += answers.together(cluster, {size: request(prompt(size), 1000, **SEEDED) for size in range(10, 14)})
         assert not_handed_off(found) == []
         assert cluster.metrics("generation-0")["vllm:num_preemptions_total"] > 0
+        assert all(cluster.metrics()[f"baton_{name}_total"] > 0 for name in ("preemptions", "recomputed_tokens"))
         found += moved_by_a_kill_and_a_drain(cluster, 60)
     assert judges(EXPERTS).wrong(found) == []
 

@@ -86,23 +86,23 @@ async def test_a_router_from_the_official_cuda_wheel_serves_without_a_gpu(tmp_pa
     assert reply.json()["choices"][0]["token_ids"] == expected_tokens(reply.json()["prompt_token_ids"], 12)
 
 
-def last_line_of_failure(*flags, port=None, lines=1):
+def last_line_of_failure(*flags, port=None):
     command = [find("baton"), "up", f"--port={port or free_ports(1)[0]}", *flags]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=ENVIRONMENT)
-    assert (result.returncode, len(result.stderr.splitlines())) == (1, lines), result.stderr
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1), result.stderr
     return result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
-    ("flag", "cause", "lines"),
+    ("flag", "cause"),
     [
-        ("--model=./no/such/folder", "no folder or Hugging Face model is named", 1),
-        ("--kv-cache-size=100TB", "too little memory", 1),
-        ("--no-such-flag", "--no-such-flag", 2),  # after the line that tells of loading
+        ("--model=./no/such/folder", "no folder or Hugging Face model is named"),
+        ("--kv-cache-size=100TB", "too little memory"),
+        ("--no-such-flag", "--no-such-flag"),
     ],
 )
-def test_a_mistake_gets_one_clear_line(flag, cause, lines):
-    assert cause in last_line_of_failure(flag, lines=lines)
+def test_a_mistake_gets_one_clear_line(flag, cause):
+    assert cause in last_line_of_failure(flag)
 
 
 def test_a_taken_port_gets_one_clear_line():

@@ -12,6 +12,8 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from baton.common.cost import CostModel
 from baton.common.token_log import LOG_VERSION, PROTOCOL_VERSION
 from baton.v1 import types_pb2 as pb
@@ -43,11 +45,20 @@ def expected_tokens(prompt: Sequence[int], count: int, choice: int = 0) -> list[
     return tokens
 
 
+def _write_logprobs(tokens: Sequence[int], others: int, into: pb.Logprobs) -> None:
+    ids = np.add.outer(np.array(tokens, np.int32), np.arange(others + 1, dtype=np.int32))
+    columns = ids, (ids / -9001).astype(np.float32), np.ones(len(tokens), np.int32)
+    for column, values in zip((into.token_ids, into.logprobs, into.ranks), columns, strict=True):
+        column.dtype, column.data = values.dtype.name, values.tobytes()
+        column.shape.extend(values.shape)
+
+
 @dataclass
 class Script:
     """A test may change these while the engine runs."""
 
     step_seconds: float = 0.002
+    stream_seconds: float = 0.0  # what each choice adds to a step
     max_streams: int = 10_000
     kv_total_tokens: int = 1 << 30
     fingerprint: pb.Fingerprint = field(default_factory=lambda: FINGERPRINT)
@@ -56,6 +67,8 @@ class Script:
     transfers_wait: bool = False
     ignored_prompts: tuple[int, ...] = ()  # a job whose prompt starts with one of these is never run
     compiling: bool = False
+    preempted: int = 0
+    refuses: bool = False
     log_version: int = LOG_VERSION
 
 
@@ -105,7 +118,8 @@ class ScriptedEngine:
 
     async def receive(self) -> EngineEvent | None:
         if self.jobs:
-            await asyncio.sleep(self.script.step_seconds)
+            streams = self.script.stream_seconds and sum(len(job.choices) for job in self.jobs.values())
+            await asyncio.sleep(self.script.step_seconds + streams * self.script.stream_seconds)
         else:
             timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._has_commands.set)
             await self._has_commands.wait()
@@ -123,6 +137,7 @@ class ScriptedEngine:
         event, self._event = self._event, EngineEvent()
         event.stats.running, event.stats.gap_target_seconds = len(self.jobs), 8 * self.script.step_seconds
         event.stats.kv_used_tokens = len(self.jobs) + len(self.held)
+        event.stats.preempted = self.script.preempted
         return event
 
     def _obey(self, command: EngineCommand) -> None:
@@ -159,6 +174,8 @@ class ScriptedEngine:
         log, handle = job.submit.job.log, job.submit.handle
         if log.prompt_token_ids[0] == POISON:
             return self.crash()
+        if self.script.refuses:
+            return self._fail(job_id, pb.FAILURE_CODE_REFUSED)
         if handle and time.monotonic() > job.valid_until:
             return self._fail(job_id, pb.FAILURE_CODE_BAD_HANDLE)
         if handle and self.script.transfers_fail:
@@ -185,10 +202,15 @@ class ScriptedEngine:
         if not job.has_started or self._is_dead:
             return
         log = job.submit.job.log
+        rules = log.params.sampling
         for index, (state, length) in list(job.choices.items()):
             token = _draw(state, index)
             job.choices[index] = [_absorb(state, [token]), length + 1]
             output, usage = self._event.outputs.add(job_id=job_id, choice=index, token_ids=[token], usage=usage), None
+            if rules.HasField("logprobs"):
+                _write_logprobs([token], rules.logprobs, output.output_logprobs)
+            if not (length or index) and rules.HasField("prompt_logprobs"):
+                _write_logprobs(log.prompt_token_ids[1:], rules.prompt_logprobs, output.input_logprobs)
             if log.prompt_token_ids[0] == ENDS_AT_ONCE or length + 1 == log.max_tokens:
                 output.finish_reason = "length" if length + 1 == log.max_tokens else "stop"
             if output.finish_reason or job.submit.hold:

@@ -13,6 +13,7 @@ from baton.context.service import ContextService
 from baton.engine.interface import Prompt
 from baton.generation.service import GenerationService
 from baton.router.core import Router
+from baton.router.exchange import Call as ClientCall
 from baton.router.exchange import Caller, Exchange
 from baton.v1.types_pb2 import Choice, TokenLog
 from baton.worker.host import EngineFailed
@@ -179,8 +180,9 @@ class World:
         await asyncio.sleep(0.5)
         return nodes
 
-    def call(self, prompt=None, caller="a", router=None, **options) -> Call:
-        exchange = Exchange(router or self.router, Caller(caller, caller), f"req_{next(self._ids)}")
+    def call(self, prompt=None, caller="a", router=None, digest=None, **options) -> Call:
+        name = f"req_{next(self._ids)}"
+        exchange = Exchange(router or self.router, ClientCall(Caller(caller, caller), name, digest or name), None, None)
         return Call(exchange, prompt or self.rng.choices(range(1000, 9000), k=20), **options)
 
     async def until(self, condition: Callable[[], object]) -> None:

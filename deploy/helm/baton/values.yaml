@@ -18,6 +18,9 @@ image:
 # Flags and variables for all three services. Each service's own come after these.
 args: []
 env: []
+# For all three services, such as adapters, a chat template or Redis's CA.
+extraVolumes: []
+extraVolumeMounts: []
 # Use 0.0.0.0 where the nodes' kernel has no IPv6.
 listenHost: "::"
 # How long a service may take to download and load the model.
@@ -46,6 +49,7 @@ router:
   # The target is the share of the CPU request in use.
   autoscaling: {enabled: false, minReplicas: 2, maxReplicas: 8, target: 0.7}
   podAnnotations: {}
+  podLabels: {}
   # Further fields of the pod spec, such as nodeSelector, tolerations or affinity.
   podSpec: {}
 
@@ -66,6 +70,7 @@ context:
   # The target is seconds of queued prefill for each worker.
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 2}
   podAnnotations: {}
+  podLabels: {}
   podSpec: {}
 
 generation:
@@ -82,6 +87,7 @@ generation:
   # The target is the share of the KV cache in use.
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 0.7}
   podAnnotations: {}
+  podLabels: {}
   podSpec: {}
 
 autoscaler:

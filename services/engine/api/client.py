@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from vllm import SamplingParams
 from vllm.config import VllmConfig
@@ -17,7 +17,9 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.request import Request
 
+from baton.common.budget import Budget
 from baton.common.errors import RequestError
+from baton.common.settings import Limits
 from baton.engine.api.decoder import VllmDecoder
 from baton.engine.interface import Decoded, Prompt, current_exchange
 from baton.engine.params import lora_request, params_message
@@ -33,7 +35,9 @@ class RouterEngineClient:
 
     errored = False
 
-    def __init__(self, config: VllmConfig, hash_algorithm: str, stream_interval: int) -> None:
+    def __init__(self, config: VllmConfig, hash_algorithm: str, stream_interval: int, *, timed: bool = False) -> None:
+        """`timed` gives each output the timestamps behind a reply's `metrics`."""
+        self._timed = timed
         self.vllm_config = config
         self.model_config = config.model_config
         self.renderer = renderer_from_config(config)
@@ -52,14 +56,31 @@ class RouterEngineClient:
         """Not a generator itself, so a bad request fails before any stream starts."""
         exchange = current_exchange.get()
         try:
-            return exchange.start(self.prepare(prompt, sampling_params, request_id, options))
+            prepared = self.prepare(prompt, sampling_params, request_id, options, exchange.budget)
+            outputs = exchange.start(prepared)
+            return (
+                cast(VllmDecoder, prepared.decoder).with_prompt_logprobs(outputs)
+                if prepared.has_heavy_outputs
+                else outputs
+            )
+        except RequestError as error:
+            exchange.end(error)
+            raise
         except Exception as error:
             # Some handlers call this from inside their stream, where an exception would come too late.
             reply = create_error_response(error).error
             exchange.end(RequestError(reply.code, reply.message, param=reply.param))
             raise
 
-    def prepare(self, prompt: Any, params: SamplingParams, request_id: str, options: Mapping[str, Any]) -> Prompt:
+    def prepare(
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        request_id: str,
+        options: Mapping[str, Any],
+        budget: Budget | None = None,
+    ) -> Prompt:
+        budget = budget or Budget(Limits())
         self._check(params, options.get("priority", 0))
         request = self.input_processor.process_inputs(
             request_id, prompt, params, ("generate",), lora_request=options.get("lora_request")
@@ -69,7 +90,11 @@ class RouterEngineClient:
         request.external_req_id = request_id
         request.reasoning_ended = options.get("reasoning_ended")
         request.reasoning_parser_kwargs = options.get("reasoning_parser_kwargs")
-        params = request.sampling_params
+        params, tokens = request.sampling_params, len(request.prompt_token_ids)
+        budget.spend_on_prompt(tokens, params.n)
+        if has_prompt_logprobs := params.prompt_logprobs is not None:
+            others = params.prompt_logprobs if params.prompt_logprobs >= 0 else self.model_config.get_vocab_size()
+            budget.spend_on_logprobs(tokens * params.n * (1 + others))
 
         adapter = self.adapters[request.lora_request.lora_name] if request.lora_request else None
         for_engine = copy.copy(request)
@@ -77,15 +102,16 @@ class RouterEngineClient:
         log = TokenLog(
             prompt_token_ids=request.prompt_token_ids,
             choices=[Choice(index=index) for index in range(params.n)],
-            max_tokens=min(params.max_tokens, self.model_config.max_model_len - len(request.prompt_token_ids)),
+            max_tokens=min(params.max_tokens, self.model_config.max_model_len - tokens),
             priority=options.get("priority", 0),
             params=params_message(request),
             adapter=adapter,
             slow_start=bool(request.mm_features or request.lora_request or params.structured_outputs),
         )
         text = extract_prompt_components(self.model_config, prompt).text
-        decoder = VllmDecoder(request, text, self.renderer.tokenizer, self._stream_interval)
-        return Prompt(log, functools.partial(self._block_hashes, for_engine), decoder)
+        decoder = VllmDecoder(request, text, self.renderer.tokenizer, self._stream_interval, budget, timed=self._timed)
+        block_hashes = functools.lru_cache(1)(functools.partial(self._block_hashes, for_engine))
+        return Prompt(log, block_hashes, decoder, has_prompt_logprobs)
 
     def _check(self, params: SamplingParams, priority: int) -> None:
         """Refuses what vLLM's own checks let through to an engine that would die of it."""

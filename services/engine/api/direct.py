@@ -1,24 +1,41 @@
-"""Calls vLLM's two busiest endpoints without FastAPI, whose routing and tasks cost more than the endpoints do."""
+"""Calls vLLM's endpoints without FastAPI, whose routing costs more than they do, and whose checks have no bound."""
 
 import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterator
 from http import HTTPStatus
+from typing import Any
 
+import msgspec
 from fastapi import FastAPI, Request
-from starlette.responses import StreamingResponse
-from starlette.types import Message, Receive, Scope, Send
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+from vllm.entrypoints.anthropic import api_router as messages
 from vllm.entrypoints.openai.chat_completion import api_router as chat
 from vllm.entrypoints.openai.completion import api_router as completions
-from vllm.entrypoints.serve.exception_handling.handlers.vllm_error import vllm_error_handler
+from vllm.entrypoints.openai.responses import api_router as responses
+from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
-# Their decorators watch for a disconnect, which is done here, and count load, which Baton leaves off.
-_ENDPOINTS = {
-    "/v1/chat/completions": (chat.ChatCompletionRequest, inspect.unwrap(chat.create_chat_completion)),
-    "/v1/completions": (completions.CompletionRequest, inspect.unwrap(completions.create_completion)),
+from baton.engine.api.lanes import Lanes
+from baton.engine.api.validation import validator
+from baton.engine.interface import BODY, Body
+
+ENDPOINTS = {
+    "/v1/chat/completions": chat.create_chat_completion,
+    "/v1/completions": completions.create_completion,
+    "/v1/responses": responses.create_responses,
+    "/v1/messages": messages.create_messages,
+    "/v1/messages/count_tokens": messages.count_tokens,
+    "/tokenize": tokenize.tokenize,
+    "/detokenize": tokenize.detokenize,
 }
+
+
+class _QuickJSONResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return msgspec.json.encode(content)  # `json` takes ten times as long, and no other thread runs meanwhile
 
 
 class DirectEndpoints:
@@ -26,41 +43,44 @@ class DirectEndpoints:
 
     def __init__(self, app: FastAPI) -> None:
         self._app = app
+        self._lanes = Lanes()
+        for module in (chat, completions, responses, messages, tokenize):
+            module.JSONResponse = _QuickJSONResponse
+        # Their decorators watch for a disconnect, which is done here, and count load, which Baton leaves off.
+        bare = {path: inspect.unwrap(endpoint) for path, endpoint in ENDPOINTS.items()}
+        self._endpoints = {path: (validator(each.__annotations__["request"]), each) for path, each in bare.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in _ENDPOINTS:
+        if scope["path"] not in ENDPOINTS:
             await self._app(scope, receive, send)
             return
-        schema, endpoint = _ENDPOINTS[scope["path"]]
+        body: Body = scope.pop(BODY)
         call = Request({**scope, "app": self._app}, receive)
-        try:
-            await validate_json_request(call)
-            request = schema.model_validate(await call.json())
-        except Exception:  # FastAPI meets the same fault, and words the error as `vllm serve` does
-            await self._app(scope, _replaying(await call.body(), receive), send)
-            return
+        fields = body.fields if (await receive())["body"] else None
         async with _until_disconnect(receive):
-            try:
-                response = await endpoint(request, call)
-            except Exception as error:
-                response = await vllm_error_handler(call, error)
-                await response(scope, receive, send)
-                if response.status_code == HTTPStatus.INTERNAL_SERVER_ERROR:
-                    raise
-                return
+            heavy = await self._lanes.take() if body.is_heavy else None
+            response, fault = await (
+                heavy.run(lambda: self._respond(call, fields)) if heavy else self._respond(call, fields)
+            )
             if isinstance(response, StreamingResponse):
+                if heavy:
+                    response.body_iterator = heavy.stream(aiter(response.body_iterator))
                 await response.stream_response(send)
             else:
                 await response(scope, receive, send)
+            if fault:
+                raise fault
 
-
-def _replaying(body: bytes, receive: Receive) -> Receive:
-    unread: list[Message] = [{"type": "http.request", "body": body}]
-
-    async def replay() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return replay
+    async def _respond(self, call: Request, fields: dict[str, Any] | None) -> tuple[Response, Exception | None]:
+        """Also gives the error behind a 500."""
+        validate, endpoint = self._endpoints[call.scope["path"]]
+        try:
+            await validate_json_request(call)
+            return await endpoint(validate(fields), call), None
+        except Exception as error:
+            handlers: Any = self._app.exception_handlers
+            response = await next(handlers[kind] for kind in type(error).__mro__ if kind in handlers)(call, error)
+            return response, error if response.status_code == HTTPStatus.INTERNAL_SERVER_ERROR else None
 
 
 @contextlib.asynccontextmanager

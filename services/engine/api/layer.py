@@ -29,6 +29,7 @@ from baton.engine.api.client import RouterEngineClient
 from baton.engine.api.direct import DirectEndpoints
 from baton.engine.api.media import close_media_access
 from baton.engine.api.responses import SharedResponses
+from baton.engine.api.tokenizing import guard_tokenizing
 from baton.engine.arguments import model_fingerprint, parse_vllm_arguments
 from baton.engine.interface import current_exchange
 from baton.v1.types_pb2 import Adapter, TokenLog
@@ -40,7 +41,7 @@ class VllmApiLayer:
     def __init__(self, settings: RouterSettings) -> None:
         arguments = parse_vllm_arguments(settings)
         close_media_access(arguments)
-        arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # a huge prompt holds up only one
+        arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # each has a copy of the tokenizer
         arguments.enable_prompt_tokens_details |= "--no-enable-prompt-tokens-details" not in settings.vllm_args
         if arguments.tool_parser_plugin:
             ToolParserManager.import_tool_parser(arguments.tool_parser_plugin)
@@ -59,12 +60,18 @@ class VllmApiLayer:
         }
         arguments.lora_modules = None  # the router keeps the fleet's list
 
-        self._client = RouterEngineClient(config, arguments.prefix_caching_hash_algo, arguments.stream_interval)
+        self._client = RouterEngineClient(
+            config,
+            arguments.prefix_caching_hash_algo,
+            arguments.stream_interval,
+            timed=arguments.enable_per_request_metrics,
+        )
+        guard_tokenizing(self._client.renderer, max(settings.max_text_tokens, config.model_config.max_model_len))
         app = FastAPI(openapi_url=None)
-        self.app, self._state = DirectEndpoints(app), app.state
         for module in (chat, completions, responses, messages, models, tokenize):
             app.include_router(module.router)
         init_exception_handler(app)
+        self.app, self._state = DirectEndpoints(app), app.state
         asyncio.run(init_app_state(self._client, app.state, arguments, ("generate",)))
         app.state.openai_serving_responses = SharedResponses(app.state.openai_serving_responses)
         vllm.utils.uuid = types.SimpleNamespace(uuid4=_uuid4)
@@ -82,6 +89,7 @@ class VllmApiLayer:
 
 def config_without_engine(arguments: Any) -> VllmConfig:
     engine = AsyncEngineArgs.from_cli_args(arguments)
+    engine._set_default_reasoning_config_args()
     model = engine.create_model_config()
     model.quantization = None  # its check wants the device, which a router lacks
     model.enforce_eager = True

@@ -1,5 +1,6 @@
 """Errors, in the shape of the API that was called."""
 
+import math
 from http import HTTPStatus
 from typing import Any
 
@@ -28,7 +29,11 @@ def _body(error: RequestError, path: str) -> dict[str, Any]:
 
 
 def error_response(error: RequestError, path: str) -> Response:
-    headers = {"retry-after": "1" if error.status == 429 else "5"} if error.status in (429, 503) else {}
+    headers = {}
+    if error.retry_after == math.inf:
+        headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's SDKs obey it
+    elif error.status in (429, 503):
+        headers["retry-after"] = str(math.ceil(error.retry_after or 5))
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     return Response(msgspec.json.encode(_body(error, path)), error.status, headers, "application/json")

@@ -14,13 +14,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.common.errors import RequestError
+from baton.engine.interface import BODY, Body
 from baton.router.core import Router
-from baton.router.exchange import Caller, Exchange
+from baton.router.exchange import Call, Caller, Exchange
 from baton.router.http import routes
 from baton.router.http.auth import Keys
 from baton.router.http.errors import error_response
 from baton.router.http.limits import parse_body, read_body
 from baton.router.http.relay import Relay
+from baton.router.http.resuming import PastTheEnd, Resuming
 from baton.state.store import RedisAway
 from baton.state.token_logs import Lease
 
@@ -32,17 +34,20 @@ _VLLM_ROUTES = re.compile(
     r"|GET /v1/(?:models|responses/[^/]+)"
 )
 _OWN_ROUTES: tuple[tuple[re.Pattern[str], Handler, bool], ...] = (  # the last field: for admins only
-    (re.compile(r"GET /v1/requests/([^/]+)"), routes.show_request, False),
-    (re.compile(r"POST /v1/requests/([^/]+)/cancel"), routes.cancel_request, False),
+    (re.compile(r"GET /v1/requests/(.+)"), routes.show_request, False),
+    (re.compile(r"POST /v1/requests/(.+)/cancel"), routes.cancel_request, False),
+    (re.compile(r"GET /admin/requests/(recent|slowest|failed)"), routes.list_requests, True),
     (re.compile(r"GET /admin/cluster()"), routes.show_cluster, True),
     (re.compile(r"POST /admin/workers/(.+)/drain"), routes.drain_worker, True),
     (re.compile(r"POST /admin/check_transfers()"), routes.check_transfers, True),
     (re.compile(r"POST /v1/load_lora_adapter()"), routes.load_adapter, True),
     (re.compile(r"POST /v1/unload_lora_adapter()"), routes.unload_adapter, True),
 )
+_ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's and Anthropic's SDKs read it
 _BODY_SECONDS = 60
 _INLINE_PARSE_BYTES = 1 << 18
 _MAX_KEY_BYTES = 1024
+_MAX_ID_BYTES = 512
 
 
 class Gateway:
@@ -55,7 +60,9 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._with_cors is None and self._router.api:
-            self._with_cors = CORSMiddleware(self._serve, expose_headers=["x-request-id"], **self._router.api.cors)
+            self._with_cors = CORSMiddleware(
+                self._serve, expose_headers=["x-request-id", "request-id"], **self._router.api.cors
+            )
         from_browser = any(name == b"origin" for name, _ in scope["headers"])
         await (self._with_cors if from_browser and self._with_cors else self._serve)(scope, receive, send)
 
@@ -100,10 +107,10 @@ class Gateway:
             if found := pattern.fullmatch(route):
                 if admin_only and not caller.is_admin:
                     raise RequestError(403, "this route takes the admin key")
-                return await handler(self._router, caller, found[1], (await self._read(receive, headers))[1])
+                return await handler(self._router, caller, found[1], (await self._read(receive, headers))[1].fields)
         raise RequestError(404, f"Baton does not serve {route[:200]}; docs/api.md lists what it does")
 
-    async def _read(self, receive: Receive, headers: Mapping[bytes, bytes]) -> tuple[bytes, dict[str, Any]]:
+    async def _read(self, receive: Receive, headers: Mapping[bytes, bytes]) -> tuple[bytes, Body]:
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 body = await read_body(receive, headers, self._settings)
@@ -111,36 +118,43 @@ class Gateway:
             raise RequestError(408, f"the body did not arrive in {_BODY_SECONDS} s") from None
         if len(body) > _INLINE_PARSE_BYTES:
             return body, await asyncio.to_thread(parse_body, body, self._settings)
-        return body, parse_body(body, self._settings) if body else {}
+        return body, parse_body(body, self._settings)
 
     async def _relay(
         self, scope: Scope, receive: Receive, reply: "_Reply", headers: Mapping[bytes, bytes], caller: Caller
     ) -> None:
-        router, lease, last_event_id = self._router, None, 0
-        body, fields = await self._read(receive, headers)
+        router, lease, resuming = self._router, None, None
+        raw, body = await self._read(receive, headers)
+        scope = {**scope, BODY: body}
         if scope["path"] in _GENERATING:
             last_event_id = _last_event_id(headers)
-            lease = await self._open_log(scope["path"], fields, headers, caller, reply.request_id)
+            lease = await self._open_log(scope["path"], body.fields, headers, caller, reply.request_id)
         earlier = await router.records.load(lease.head.request_id) if lease and lease.epoch > 1 else None
         if lease:
             # vLLM would name the completion after this header, which a retry may not repeat.
-            scope = {**scope, "headers": [header for header in scope["headers"] if header[0] != b"x-request-id"]}
-        traceparent = headers.get(b"traceparent", b"")[:512].decode("latin-1")
-        exchange = Exchange(router, caller, reply.request_id, traceparent, lease, earlier)
+            scope["headers"] = [header for header in scope["headers"] if header[0] != b"x-request-id"]
+            resuming = Resuming(
+                lease.head.created, last_event_id, repeats_frame=b"x-stainless-stream-helper" in headers
+            )
+        traceparent, own_id = (headers.get(name, b"")[:_MAX_ID_BYTES] for name in (b"traceparent", b"x-request-id"))
+        call = Call(
+            caller, reply.request_id, body.digest, traceparent.decode("latin-1"), own_id.decode(errors="replace")
+        )
+        exchange = Exchange(router, call, lease, earlier)
         reply.request_id = exchange.id
-        relay = Relay(exchange, scope, body, reply.send, last_event_id)
-        del body, fields
+        relay = Relay(exchange, scope, raw, reply.send, resuming)
+        del raw, body, scope
         assert router.api
         await relay.serve(router.api.app, receive, self._settings.resume_grace_seconds)
-        if (
-            exchange.error
-            and exchange.error.status < 499
-            and not (exchange.account and exchange.account.record.placement)
-        ):
-            router.metrics.rejected.labels(exchange.error.status).inc()
-            if lease:
-                with contextlib.suppress(RedisAway):
-                    await router.token_logs.discard_if_empty(lease)
+        error, was_placed = exchange.error, exchange.account and exchange.account.record.placement
+        is_refused = error is not None and error.status < 499 and not was_placed
+        if error and is_refused:
+            router.metrics.rejected.labels(error.status).inc()
+        # With outputs added, the log would fit the client's event id at the next try.
+        is_spliced = isinstance(error, PastTheEnd) and exchange.has_new_outputs
+        if lease and (is_refused or is_spliced):
+            with contextlib.suppress(RedisAway):
+                await router.token_logs.discard(lease, even_if_used=is_spliced)
 
     async def _open_log(
         self, path: str, fields: dict[str, Any], headers: Mapping[bytes, bytes], caller: Caller, request_id: str
@@ -165,7 +179,7 @@ class _Reply:
 
     def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
-            message["headers"] = [*message["headers"], (b"x-request-id", self.request_id.encode())]
+            message["headers"] = [*message["headers"], *((name, self.request_id.encode()) for name in _ID_HEADERS)]
             if self._closes:
                 message["headers"].append((b"connection", b"close"))
         return self._send(message)

@@ -5,43 +5,51 @@ import logging
 import re
 from collections.abc import Awaitable
 
+import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.common.errors import RequestError
+from baton.common.logs import holding_vllms_lines
 from baton.engine.interface import current_exchange
 from baton.router.exchange import Exchange
 from baton.router.http.errors import error_event, error_response
+from baton.router.http.resuming import PastTheEnd, Resuming
 
 logger = logging.getLogger(__name__)
 
-_CREATED = re.compile(rb'("created(?:_at)?":)\d{10}')
+KEEP_ALIVE_SECONDS = 5.0
+_BODY_ID = re.compile(rb'"id":("(?:[^"\\]|\\.)+")')
+_BODY_ID_WITHIN_BYTES = 1024
 
 
 class Relay:
-    def __init__(self, exchange: Exchange, scope: Scope, body: bytes, send: Send, last_event_id: int) -> None:
+    def __init__(self, exchange: Exchange, scope: Scope, body: bytes, send: Send, resuming: Resuming | None) -> None:
         self._exchange = exchange
         # Below ASGI 2.4, Starlette ends a stream as soon as `receive` tells of a disconnect.
-        self._scope = {**scope, "asgi": {"version": "3.0", "spec_version": "2.3"}}
+        scope["asgi"] = {"version": "3.0", "spec_version": "2.3"}
+        self._scope = scope
         self._body: bytes | None = body
         self._client = send
-        self._last_event_id = last_event_id
-        self._event_id = 0
+        self._resuming = resuming
         self._held: list[Message] = []
-        self._is_stream = self._has_begun = self._is_complete = False
+        self._is_stream = self._has_begun = self._is_complete = self._is_quiet = self._is_named = False
         self._refusal: RequestError | None = None
 
     async def serve(self, app: ASGIApp, receive: Receive, grace_seconds: float) -> None:
         exchange = self._exchange
         exchange.spawn(self._watch_client(receive, grace_seconds if exchange.lease else 0))
         token = current_exchange.set(exchange)
-        try:
-            await app(self._scope, self._receive, self._send)
-        except Exception:
-            if exchange.error in (None, self._refusal):  # otherwise it only follows from that error
-                logger.exception("A handler failed", extra={"request_id": exchange.id})
-        finally:
-            current_exchange.reset(token)
-            exchange.end(RequestError(500, "the router failed; its log has the cause"))
+        with holding_vllms_lines() as lines:
+            try:
+                await app(self._scope, self._receive, self._send)
+            except Exception:
+                if exchange.error in (None, self._refusal):  # otherwise it only follows from that error
+                    logger.exception("A handler failed", extra={"request_id": exchange.id})
+            finally:
+                current_exchange.reset(token)
+                exchange.end(RequestError(500, "the router failed; its log has the cause"))
+            if exchange.error and exchange.error.status < 500:
+                lines.clear()
         if exchange.error and not self._is_complete:
             await self._send_error(exchange.error, receive)
 
@@ -50,6 +58,14 @@ class Relay:
             pass
         await asyncio.sleep(grace_seconds)
         raise RequestError(499, "the client went away")
+
+    async def _keep_alive(self) -> None:
+        """Proxies and clients give up on a stream that says nothing, as one may while it waits for room."""
+        while True:
+            self._is_quiet = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._is_quiet:
+                await self._client({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
     async def _receive(self) -> Message:
         """However the exchange ends, the handler sees a disconnect, and cleans up as it would for one."""
@@ -64,7 +80,8 @@ class Relay:
 
     def _send(self, message: Message) -> Awaitable[None]:
         exchange = self._exchange
-        if self._has_begun and message.get("more_body") and not (exchange.lease or exchange.error):
+        if self._is_named and message.get("more_body") and not (exchange.lease or exchange.error):
+            self._is_quiet = False
             return self._client(message)  # nearly every token's path
         return self._send_with_care(message)
 
@@ -74,34 +91,49 @@ class Relay:
             self._is_stream = any(b"text/event-stream" in value for _, value in message["headers"])
             if message["status"] >= 400:
                 self._refusal = RequestError(message["status"], "the API refused the request")
-        elif exchange.lease and message.get("body"):
-            message["body"] = self._make_resumable(message["body"], exchange.lease.head.created)
         is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        if self._resuming and not self._resume(self._resuming, message, is_last=is_last):
+            return
         if not self._has_begun:
             # A stream's 200 waits until the request is placed, so that a refusal can still have its own status.
             self._held.append(message)
-            if self._is_stream and exchange.account:
+            is_behind = self._resuming and self._resuming.is_behind_client
+            if self._is_stream and exchange.account and not is_behind:
                 await exchange.account.placed.wait()
             elif not is_last:
                 return
         if exchange.error:
             return
+        messages, self._held = self._held or [message], []
+        if not (self._is_named or self._refusal):
+            self._note_body_id(messages)
         if is_last:
             self._is_complete = True
             exchange.end(self._refusal)  # first, so that a client that has its reply finds the record final
-        if self._has_begun:
-            await self._client(message)
-            return
-        self._has_begun = True
-        while self._held:
-            await self._client(self._held.pop(0))
+        elif not self._has_begun:
+            exchange.spawn(self._keep_alive())
+        self._has_begun, self._is_quiet = True, False
+        for each in messages:
+            await self._client(each)
 
-    def _make_resumable(self, body: bytes, created: int) -> bytes:
-        body = _CREATED.sub(rb"\g<1>%d" % created, body, count=1)
-        if not self._is_stream or body.startswith(b":"):
-            return body
-        self._event_id += 1
-        return b"id: %d\n%s" % (self._event_id, body) if self._event_id > self._last_event_id else b""
+    def _resume(self, resuming: Resuming, message: Message, *, is_last: bool) -> bool:
+        """Returns whether anything is left of the message."""
+        try:
+            if body := message.get("body"):
+                is_new = self._exchange.has_new_outputs
+                message["body"] = resuming.event(body, is_new=is_new) if self._is_stream else resuming.whole(body)
+                return is_last or bool(message["body"])
+            if is_last and self._is_stream and resuming.is_behind_client:
+                raise PastTheEnd
+        except PastTheEnd as error:
+            self._exchange.end(error)
+        return True
+
+    def _note_body_id(self, messages: list[Message]) -> None:
+        first = next((each["body"] for each in messages if each.get("body")), b"")
+        if (account := self._exchange.account) and (found := _BODY_ID.search(first, 0, _BODY_ID_WITHIN_BYTES)):
+            account.name(response_id=msgspec.json.decode(found[1]))
+        self._is_named = bool(first)
 
     async def _send_error(self, error: RequestError, receive: Receive) -> None:
         path = self._scope["path"]

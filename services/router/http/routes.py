@@ -16,6 +16,7 @@ from baton.router.core import Router
 from baton.router.exchange import Caller
 from baton.router.link import Link
 from baton.router.transfer_check import try_transfers
+from baton.state.records import Record
 from baton.v1.worker_pb2 import DrainRequest
 
 _STATES = ("loading", "ready", "draining", "sleeping", "dead")
@@ -47,8 +48,15 @@ def render_metrics(router: Router) -> Response:
 
 
 async def show_request(router: Router, caller: Caller, request_id: str, fields: dict[str, Any]) -> Response:
-    record = msgspec.to_builtins(await router.find_record(request_id, caller))
-    return JSONResponse({name: value for name, value in record.items() if name not in ("caller", "epoch", "version")})
+    return JSONResponse(_shown(await router.find_record(request_id, caller)))
+
+
+async def list_requests(router: Router, caller: Caller, kind: str, fields: dict[str, Any]) -> Response:
+    records = await router.records.latest(failed=kind == "failed")
+    if kind == "slowest":
+        records.sort(key=lambda record: -record.timings.get("total_seconds", 0.0))
+    shown = [_shown(record) for record in records if caller.sees_all or record.caller == caller.name]
+    return Response(msgspec.json.encode({"requests": shown}), media_type="application/json")
 
 
 async def cancel_request(router: Router, caller: Caller, request_id: str, fields: dict[str, Any]) -> Response:
@@ -99,6 +107,11 @@ async def unload_adapter(router: Router, caller: Caller, name: str, fields: dict
     return PlainTextResponse(f"Success: LoRA adapter '{request.lora_name}' removed successfully.")
 
 
+def _shown(record: Record) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(record)
+    return {name: value for name, value in fields.items() if name not in ("caller", "epoch", "version")}
+
+
 def _adapter_request(fields: dict[str, Any]) -> _AdapterRequest:
     try:
         return msgspec.convert(fields, _AdapterRequest)
@@ -128,12 +141,15 @@ def _describe(router: Router, link: Link) -> dict[str, Any]:
         "id": link.id,
         "role": report.role or None,
         "state": _state(router, link),
+        "phase": report.phase or None,
+        "loading_seconds": report.loading_seconds,
         "pid": report.pid or None,
         "address": link.address,
         "refused": router.fleet.refusals.get(link),
         "set_aside": not link.load.view.can_transfer,
         "running": report.stats.running,
         "waiting": report.stats.waiting,
+        "preempted": report.stats.preempted,
         "held_handles": report.held_handles,
         "reserved_streams": link.load.own.streams,
         "kv_mode": "dynamic" if cache.dynamic else "static",

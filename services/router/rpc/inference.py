@@ -2,22 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any, NoReturn
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 import msgspec
+from google.protobuf.message import DecodeError
 from starlette.types import ASGIApp, Message
 
 from baton.common.errors import RequestError
+from baton.common.rpc import status_text
+from baton.common.settings import Limits
 from baton.common.tasks import Tasks
 from baton.router.rpc.translate import from_http, to_http
+from baton.router.rpc.wire import check_counts
 from baton.v1 import inference_pb2 as pb
-from baton.v1.inference_pb2_grpc import InferenceServiceServicer
 
+T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_HEADERS = ("authorization", "x-api-key", "idempotency-key", "last-event-id", "traceparent")
+_HEADERS = ("authorization", "x-api-key", "idempotency-key", "last-event-id", "traceparent", "x-request-id")
+_INLINE_BYTES = 32 << 10
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -34,46 +39,73 @@ _CODES = {
 }
 
 
-class InferenceService(InferenceServiceServicer):
+class InferenceService:
     name = "baton.v1.InferenceService"
 
-    def __init__(self, gateway: ASGIApp, tasks: Tasks) -> None:
+    def __init__(self, gateway: ASGIApp, tasks: Tasks, limits: Limits) -> None:
         self._gateway = gateway
         self._tasks = tasks
+        self._limits = limits
 
-    async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:
-        path, body = await _translated(request, context, stream=False)
-        return pb.CompleteResponse(**from_http(await self._unary("POST", path, body, context)))
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Prompts arrive as bytes, to be measured before they are parsed."""
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods = {
+            "Complete": unary(self.Complete),
+            "StreamComplete": streaming(self.StreamComplete, None, pb.StreamCompleteResponse.SerializeToString),
+            "Cancel": unary(self.Cancel, pb.CancelRequest.FromString, pb.CancelResponse.SerializeToString),
+            "GetModelInfo": unary(self.GetModelInfo, None, pb.GetModelInfoResponse.SerializeToString),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self.name, methods)])
 
-    async def StreamComplete(
-        self, request: pb.StreamCompleteRequest, context: Context
-    ) -> AsyncIterator[pb.StreamCompleteResponse]:
-        path, body = await _translated(request, context, stream=True)
+    async def Complete(self, request: bytes, context: Context) -> bytes:
+        path, body = await self._translated(request, context, stream=False)
+        return await _aside_if_large(_complete_response, await self._unary("POST", path, body, context))
+
+    async def StreamComplete(self, request: bytes, context: Context) -> AsyncIterator[pb.StreamCompleteResponse]:
+        path, body = await self._translated(request, context, stream=True)
         async with contextlib.aclosing(self._call("POST", path, body, context)) as chunks:
             async for chunk in chunks:
                 lines = dict(line.partition(b": ")[::2] for line in chunk.partition(b"\n\n")[0].split(b"\n"))
                 if lines.get(b"data", b"[DONE]") == b"[DONE]":
                     continue
-                event = msgspec.json.decode(lines[b"data"])
-                if "error" in event:
-                    await _abort(context, event["error"]["code"], event["error"]["message"])
-                yield pb.StreamCompleteResponse(event_id=lines.get(b"id", b"").decode(), **from_http(event))
+                try:
+                    response = await _aside_if_large(_stream_response, lines[b"data"])
+                except RequestError as error:
+                    await _abort(context, error.status, str(error))
+                response.event_id = lines.get(b"id", b"").decode()
+                yield response
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
-        await self._unary("POST", f"/v1/requests/{request.request_id}/cancel", None, context)
+        await self._unary("POST", f"/v1/requests/{request.request_id}/cancel", b"", context)
         return pb.CancelResponse()
 
-    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        models = (await self._unary("GET", "/v1/models", None, context))["data"]
+    async def GetModelInfo(self, request: bytes, context: Context) -> pb.GetModelInfoResponse:
+        models = msgspec.json.decode(await self._unary("GET", "/v1/models", b"", context))["data"]
         adapters = [model["id"] for model in models if model["parent"]]
         return pb.GetModelInfoResponse(
             model=models[0]["id"], max_model_len=models[0]["max_model_len"], adapters=adapters
         )
 
-    async def _unary(self, method: str, path: str, body: Any, context: Context) -> Any:
-        return msgspec.json.decode(b"".join([chunk async for chunk in self._call(method, path, body, context)]))
+    async def _translated(self, data: bytes, context: Context, *, stream: bool) -> tuple[str, bytes]:
+        kind = pb.StreamCompleteRequest if stream else pb.CompleteRequest
 
-    async def _call(self, method: str, path: str, body: Any, context: Context) -> AsyncGenerator[bytes, None]:
+        def translate(data: bytes) -> tuple[str, bytes]:
+            check_counts(data, kind.DESCRIPTOR, self._limits)
+            path, fields = to_http(kind.FromString(data), self._limits, stream=stream)
+            return path, msgspec.json.encode(fields)
+
+        try:
+            return await _aside_if_large(translate, data)
+        except DecodeError:
+            await _abort(context, 400, "the message is malformed")
+        except RequestError as error:
+            await _abort(context, error.status, str(error))
+
+    async def _unary(self, method: str, path: str, body: bytes, context: Context) -> bytes:
+        return b"".join([chunk async for chunk in self._call(method, path, body, context)])
+
+    async def _call(self, method: str, path: str, body: bytes, context: Context) -> AsyncGenerator[bytes, None]:
         """The chunks of a successful reply. Ending early, by a cancel or a deadline too, is a disconnect."""
         metadata = [(name, value) for name, value in context.invocation_metadata() or () if name in _HEADERS]
         headers = [(name.encode(), str(value).encode()) for name, value in metadata]
@@ -84,7 +116,7 @@ class InferenceService(InferenceServiceServicer):
             "query_string": b"",
             "headers": [*headers, (b"content-type", b"application/json")],
         }
-        pipe = _Pipe(msgspec.json.encode(body) if body else b"")
+        pipe = _Pipe(body)
         self._tasks.spawn(pipe.run(self._gateway, scope))
         try:
             start = await pipe.take()
@@ -137,14 +169,20 @@ class _Pipe:
             await self._messages.put(message)
 
 
-async def _translated(
-    request: pb.CompleteRequest | pb.StreamCompleteRequest, context: Context, *, stream: bool
-) -> tuple[str, dict[str, Any]]:
-    try:
-        return to_http(request, stream=stream)
-    except RequestError as error:
-        await _abort(context, error.status, str(error))
+async def _aside_if_large(work: Callable[[bytes], T], data: bytes) -> T:
+    return await asyncio.to_thread(work, data) if len(data) > _INLINE_BYTES else work(data)
+
+
+def _complete_response(reply: bytes) -> bytes:
+    return pb.CompleteResponse(**from_http(msgspec.json.decode(reply))).SerializeToString()
+
+
+def _stream_response(data: bytes) -> pb.StreamCompleteResponse:
+    event = msgspec.json.decode(data)
+    if "error" in event:
+        raise RequestError(event["error"]["code"], event["error"]["message"])
+    return pb.StreamCompleteResponse(**from_http(event))
 
 
 async def _abort(context: Context, status: int, message: str) -> NoReturn:
-    await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), message[:2000])  # trailers hold 8 KiB
+    await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), status_text(message))

@@ -6,10 +6,14 @@ from typing import Any
 import msgspec
 
 from baton.common.errors import RequestError
+from baton.common.settings import Limits
+from baton.router.http.limits import check_shape
 from baton.v1 import inference_pb2 as pb
 
 
-def to_http(request: pb.CompleteRequest | pb.StreamCompleteRequest, *, stream: bool) -> tuple[str, dict[str, Any]]:
+def to_http(
+    request: pb.CompleteRequest | pb.StreamCompleteRequest, limits: Limits, *, stream: bool
+) -> tuple[str, dict[str, Any]]:
     """The route and its body."""
     body: dict[str, Any] = {
         field.name: list(value) if field.is_repeated else value for field, value in request.sampling.ListFields()
@@ -17,8 +21,10 @@ def to_http(request: pb.CompleteRequest | pb.StreamCompleteRequest, *, stream: b
     for name, value in body.items():
         if isinstance(value, float) and not math.isfinite(value):  # as JSON it would be null, and so the default
             raise RequestError(400, f"sampling.{name} must be a finite number")
+    extra = body.pop("extra_json", "{}").encode()
+    check_shape(extra, limits)
     try:
-        body = msgspec.json.decode(body.pop("extra_json", "{}"), type=dict[str, msgspec.Raw]) | body
+        body = msgspec.json.decode(extra, type=dict[str, msgspec.Raw]) | body
     except (msgspec.DecodeError, RecursionError) as error:
         raise RequestError(400, f"sampling.extra_json is not a JSON object: {error}") from None
     body |= {"model": request.model or None, "stream": stream, "return_token_ids": True}

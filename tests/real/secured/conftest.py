@@ -36,6 +36,10 @@ def secured_cluster(tmp_path_factory, authority, trust, adapters):
         *("--kv-cache-size=256MB", "--status-seconds=0.5", "--log-format=json", "--max-model-len=2048"),
         *("--dtype=float32", "--enable-lora", "--max-loras=2", f"--lora-modules=first={adapters['first']}"),
         *("--reasoning-parser=granite", "--structured-outputs-config.enable_in_reasoning=true"),
+        *(
+            '--reasoning-config={"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}',
+            "--enable-per-request-metrics",
+        ),
     ]
     with baton_up(
         folder, *flags, http={"verify": trust, "headers": {"Authorization": "Bearer key-of-root"}}

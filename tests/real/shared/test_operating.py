@@ -39,7 +39,10 @@ def test_the_log_has_status_lines_and_neither_prompts_nor_vllms_flood(cluster):
     assert "vLLM reports JSONDecodeError" in log
     assert re.search(r"generation-\d: Running 1, waiting 0\. Cache usage dynamic \d+\.\d MB\n", log)
     assert "unusual" not in log
-    assert len(log.partition("Baton is ready")[0].splitlines()) < 12
+    start = log.partition("Baton is ready")[0].splitlines()
+    progress = [line for line in start if re.search(r"Starting for \d+ s: \w", line)]
+    assert progress
+    assert len(start) - len(progress) < 12
 
 
 def test_a_dynamic_cache_takes_the_memory_that_it_reports_before_it_is_used(cluster):

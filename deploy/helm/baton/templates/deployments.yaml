@@ -36,8 +36,8 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "baton.labels" $ | nindent 8 }}
-        app.kubernetes.io/component: {{ $role }}
+        {{- $ours := set (include "baton.labels" $ | fromYaml) "app.kubernetes.io/component" $role }}
+        {{- merge $ours ($service.podLabels | default dict) | toYaml | nindent 8 }}
       {{- $annotations := deepCopy $service.podAnnotations }}
       {{- with include "baton.secretData" $ }}
       {{- $_ := set $annotations "checksum/secrets" (sha256sum .) }}
@@ -98,10 +98,16 @@ spec:
             - {name: models, mountPath: /models}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
+            {{- with $.Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         {{- include "baton.modelVolume" $ | nindent 8 }}
         - name: tmp
           emptyDir: {}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $service.sharedMemory | default "64Mi" }}}
+        {{- with $.Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
 {{- end }}

@@ -1,0 +1,34 @@
+"""The limits that a call can only be held to as its work goes on."""
+
+from collections import Counter
+
+from baton.common.errors import RequestError
+from baton.common.settings import Limits
+
+
+def past_limit(limits: Limits, name: str, what: str, *, status: int = 400, param: str | None = None) -> RequestError:
+    flag = name.replace("_", "-")
+    return RequestError(status, f"{what} is past the limit: --{flag} is {getattr(limits, name)}", param=param)
+
+
+class Budget:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._spent: Counter[str] = Counter()
+
+    def spend_on_tokenizing(self, tokens: int) -> None:
+        self._spend("max_request_tokens", "the number of prompt tokens", tokens)
+
+    def spend_on_prompt(self, tokens: int, choices: int) -> None:
+        self._spend("max_request_tokens", "the number of prompt tokens times n", tokens * choices)
+
+    def spend_on_reply(self, tokens: int) -> None:
+        self._spend("max_request_tokens", "the number of tokens in a reply that is not streamed", tokens)
+
+    def spend_on_logprobs(self, values: int) -> None:
+        self._spend("max_logprob_values", "the number of logprobs in one reply or event", values)
+
+    def _spend(self, name: str, what: str, amount: int) -> None:
+        self._spent[what] += amount
+        if self._spent[what] > getattr(self._limits, name):
+            raise past_limit(self._limits, name, what)

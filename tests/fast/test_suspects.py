@@ -1,0 +1,75 @@
+"""A request that kills workers costs two of them, and those beside it nothing."""
+
+import asyncio
+import math
+
+import pytest
+
+from tests.support.scripted import POISON
+from tests.support.world import Call, simulate
+
+FLEET = [f"{role}-{index}" for role in ("context", "generation") for index in range(5)]
+MODES = pytest.mark.parametrize("mode", ["always", "auto"])
+
+
+def dead(world):
+    return sum(node.host.state == "dead" or node.life.done() for node in world.nodes.values())
+
+
+def kill_whole_workers(world):
+    for node in world.nodes.values():
+        node.engine.crash = node.kill
+
+
+@MODES
+@pytest.mark.parametrize("kills", ["engine", "worker"])
+@pytest.mark.parametrize("prompts", [[POISON], [POISON] * 12, [2000, POISON, 3000, POISON, POISON] * 3])
+def test_poison_costs_two_workers_and_its_repeats_none(mode, kills, prompts):
+    async def scenario(world):
+        await world.start(*FLEET)
+        if kills == "worker":
+            kill_whole_workers(world)
+        for _ in range(3):
+            first = world.call([prompts[0]], digest="poison", max_tokens=1000)
+            for token in prompts[1:]:
+                Call(first.exchange, [token], max_tokens=1000)
+            assert "--max-crashes is 2" in await first.fails(500)
+            assert first.exchange.error.retry_after == math.inf
+            await asyncio.sleep(1)
+            assert dead(world) == 2
+        await world.call().succeeds()
+        await world.assert_nothing_is_held(11)
+
+    simulate(scenario, disaggregate=mode)
+
+
+@MODES
+@pytest.mark.parametrize("seed", range(10))
+def test_old_and_new_requests_beside_poison_are_served(mode, seed):
+    async def scenario(world):
+        await world.start("context-0", "context-1", "generation-0")
+        bystanders = [world.call(max_tokens=300) for _ in range(8)]
+        await asyncio.sleep(0.1)
+        bystanders += [world.call(max_tokens=50) for _ in range(4)]
+        poison = world.call([POISON])
+        bystanders += [world.call(max_tokens=50) for _ in range(4)]
+        await poison.fails(500)
+        for call in bystanders:
+            await call.succeeds()
+        assert dead(world) == 2
+
+    simulate(scenario, seed, disaggregate=mode)
+
+
+def test_workers_that_go_silent_together_count_once():
+    async def scenario(world):
+        nodes = await world.start(*FLEET)
+        call = world.call(max_tokens=300)
+        await world.until(lambda: len(call.tokens[0]) > 2)
+        for node in nodes:
+            node.endpoint.thawed.clear()
+            asyncio.get_running_loop().call_later(20, node.endpoint.thawed.set)
+        world.nodes[call.record.generation_workers[0]].kill()
+        await call.succeeds()
+
+    simulate(scenario)
