@@ -1,0 +1,1 @@
+"""What one request can cost another."""
