@@ -51,12 +51,13 @@ class Adapters:
         links = list(self._fleet.usable.values())
         calls = (link.control.LoadAdapter(request, timeout=ADAPTER_SECONDS, metadata=link.metadata) for link in links)
         # A worker that was merely away loads the adapter when it comes back.
+        results = await asyncio.gather(*calls, return_exceptions=True)
         problems = [
             f"worker {link.id} cannot load the adapter: {result.details()}"
-            for link, result in zip(links, await asyncio.gather(*calls, return_exceptions=True), strict=True)
+            for link, result in zip(links, results, strict=True)
             if isinstance(result, grpc.aio.AioRpcError) and result.code() == grpc.StatusCode.INVALID_ARGUMENT
         ]
-        if len(problems) == len(links):
+        if problems and all(isinstance(result, BaseException) for result in results):
             raise RequestError(400, problems[0])
         for problem in problems:  # its requests go to the others
             logger.warning("%s", problem)

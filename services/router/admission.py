@@ -184,8 +184,10 @@ class Admission:
     def _plan(self, ticket: Ticket, demand: Demand) -> Plan | None:
         fleet = self._fleet
         match, plan = fleet.match(ticket.block_hashes, demand.known_tokens), None
-        if ticket.avoided:
-            others = Snapshot(link.load.view for link in fleet.usable.values() if link.id not in ticket.avoided)
+        on_trial = self._suspects.to_avoid(self._suspects.shared(ticket.suspicion))
+        if ticket.avoided or on_trial:
+            links = (link for link in fleet.usable.values() if link.incarnation not in on_trial)
+            others = Snapshot(link.load.view for link in links if link.id not in ticket.avoided)
             plan = place(demand, match, others, self._policy, self._rng)
         return plan or place(demand, match, fleet.snapshot, self._policy, self._rng)
 

@@ -84,12 +84,7 @@ class Exchange:
         mailbox = Mailbox(prompt.decoder)
         run = Run(prompt, self._prompts, account, mailbox.deliver)
         self._prompts += 1
-        if self._journal:
-            self._journal.attach(run)
-        if run.is_finished:
-            account.placed.set()
-        else:
-            self.spawn(self._router.flow.serve(run, self._caller.credential, self._suspicion))
+        self.spawn(self._serve(run))
         return self._journal.read(run.position) if self._journal else mailbox.read()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -123,6 +118,14 @@ class Exchange:
     async def save_response(self, response_id: str, response: bytes) -> None:
         with contextlib.suppress(RedisAway):  # the reply itself must not fail for it
             await self._router.responses.save(self._caller.name, response_id, response)
+
+    async def _serve(self, run: Run) -> None:
+        if self._journal:
+            await self._journal.attach(run)
+        if run.is_finished:
+            run.account.placed.set()
+        else:
+            await self._router.flow.serve(run, self._caller.credential, self._suspicion)
 
     def _open_account(self) -> Account:
         router = self._router

@@ -29,19 +29,24 @@ class Journal:
         self._has_unstored = asyncio.Event()
         self._order = deque(entry.prompt for entry in lease.entries)  # of the stored outputs that are still unread
         self._unread: defaultdict[int, deque[Decoded | None]] = defaultdict(deque)
+        self._unreplayed: defaultdict[int, list[Entry]] = defaultdict(list)
+        for entry in lease.entries:
+            self._unreplayed[entry.prompt].append(entry)
         self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
 
     @property
     def has_read_new(self) -> bool:
         return self._read > len(self._lease.entries)
 
-    def attach(self, run: Run) -> None:
+    async def attach(self, run: Run) -> None:
         """Brings a new run up to what is stored, and stores what it gets from then on."""
         unread = self._unread[run.position]
         run.deliver = lambda output, decoded: unread.append(decoded)
-        for entry in self._lease.entries:
-            if entry.prompt == run.position:
-                run.replay(entry.read())
+        for count, entry in enumerate(self._unreplayed.pop(run.position, ()), 1):
+            run.replay(entry.read())
+            if count % _REPLAYED_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        self._call_next()
 
         def deliver(output: Output, decoded: Decoded | None, position: int = run.position) -> None:
             unread.append(decoded)
@@ -54,7 +59,7 @@ class Journal:
     async def read(self, position: int) -> AsyncGenerator[Decoded, None]:
         turn, unread, finished = self._turns[position], self._unread[position], False
         while not finished:
-            while not (self._order and self._order[0] == position):
+            while not (unread and self._order and self._order[0] == position):
                 turn.clear()
                 await turn.wait()
             self._read += 1

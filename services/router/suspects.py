@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from baton.common.errors import RequestError
 from baton.state.quarantine import Quarantine
@@ -46,6 +46,10 @@ class Suspects:
             return None
         message = f"this request is refused: it crashed workers, and --max-crashes is {self._max_crashes}"
         return RequestError(500, message, retry_after=math.inf)
+
+    def to_avoid(self, suspicion: Suspicion) -> Collection[str]:
+        """A newcomer that killed one of these engines would get the request on trial there blamed."""
+        return () if suspicion.crashes else self._trials.keys()
 
     def may_prefill(self, suspicion: Suspicion, engine: str) -> bool:
         """A call's prompts are never new to more workers than it may still cost."""

@@ -15,6 +15,7 @@ from baton.state.store import RedisAway, Store
 from baton.v1.types_pb2 import Output
 
 _VERSION = 2  # version 1 has logprobs in vLLM's own schema
+_PAGE = 1000
 
 # Redis may evict either key without the other.
 _OPEN = """
@@ -31,8 +32,9 @@ end
 redis.call('HSET', KEYS[1], 'owner', ARGV[3])
 redis.call('EXPIRE', KEYS[1], ARGV[4])
 redis.call('EXPIRE', KEYS[2], ARGV[4])
-return {head, redis.call('HINCRBY', KEYS[1], 'epoch', 1), redis.call('LRANGE', KEYS[2], 0, -1)}
+return {head, redis.call('HINCRBY', KEYS[1], 'epoch', 1), redis.call('LLEN', KEYS[2])}
 """
+_READ = "return redis.call('LRANGE', KEYS[2], ARGV[1], ARGV[2])"
 # ARGV[3] is where the entries belong, so sending them twice adds them once.
 _APPEND = """
 local owner = redis.call('HGET', KEYS[1], 'owner')
@@ -64,7 +66,7 @@ class Head(msgspec.Struct, frozen=True):
     version: int = _VERSION
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True):
+class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     prompt: int  # its position in the request
     output: bytes  # a baton.v1.Output
 
@@ -117,7 +119,7 @@ class TokenLogs:
         if stored.version < _VERSION:  # an older router could not read what is added from here on
             stored = msgspec.structs.replace(stored, version=_VERSION)
             await self._store.run(_RAISE_VERSION, keys, [owner, msgspec.json.encode(stored)])
-        return Lease(stored, found[1], [msgspec.msgpack.decode(each, type=Entry) for each in found[2]], keys, owner)
+        return Lease(stored, found[1], await self._read(keys, found[2]), keys, owner)
 
     async def append(self, lease: Lease, position: int, entries: Sequence[Entry]) -> None:
         """With no entries it checks the lease and renews it."""
@@ -133,3 +135,13 @@ class TokenLogs:
     async def discard(self, lease: Lease, *, even_if_used: bool = False) -> None:
         """Frees the key of a request that was refused, so that a corrected one may use it."""
         await self._store.run(_DISCARD, lease.keys, [lease.owner, int(even_if_used)])
+
+    async def _read(self, keys: Sequence[str], length: int) -> list[Entry]:
+        """In pages, as a long log would hold up both Redis and the event loop."""
+        entries: list[Entry] = []
+        while len(entries) < length:
+            page = await self._store.run(_READ, keys, [len(entries), min(len(entries) + _PAGE, length) - 1])
+            if not page:
+                raise LogLost(503, "Redis has lost this request's token log")
+            entries += (msgspec.msgpack.decode(each, type=Entry) for each in page)
+        return entries

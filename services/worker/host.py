@@ -43,7 +43,7 @@ class EngineHost:
         self.draining = asyncio.Event()
         self.loading_phase = ""
         self._load_began = 0.0
-        self._has_had_slow_work = False  # since the watchdog last looked
+        self._has_left_slow_work = False  # whether a client has, since the watchdog last looked
         self._settings = settings
         self._new_engine = new_engine
         self._metrics = metrics
@@ -87,6 +87,8 @@ class EngineHost:
         self.send(EngineCommand(submit=submit))
 
     def stop(self, stop: Stop) -> None:
+        if (job := self.jobs.active.get(stop.job_id)) and job.is_starting_slowly:
+            self._has_left_slow_work = True
         if stop.HasField("choice"):
             self.jobs.close_choice(stop.job_id, stop.choice)
         else:
@@ -94,7 +96,6 @@ class EngineHost:
         self.send(EngineCommand(stop=stop))
 
     def send(self, command: EngineCommand) -> None:
-        self._has_had_slow_work |= command.submit.job.log.slow_start or command.call.HasField("load_adapter")
         if self._engine:
             self._engine.send(command)
 
@@ -113,6 +114,7 @@ class EngineHost:
             return CallResult(error=f"the engine did not answer in {seconds:g} s")
         finally:
             self._slow_calls -= slow
+            self._has_left_slow_work |= slow and answer.cancelled()
             del self._calls[call.call_id]
 
     def wake(self) -> None:
@@ -190,8 +192,10 @@ class EngineHost:
 
     def _check_progress(self, watchdog: Watchdog) -> None:
         active = self.jobs.active
-        was_slow, self._has_had_slow_work = self._has_had_slow_work or bool(self._slow_calls), False
-        if why := watchdog.why_hung(was_slow or any(job.is_starting_slowly for job in active.values())):
+        if self._has_left_slow_work:
+            self._has_left_slow_work = False
+            watchdog.expect_slow_work()
+        if why := watchdog.why_hung(bool(self._slow_calls) or any(job.is_starting_slowly for job in active.values())):
             raise EngineFailed(why)
         for job_id in watchdog.stalled_jobs(active):
             why = f"the job made no progress for {active[job_id].stalled_seconds:.0f} s"

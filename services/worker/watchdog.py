@@ -27,12 +27,15 @@ class Watchdog:
     def heard(self) -> None:
         self._silence, self._patience = 0.0, self._hang_seconds
 
+    def expect_slow_work(self) -> None:
+        """For work whose client has left. The next event may be from the step before it."""
+        self._since_slow_work = 0.0
+
     def why_hung(self, has_slow_work: bool) -> str | None:
         """Call it at every tick. Patience only grows in a silence: a step goes on when its client has left."""
         self._silence += TICK_SECONDS
-        # An event that is heard just after such work was sent may be from the step before it.
-        self._since_slow_work = 0.0 if has_slow_work else self._since_slow_work + TICK_SECONDS
-        if self._since_slow_work <= self._hang_seconds:
+        self._since_slow_work += TICK_SECONDS
+        if has_slow_work or self._since_slow_work <= self._hang_seconds:
             self._patience = self._slow_seconds
         elif self._silence > self._patience and self._has_compiled():
             self._patience = min(self._silence + self._hang_seconds, self._slow_seconds)

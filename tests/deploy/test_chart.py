@@ -196,3 +196,19 @@ def test_alerts_and_dashboard_are_shipped_unchanged(release):
     assert release.get("PrometheusRule", "baton")["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
     dashboard = release.get("ConfigMap", "baton-dashboard")["data"]["baton.json"]
     assert json.loads(dashboard) == json.loads((CHART / "files/dashboard.json").read_text())
+
+
+def test_extra_volumes_pod_labels_and_sentinel_with_tls():
+    volume, mount = {"name": "ca", "secret": {"secretName": "ca"}}, {"name": "ca", "mountPath": "/ca"}
+    labels = {"team": "serving", "app.kubernetes.io/component": "mine"}
+    release = render(
+        extraVolumes=[volume],
+        extraVolumeMounts=[mount],
+        router={"podLabels": labels},
+        redis={"url": "rediss+sentinel://one:26379/main"},
+    )
+    for component in SERVICES:
+        assert volume in release.pod(component)["spec"]["volumes"]
+        assert mount in release.container(component)["volumeMounts"]
+    given = release.pod("router")["metadata"]["labels"]
+    assert (given["team"], given["app.kubernetes.io/component"]) == ("serving", "router")

@@ -9,6 +9,8 @@ import pytest
 import trustme
 from redis.asyncio import Redis
 
+from baton.cli import doctor
+from baton.cli.main import parse
 from baton.common.errors import StartError
 from baton.state.health import memory_share
 from baton.state.members import Member, Members
@@ -186,3 +188,12 @@ async def test_the_documented_acl_is_enough():
             )
             await asyncio.sleep(0.2)
             assert (await front.http.get(f"/v1/requests/{reply.json()['id']}")).json()["state"] == "finished"
+
+
+@pytest.mark.parametrize(("cluster", "is_found"), [("mine", True), ("other", False)])
+async def test_doctor_looks_in_the_given_cluster(redis, cluster, is_found):
+    async with Stack(redis.url, cluster="mine") as stack:
+        await stack.start()
+        args = parse(["doctor", f"--redis={redis.url}", f"--cluster={cluster}"])
+        findings = await asyncio.to_thread(lambda: list(doctor._redis(args)))
+    assert (not any(finding.mend for finding in findings)) == is_found

@@ -141,3 +141,8 @@ async def test_anthropics_stream_helper_resumes(front, key):
         rest = await text(**{"Idempotency-Key": key, "Last-Event-ID": "9"})
     assert whole.endswith(rest)
     assert 0 < len(rest) < len(whole)
+
+
+async def test_a_log_of_several_pages_replays_whole(front, other, key):
+    body = completion(60, prompt=[PROMPT, [2000]], n=20, stream=True)
+    assert (await ask(front, key, body)).text == (await ask(other, key, body)).text

@@ -73,3 +73,24 @@ def test_workers_that_go_silent_together_count_once():
         await call.succeeds()
 
     simulate(scenario)
+
+
+def test_new_poison_does_not_get_a_request_on_trial_blamed():
+    async def scenario(world):
+        await world.start("generation-0", "generation-1", "generation-2", "generation-3", ignored_prompts=(555,))
+        slow = world.call([555, 1000])
+        await asyncio.sleep(0.5)
+        next(node for node in world.nodes.values() if node.engine.jobs).kill()
+        await asyncio.sleep(0.5)
+        (trying,) = (node for node in world.nodes.values() if node.engine.jobs and not node.life.done())
+        for node in world.nodes.values():
+            node.script.ignored_prompts = (555, 556)
+        newcomers = [world.call([556, 1000]) for _ in range(6)]
+        await asyncio.sleep(0.5)
+        assert len(trying.engine.jobs) == 1
+        for node in world.nodes.values():
+            node.script.ignored_prompts = ()
+        for call in (slow, *newcomers):
+            await call.succeeds()
+
+    simulate(scenario)

@@ -149,3 +149,14 @@ def test_a_joining_worker_may_take_long_over_an_adapter():
         assert (worker.host.state, world.router.fleet.usable) == ("ready", {})
 
     simulate(scenario)
+
+
+def test_slow_work_that_is_done_does_not_hide_a_hang():
+    async def scenario(world):
+        (worker,) = await world.start("generation-0")
+        await world.call(slow_start=True).succeeds()
+        worker.script.frozen = True
+        await asyncio.sleep(6)
+        assert worker.host.state == "dead"
+
+    simulate(scenario)

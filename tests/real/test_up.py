@@ -79,6 +79,7 @@ async def test_a_router_from_the_official_cuda_wheel_serves_without_a_gpu(tmp_pa
     async with Stack(None) as stack:
         worker = f"127.0.0.1:{(await stack.add_worker('generation')).worker.settings.port}"
         flags = f"--port={port}", f"--grpc-port={grpc_port}", f"--workers={worker}", "--max-model-len=131072"
+        flags += "--enable-auto-tool-choice", "--tool-call-parser=hermes"
         with serving(tmp_path / "log", program, "router", *flags, env=environment, cwd=tmp_path) as server:
             api = Api(f"http://127.0.0.1:{port}")
             await asyncio.to_thread(server.wait_until, api.is_healthy, "the router is ready", 300)

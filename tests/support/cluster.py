@@ -119,6 +119,6 @@ def _free_pair() -> int:
 
 @contextlib.contextmanager
 def baton_up(folder: Path, *flags: object, program="baton", http: dict | None = None, **options) -> Iterator[Cluster]:
-    with serving(folder / "up.log", program, "up", "--port", _free_pair(), *flags, **options) as server:
+    with serving(folder / "up.log", program, "up", *flags, "--port", _free_pair(), **options) as server:
         server.wait_until(lambda: "Try:" in server.log.read_text(), "the cluster is ready", START_SECONDS)
         yield Cluster(server, **http or {})

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 from vllm.entrypoints.anthropic import api_router as messages
 from vllm.entrypoints.openai.chat_completion import api_router as chat
 from vllm.entrypoints.openai.completion import api_router as completions
@@ -52,7 +52,7 @@ class DirectEndpoints:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] not in ENDPOINTS:
-            await self._app(scope, receive, send)
+            await (self._on_a_lane if scope["path"].startswith("/v1/responses/") else self._app)(scope, receive, send)
             return
         body: Body = scope.pop(BODY)
         call = Request({**scope, "app": self._app}, receive)
@@ -70,6 +70,13 @@ class DirectEndpoints:
                 await response(scope, receive, send)
             if fault:
                 raise fault
+
+    async def _on_a_lane(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """For a route that reads no body and does not stream, but whose reply may be large."""
+        reply: asyncio.Queue[Message] = asyncio.Queue()
+        await (await self._lanes.take()).run(lambda: self._app(scope, receive, reply.put))
+        while not reply.empty():
+            await send(reply.get_nowait())
 
     async def _respond(self, call: Request, fields: dict[str, Any] | None) -> tuple[Response, Exception | None]:
         """Also gives the error behind a 500."""

@@ -45,7 +45,7 @@ def test_a_thinking_budget_closes_the_reasoning(cluster):
 
 
 def test_a_reply_has_the_engines_figures(cluster):
-    first, again = (cluster.post(complete(random_tokens(300, 77), ignore_eos=True)).json() for _ in range(2))
+    first, again = (cluster.post(chat("word " * 300, cache_salt="new", ignore_eos=True)).json() for _ in range(2))
     details = [reply["usage"]["prompt_tokens_details"] for reply in (first, again)]
     assert [(each["cached_tokens"], each["created_cache_tokens"]) for each in details] == [(0, 256), (256, 0)]
     timings = ("time_to_first_token_ms", "generation_time_ms", "queue_time_ms", "mean_itl_ms", "tokens_per_second")
