@@ -22,6 +22,7 @@ class DynamicMemory:
     def __init__(self, size: int, regions: Iterable[tuple[int, int]]) -> None:
         """A region is the offset of a run of blocks, and the bytes from one block to the next."""
         self.buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        self.buffer.madvise(mmap.MADV_DONTDUMP)  # which also keeps the kernel from joining it to its neighbours
         with contextlib.suppress(OSError):  # a kernel without huge pages
             self.buffer.madvise(mmap.MADV_HUGEPAGE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))

@@ -48,18 +48,17 @@ def test_the_log_has_status_lines_and_neither_prompts_nor_vllms_flood(cluster):
 def test_a_dynamic_cache_takes_the_memory_that_it_reports_before_it_is_used(cluster):
     huge_pages_in_part = 30 * (4 << 20)  # at either end of each layer's blocks
 
-    def mapping(worker):
+    def resident(worker):
         maps = psutil.Process(worker["pid"]).children()[0].memory_maps(grouped=False)
-        return min(maps, key=lambda each: abs(each.size - worker["kv_total_bytes"]))
+        return min(maps, key=lambda each: abs(each.size - worker["kv_total_bytes"])).rss
 
     for worker in cluster.workers().values():
         committed = worker["kv_committed_bytes"]
         assert 2048 * worker["kv_total_bytes"] / worker["kv_total_tokens"] <= committed < worker["kv_total_bytes"]
         cluster.wait_until(
-            lambda worker=worker: mapping(worker).rss >= worker["kv_committed_bytes"], "it is committed", 30
+            lambda worker=worker: resident(worker) >= worker["kv_committed_bytes"], "it is committed", 30
         )
-        neighbours = mapping(worker).size - worker["kv_total_bytes"]  # the kernel joins mappings that are alike
-        assert mapping(worker).rss - neighbours <= committed + huge_pages_in_part
+        assert resident(worker) <= committed + huge_pages_in_part
         assert cluster.metrics(worker["id"])["baton_kv_cache_committed_bytes"] == worker["kv_committed_bytes"]
 
 
