@@ -68,7 +68,7 @@ class Limits:
     max_schema_size: int = setting(256 << 10, "largest grammar, schema or list of tools", size=True, minimum=1)
     max_images: int = setting(16, "most images in one request")
     max_image_pixels: int = setting(25_000_000, "most pixels in one image", minimum=1)
-    max_message_values: int = setting(100_000, "most values in a request's JSON, token ids aside", minimum=1)
+    max_message_values: int = setting(60_000, "most values in a request's JSON, token ids aside", minimum=1)
     max_text_size: int = setting(8 << 20, "largest request body, images aside", size=True, minimum=1)
     max_text_tokens: int = setting(300_000, "most tokens in one text, if the model's window is smaller", minimum=1)
     max_sequences: int = setting(4096, "most prompts times n", minimum=1)

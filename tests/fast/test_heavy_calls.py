@@ -25,7 +25,7 @@ REFUSED = [
     ("--max-text-tokens", "/v1/completions", {"prompt": "a b " * 250_000, "truncate_prompt_tokens": 10}),
     ("--max-text-tokens", "/tokenize", {"prompt": "a b " * 250_000}),
     ("wrong type", "/v1/completions", {"prompt": "a", "structured_outputs": [1]}),
-    ("validation error", "/v1/responses", {"input": [{"x": 1}] * 40_000}),
+    ("validation error", "/v1/responses", {"input": [{"x": 1}] * 20_000}),
 ]
 BODIES = {
     "/v1/completions": completion(4, prompt=[PROMPT, [2000]], n=2, echo=True, logprobs=2),
