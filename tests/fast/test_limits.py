@@ -97,3 +97,7 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(seed):
         assert parse_body(body, Limits(max_json_depth=depth)).fields == {"value": value}
         with pytest.raises(RequestError, match="max-json-depth"):
             parse_body(body, Limits(max_json_depth=depth - 1))
+
+
+async def test_no_tokens_are_no_text(front):
+    assert (await front.http.post("/detokenize", json={"tokens": []})).json() == {"prompt": ""}

@@ -86,8 +86,7 @@ def _check_fields(fields: dict[str, Any], limits: Limits) -> None:
     for name in _HANDLE_FIELDS:
         if fields.get(name) is not None:
             raise RequestError(400, f"a client cannot send {name}: Baton moves KV itself", param=name)
-    prompt = fields.get("prompt")
-    if isinstance(prompt, list) and len(prompt) > limits.max_prompts and not isinstance(prompt[0], int):
+    if len(_prompts(fields.get("prompt"))) > limits.max_prompts:
         raise past_limit(limits, "max_prompts", "the number of prompts", param="prompt")
     if _number(fields.get("n")) > limits.max_n:
         raise past_limit(limits, "max_n", "n", param="n")
@@ -107,9 +106,7 @@ def _check_fields(fields: dict[str, Any], limits: Limits) -> None:
 
 def _check_totals(fields: dict[str, Any], size: int, values: int, limits: Limits) -> int:
     """The limits that span fields. Returns the number of sequences."""
-    prompt = fields.get("prompt") or fields.get("tokens")
-    is_batch = isinstance(prompt, list) and not isinstance(prompt[0], int)
-    prompts = prompt if isinstance(prompt, list) and is_batch else [prompt]
+    prompts = _prompts(fields.get("prompt") or fields.get("tokens"))
     if values - sum(len(each) for each in prompts if isinstance(each, list)) > limits.max_message_values:
         raise past_limit(limits, "max_message_values", "the number of JSON values, token ids aside,")
     if size > limits.max_text_size:
@@ -124,6 +121,11 @@ def _check_totals(fields: dict[str, Any], size: int, values: int, limits: Limits
         if len(msgspec.json.encode(params)) * sequences > limits.max_params_size:
             raise past_limit(limits, "max_params_size", "the size of the parameters, times prompts and n,")
     return sequences
+
+
+def _prompts(value: Any) -> list[Any]:
+    """A list of token ids is one prompt, and any other list is a batch."""
+    return value if isinstance(value, list) and value and not isinstance(value[0], int) else [value]
 
 
 def _inline_media_size(part: dict[str, Any]) -> int:
