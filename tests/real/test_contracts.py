@@ -8,14 +8,13 @@ from unittest.mock import patch
 import pytest
 from vllm import SamplingParams
 from vllm.distributed import nixl_utils
-from vllm.entrypoints.openai.chat_completion import api_router as chat
-from vllm.entrypoints.openai.completion import api_router as completions
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 from vllm.sampling_params import StructuredOutputsParams
 
 from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.engine import params
+from baton.engine.api.direct import ENDPOINTS
 from baton.engine.cache_events import CacheEventCollector
 from baton.engine.connector import NixlConnector, _quiet_agent
 from baton.engine.cpu_worker import CpuWorker
@@ -94,7 +93,7 @@ def test_every_sampling_parameter_reaches_the_engine_or_is_known_not_to():
     assert grammar_fields == {*params.GRAMMAR_FIELDS, "_backend", "_backend_was_auto"}
 
 
-@pytest.mark.parametrize(("module", "path"), [(chat, "/v1/chat/completions"), (completions, "/v1/completions")])
+@pytest.mark.parametrize(("module", "path"), [(inspect.getmodule(each), path) for path, each in ENDPOINTS.items()])
 def test_the_endpoints_that_are_called_directly_have_no_check_that_baton_skips(module, path):
     (route,) = (route for route in module.router.routes if route.path == path)
     assert [each.dependency for each in route.dependencies] == [validate_json_request]
@@ -102,7 +101,9 @@ def test_the_endpoints_that_are_called_directly_have_no_check_that_baton_skips(m
     while hasattr(endpoint, "__wrapped__"):
         wrappers.append(endpoint.__code__.co_qualname.partition(".")[0])
         endpoint = endpoint.__wrapped__
-    assert wrappers == ["with_cancellation", "load_aware_call"]
+    assert wrappers == (
+        ["with_cancellation"] if path.endswith("tokenize") else ["with_cancellation", "load_aware_call"]
+    )
 
 
 def test_nixls_agent_takes_the_delay_of_its_progress_thread():
