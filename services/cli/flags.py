@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from baton.cli.config_file import with_config_file
 from baton.cli.supervisor import SUPERVISED
 from baton.cli.vllm_flags import check_flags, warn_of_ignored_settings
+from baton.common.environment import flag_name
 from baton.common.logs import configure_logging
 from baton.common.settings import RouterSettings, WorkerSettings
 from baton.common.sizes import format_size, parse_size
@@ -23,7 +24,7 @@ S = TypeVar("S")
 def add_settings(parser: argparse.ArgumentParser, settings: type[Any], skip: Container[str] = ()) -> None:
     hints = typing.get_type_hints(settings)
     for field in dataclasses.fields(settings):
-        flag = "--" + field.name.replace("_", "-")
+        flag = flag_name(field.name)
         if not field.metadata or field.name in skip or flag in parser._option_string_actions:
             continue
         hint, default, text = hints[field.name], field.default, field.metadata["help"]
@@ -62,7 +63,7 @@ def number(kind: Callable[[str], Any], minimum: float = 0, maximum: float = math
 
 
 def flags_of(*settings: type[Any]) -> list[str]:
-    return ["--" + field.name.replace("_", "-") for each in settings for field in dataclasses.fields(each)]
+    return [flag_name(field.name) for each in settings for field in dataclasses.fields(each)]
 
 
 def start_logging(service: str, args: argparse.Namespace, *, sees_text: bool = False) -> None:

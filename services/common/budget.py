@@ -2,13 +2,13 @@
 
 from collections import Counter
 
+from baton.common.environment import flag_name
 from baton.common.errors import RequestError
 from baton.common.settings import Limits
 
 
 def past_limit(limits: Limits, name: str, what: str, *, status: int = 400, param: str | None = None) -> RequestError:
-    flag = name.replace("_", "-")
-    return RequestError(status, f"{what} is past the limit: --{flag} is {getattr(limits, name)}", param=param)
+    return RequestError(status, f"{what} is past the limit: {flag_name(name)} is {getattr(limits, name)}", param=param)
 
 
 class Budget:

@@ -9,6 +9,10 @@ from baton.common.errors import StartError
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
 def variable_name(flag: str) -> str:
     return "BATON_" + flag.removeprefix("--").replace("-", "_").upper()
 

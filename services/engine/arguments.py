@@ -8,7 +8,7 @@ from vllm.config import ModelConfig
 from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from baton.common.environment import flags_from_environment
+from baton.common.environment import flag_name, flags_from_environment
 from baton.common.errors import StartError
 from baton.common.settings import ServiceSettings
 from baton.common.token_log import PROTOCOL_VERSION
@@ -46,12 +46,12 @@ def flag_list() -> str:
 def parse_vllm_arguments(settings: ServiceSettings) -> argparse.Namespace:
     parser = make_arg_parser(_Parser(allow_abbrev=False))
     # A flag of Baton's is not vLLM's, even where the two share a name.
-    own = {"--" + name.replace("_", "-") for name in (*vars(settings), "api_key", "grpc_port", "config")}
+    own = {flag_name(name) for name in (*vars(settings), "api_key", "grpc_port", "config")}
     inherited = flags_from_environment(parser, skip=own)
     arguments: argparse.Namespace = parser.parse_args([*inherited, "--model", settings.model, *settings.vllm_args])
     for name in _UNSUPPORTED:
         if getattr(arguments, name) != parser.get_default(name):
-            raise StartError(f"Baton does not take --{name.replace('_', '-')}")
+            raise StartError(f"Baton does not take {flag_name(name)}")
     if arguments.model_tag:
         raise StartError(f"{arguments.model_tag!r} belongs to no flag; a model goes first, or after --model")
     validate_parsed_serve_args(arguments)

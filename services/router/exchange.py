@@ -57,7 +57,6 @@ class Exchange:
         self.account: Account | None = None  # from the first prompt on: a call that generates nothing has no record
         self._router = router
         self._call = call
-        self._caller = call.caller
         self._suspicion = Suspicion(call.body_digest)
         self._earlier = earlier
         self._arrived = time.monotonic()
@@ -113,11 +112,11 @@ class Exchange:
         return self._id_source.getrandbits(128) if self._id_source else None
 
     async def load_response(self, response_id: str) -> bytes | None:
-        return await self._router.responses.load(self._caller.name, response_id)
+        return await self._router.responses.load(self._call.caller.name, response_id)
 
     async def save_response(self, response_id: str, response: bytes) -> None:
         with contextlib.suppress(RedisAway):  # the reply itself must not fail for it
-            await self._router.responses.save(self._caller.name, response_id, response)
+            await self._router.responses.save(self._call.caller.name, response_id, response)
 
     async def _serve(self, run: Run) -> None:
         if self._journal:
@@ -125,11 +124,11 @@ class Exchange:
         if run.is_finished:
             run.account.placed.set()
         else:
-            await self._router.flow.serve(run, self._caller.credential, self._suspicion)
+            await self._router.flow.serve(run, self._call.caller.credential, self._suspicion)
 
     def _open_account(self) -> Account:
         router = self._router
-        record = Record(self.id, self._caller.name, router.id, time.time(), self.lease.epoch if self.lease else 0)
+        record = Record(self.id, self._call.caller.name, router.id, time.time(), self.lease.epoch if self.lease else 0)
         if self._earlier:
             record = self._earlier.resumed(router.id, record.epoch)
         self.account = Account(router.books, record, self._call.traceparent, self._arrived)

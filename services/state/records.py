@@ -32,8 +32,7 @@ for i, key in ipairs(KEYS) do
   end
 end
 """
-_READ = "return redis.call('HGET', KEYS[1], 'record')"
-_READ_ALL = """
+_READ = """
 local found = {}
 for i, key in ipairs(KEYS) do found[i] = redis.call('HGET', key, 'record') end
 return found
@@ -106,14 +105,12 @@ class Records:
     async def load(self, request_id: str) -> Record | None:
         # Before Redis is asked: by the time that it answers, a record may have been written and left these.
         found = [self._buffer.get(request_id), self._writing.get(request_id)]
-        stored = await self._store.run(_READ, [self._store.key("request", request_id)])
-        found.append(msgspec.json.decode(stored, type=Record) if stored else None)
+        found += await self._read([request_id])
         return max(filter(None, found), key=lambda record: record.epoch, default=None)
 
     async def latest(self, *, failed: bool) -> list[Record]:
         """Of the requests that have ended, the newest first."""
-        keys = [self._store.key("request", each) for each in await self.index.latest(failed=failed)]
-        return [msgspec.json.decode(each, type=Record) for each in await self._store.run(_READ_ALL, keys) if each]
+        return await self._read(await self.index.latest(failed=failed))
 
     async def keep_flushing(self) -> None:
         while await self._dirty.wait():
@@ -146,3 +143,7 @@ class Records:
 
     async def take_cancels(self, router_id: str) -> list[str]:
         return [each.decode() for each in await self._store.run(_TAKE_CANCELS, [self._store.key("cancels", router_id)])]
+
+    async def _read(self, request_ids: list[str]) -> list[Record]:
+        stored = await self._store.run(_READ, [self._store.key("request", each) for each in request_ids])
+        return [msgspec.json.decode(each, type=Record) for each in stored if each]
