@@ -62,7 +62,7 @@ RESOLVE = uv pip compile --quiet pyproject.toml --group dev --no-header --no-ann
 pins:
 	$(RESOLVE) --extra cpu --overrides overrides.txt --output-file constraints.txt
 	$(RESOLVE) --extra cuda --output-file constraints-cuda.txt
-	VLLM_LOGGING_LEVEL=ERROR python -c "from baton.engine.arguments import flag_list; print(end=flag_list())" \
+	VLLM_LOGGING_LEVEL=ERROR python -c "from baton.vllm_forms.arguments import flag_list; print(end=flag_list())" \
 		> services/cli/vllm_flags.txt
 
 # Each extra resolves to just its pins.

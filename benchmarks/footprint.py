@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.cluster import baton_up
-from tests.support.requests import chat
+from harness.cluster import baton_up
+from harness.requests import chat
 
 IDLE_SECONDS = 20
 

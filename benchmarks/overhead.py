@@ -18,7 +18,7 @@ from baton.common.network import free_ports
 from benchmarks.scripted import processes
 from benchmarks.scripted.clients import Clients, Rates, chat, completion
 from benchmarks.scripted.processes import Service
-from tests.support.redis_server import RedisServer
+from harness.redis_server import RedisServer
 
 PROMPT_TOKENS, STREAMS, OUTPUT_TOKENS = 100, 64, 200
 ROUNDS, ENDLESS = 3, 100_000

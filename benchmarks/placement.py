@@ -13,8 +13,8 @@ from statistics import mean, median, quantiles
 
 from baton.bench.arguments import positive_float, positive_int
 from baton.common.trace import BLOCK_TOKENS, TraceError, read_trace
-from baton.router.placement import Demand, Plan, Policy, Snapshot, WorkerView, place
-from baton.router.prefix_index import Match, PrefixIndex
+from baton.scheduling.placement import Demand, Plan, Policy, Snapshot, WorkerView, place
+from baton.scheduling.prefix_index import Match, PrefixIndex
 from baton.simulate.cache import BlockCache
 from baton.simulate.cluster import Cluster, Placer
 from baton.simulate.errors import SimulationError

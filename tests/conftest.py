@@ -1,5 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.deploy")
+pytest.register_assert_rewrite("harness", "tests.support", "tests.deploy")
 
-import tests.support.programs  # noqa: E402, F401  It notes the environment before anything imports vLLM.
+import harness.programs  # noqa: E402, F401  It notes the environment before anything imports vLLM.

@@ -19,7 +19,7 @@ from baton.common.network import free_ports
 from benchmarks.bystanders import cases
 from benchmarks.bystanders.cases import Case
 from benchmarks.scripted import processes
-from tests.support.redis_server import RedisServer
+from harness.redis_server import RedisServer
 
 PAUSE_SECONDS, MEGABYTES = 0.25, 200
 _PATIENCE_SECONDS = 12  # some replies have a million tokens
@@ -83,7 +83,7 @@ class Bench:
 
 
 def fields_by_path() -> dict[str, list[str]]:
-    from baton.engine.api.direct import ENDPOINTS
+    from baton.frontend.direct import ENDPOINTS
 
     schemas = {path: typing.get_type_hints(endpoint)["request"] for path, endpoint in ENDPOINTS.items()}
     return {

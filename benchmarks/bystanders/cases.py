@@ -8,7 +8,7 @@ from typing import Any
 
 from baton.common.settings import Limits
 from baton.v1 import inference_pb2 as pb
-from tests.support.scripted import MODEL
+from harness.scripted import MODEL
 
 WINDOW, AGENT_TOKENS = 262_144, 200_000
 LIMITS = Limits()

@@ -7,7 +7,7 @@ from baton.cli.main import parse
 from baton.cli.worker import run_worker
 from baton.common.settings import WorkerSettings
 from benchmarks.bystanders.cases import WINDOW
-from tests.support.scripted import Script, ScriptedEngine
+from harness.scripted import Script, ScriptedEngine
 
 if __name__ == "__main__":
     args, script = parse(sys.argv[2:]), Script(float(sys.argv[1]), stream_seconds=0.0002, max_streams=256)

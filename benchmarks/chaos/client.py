@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from tests.support.events import EventParser, token_ids
+from harness.events import EventParser, token_ids
 
 _RESUME_SECONDS = 60
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import aiohttp
 
 from benchmarks.chaos.client import Reply, ask
-from tests.support.cluster import Cluster, baton_up
-from tests.support.requests import complete, random_tokens
+from harness.cluster import Cluster, baton_up
+from harness.requests import complete, random_tokens
 
 FAULT_AT_TOKENS = 30
 BODIES = [

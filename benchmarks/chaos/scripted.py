@@ -20,8 +20,8 @@ import uvloop
 from benchmarks.chaos.client import Reply, ask, ask_resumably
 from benchmarks.scripted import processes
 from benchmarks.scripted.processes import Service
-from tests.support.redis_server import RedisServer
-from tests.support.scripted import expected_tokens
+from harness.redis_server import RedisServer
+from harness.scripted import expected_tokens
 
 WORKERS = ("context-0", "context-1", "generation-0", "generation-1")
 FLAGS = ("--hang-seconds=1",)

@@ -12,9 +12,9 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.sampling_params import RequestOutputKind
 
 from baton.common.settings import RouterSettings
-from baton.engine.api.client import RouterEngineClient
-from baton.engine.api.layer import config_without_engine
-from baton.engine.arguments import parse_vllm_arguments
+from baton.frontend.client import RouterEngineClient
+from baton.frontend.layer import config_without_engine
+from baton.vllm_forms.arguments import parse_vllm_arguments
 
 
 class NoOpEngine(RouterEngineClient):

@@ -14,7 +14,7 @@ import psutil
 from baton.common.network import free_ports
 from baton.common.processes import dies_with_parent
 from benchmarks.tools import ROOT
-from tests.support.scripted import FINGERPRINT
+from harness.scripted import FINGERPRINT
 
 LOGS = ROOT / "build" / "benchmark-logs"
 _ENVIRONMENT = {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1", "VLLM_NO_USAGE_STATS": "1", "GRPC_VERBOSITY": "NONE"}

@@ -6,7 +6,7 @@ from baton.cli.flags import read_settings, start_logging
 from baton.cli.main import parse
 from baton.cli.worker import run_worker
 from baton.common.settings import WorkerSettings
-from tests.support.scripted import Script, ScriptedEngine
+from harness.scripted import Script, ScriptedEngine
 
 if __name__ == "__main__":
     args, script = parse(sys.argv[2:]), Script(step_seconds=float(sys.argv[1]))

@@ -10,6 +10,7 @@ from scripts.check_vllm.findings import Comparison
 from scripts.check_vllm.release import Release
 
 ROOT = Path(__file__).parents[2]
+USERS_OF_VLLM = ("engine", "frontend", "vllm_forms")
 
 
 def main() -> int:
@@ -26,7 +27,8 @@ def main() -> int:
     assert installed and installed.origin
     own_names = set(re.findall(r"(\w+) = \d+;", "".join(path.read_text() for path in ROOT.glob("proto/**/*.proto"))))
     comparison = Comparison(Release(Path(installed.origin).parent), other, own_names)
-    findings = comparison.findings((ROOT / "services/engine").rglob("*.py"), ROOT)
+    files = [path for package in USERS_OF_VLLM for path in (ROOT / "services" / package).rglob("*.py")]
+    findings = comparison.findings(files, ROOT)
     for title, is_certain in ((f"vLLM {version} breaks", True), ("It also changes", False)):
         print(f"{title}:")
         lines = [f"  {each.place}: {each.text}" for each in findings if each.is_certain == is_certain]

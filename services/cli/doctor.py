@@ -60,7 +60,7 @@ def _install(args: argparse.Namespace) -> Iterator[Finding]:
     elif not importlib.util.find_spec("nixl"):
         yield Finding("NIXL is not installed", _INSTALL)
     else:
-        command = [sys.executable, "-c", "import baton.engine.connector, nixl"]
+        command = [sys.executable, "-c", "import baton.engine.plugins.connector, nixl"]
         loaded = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         if loaded.returncode:
             cause = loaded.stderr.strip().rpartition("\n")[2]

@@ -14,10 +14,10 @@ from baton.cli.supervisor import Service, Supervisor
 from baton.common.network import listen
 from baton.common.settings import RouterSettings
 from baton.common.tasks import on_stop_signal
-from baton.engine.interface import ApiLayer
-from baton.engine.process import vllm_environment
+from baton.frontend.interface import ApiLayer
 from baton.router.core import Router
 from baton.router.server import serve_router
+from baton.worker.engine_process import vllm_environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def load_api(settings: RouterSettings) -> ApiLayer:
     }
     # A router runs no model, and vLLM's CUDA build would look for a GPU. vLLM's image sets this variable.
     os.environ.update(defaults | dict(os.environ) | {"VLLM_TARGET_DEVICE": "cpu"})
-    from baton.engine.api.layer import VllmApiLayer
+    from baton.frontend.layer import VllmApiLayer
 
     return VllmApiLayer(settings)
 

@@ -12,7 +12,7 @@ from rich.progress import track
 
 from baton.bench.arguments import natural_int, positive_float, positive_int, share
 from baton.common.trace import TraceError, read_trace
-from baton.router.placement import Policy
+from baton.scheduling.placement import Policy
 from baton.simulate.errors import SimulationError
 from baton.simulate.measured import load_profile
 from baton.simulate.profile import Profile, h100_estimate

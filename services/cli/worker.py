@@ -11,9 +11,9 @@ from baton.common.network import reachable_host
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import on_stop_signal
 from baton.context.service import ContextService
-from baton.engine.interface import Engine
-from baton.engine.process import EngineProcess
 from baton.generation.service import GenerationService
+from baton.worker.engine import Engine
+from baton.worker.engine_process import EngineProcess
 from baton.worker.host import EngineFailed
 from baton.worker.server import Worker
 

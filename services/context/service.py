@@ -6,12 +6,12 @@ from typing import Any
 import grpc
 
 from baton.common.token_log import leading_tokens, token_digest
-from baton.context.handles import BadHandle, Handles
 from baton.v1 import context_pb2 as pb
 from baton.v1.context_pb2_grpc import ContextServiceServicer, add_ContextServiceServicer_to_server
 from baton.v1.engine_pb2 import EngineCommand, Submit
 from baton.v1.generation_pb2 import Stop
 from baton.v1.types_pb2 import REQUEST_TYPE_CONTEXT_ONLY, DisaggregatedParams, Job, KvHandle, Output
+from baton.worker.kv.handles import BadHandle, Handles
 from baton.worker.server import Worker
 
 Context = grpc.aio.ServicerContext[Any, Any]

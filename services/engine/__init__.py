@@ -1,1 +1,1 @@
-"""Every import of vllm, torch and nixl. Only `interface` and `process` load without them."""
+"""What runs in a worker's child process, beside vLLM's engine."""

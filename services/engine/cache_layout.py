@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.v1.kv_cache_interface import ChunkedLocalAttentionSpec, CircularBufferSpec, MambaSpec, SlidingWindowSpec
 
-from baton.common.cache_shape import CacheShape, Part
+from baton.scheduling.cache_shape import CacheShape, Part
 
 
 class CacheLayout:

@@ -9,9 +9,9 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request, RequestStatus
 
 from baton.engine import first_release
-from baton.engine.params import engine_request
 from baton.v1.engine_pb2 import Submit
 from baton.v1.types_pb2 import Choice, Timings, Usage
+from baton.vllm_forms.params import engine_request
 
 # In `extra_args`, which is the one thing of ours that reaches a model runner.
 EARLIER_TOKENS = "baton_earlier_tokens"

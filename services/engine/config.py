@@ -16,10 +16,10 @@ from vllm.v1.executor import Executor
 from baton.common.errors import StartError
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
-from baton.engine.arguments import parse_vllm_arguments
 from baton.engine.calibration import calibrate
 from baton.engine.hooks import hooks_by_call, require_hooks
 from baton.engine.refusals import refuse_what_is_wrong
+from baton.vllm_forms.arguments import parse_vllm_arguments
 
 # The worker's own leases decide when held blocks go, so the connector's must never run out first.
 _ENDLESS_LEASE_SECONDS = 10**8
@@ -53,11 +53,12 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
         arguments.enforce_eager = True  # compiling takes minutes there, for a tenth more speed
     arguments.use_tqdm_on_load = settings.log_level == "debug"
     arguments.scheduling_policy = "fcfs"  # the scheduler orders that queue itself, by priority too
-    arguments.worker_cls = "baton.engine." + ("cpu_worker.CpuWorker" if on_cpu else "model_worker.ContinuingWorker")
+    worker = "cpu_worker.CpuWorker" if on_cpu else "model_worker.ContinuingWorker"
+    arguments.worker_cls = f"baton.engine.plugins.{worker}"
     arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     arguments.kv_transfer_config = KVTransferConfig(
         kv_connector="NixlConnector",
-        kv_connector_module_path="baton.engine.connector",
+        kv_connector_module_path="baton.engine.plugins.connector",
         kv_role="kv_both",
         kv_buffer_device=current_platform.device_type,
         kv_load_failure_policy="fail",  # the router chooses where to recompute
@@ -69,7 +70,7 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
     )
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     scheduler = "AsyncBatonScheduler" if config.scheduler_config.async_scheduling else "BatonScheduler"
-    config.scheduler_config.scheduler_cls = f"baton.engine.scheduler.{scheduler}"
+    config.scheduler_config.scheduler_cls = f"baton.engine.plugins.scheduler.{scheduler}"
     refuse_what_is_wrong(config)
     if on_cpu and config.model_config.use_mla:
         config.compilation_config.custom_ops = ["none"]  # as when compiled: its eager kernels give MLA wrong answers

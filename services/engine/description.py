@@ -8,8 +8,8 @@ from vllm.v1.engine.core import EngineCore
 
 from baton.common.token_log import LOG_VERSION
 from baton.common.weights import revision_of
-from baton.engine.arguments import model_fingerprint
 from baton.v1.types_pb2 import CachePart, EngineInfo, Fingerprint
+from baton.vllm_forms.arguments import model_fingerprint
 
 
 def describe(core: EngineCore) -> EngineInfo:

@@ -10,12 +10,12 @@ from vllm.v1.request import Request, RequestStatus
 
 from baton.common.errors import one_line
 from baton.engine import first_release
-from baton.engine.arrays import write_logprobs
 from baton.engine.choices import ChoiceState, continue_log, engine_requests
 from baton.engine.refusals import refuse_request
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import EngineEvent, Lease, Submit
+from baton.vllm_forms.arrays import write_logprobs
 
 
 @dataclass(slots=True)

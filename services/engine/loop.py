@@ -5,16 +5,16 @@ import time
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
+from baton.common.engine_channel import Channel
 from baton.common.errors import one_line
 from baton.common.settings import WorkerSettings
-from baton.engine.channel import Channel
 from baton.engine.description import describe
 from baton.engine.grammars import use_every_backend
 from baton.engine.jobs import EngineJobs
-from baton.engine.params import lora_request
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent
 from baton.v1.types_pb2 import EngineStats
+from baton.vllm_forms.params import lora_request
 
 _HEARTBEAT_SECONDS = 0.5
 _REFIT_SECONDS = 0.5

@@ -8,11 +8,11 @@ import traceback
 
 import msgspec
 
+from baton.common.engine_channel import Channel
 from baton.common.errors import one_line
 from baton.common.logs import configure_logging
 from baton.common.processes import parse_cpus
 from baton.common.settings import WorkerSettings
-from baton.engine.channel import Channel
 from baton.v1.engine_pb2 import EngineEvent
 
 

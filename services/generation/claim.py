@@ -14,7 +14,7 @@ from baton.v1.context_pb2 import ClaimHandleRequest, ReleaseHandleRequest
 from baton.v1.engine_pb2 import EngineCommand, Lease, Submit
 from baton.v1.generation_pb2 import Start
 from baton.worker.host import EngineHost
-from baton.worker.peers import Peers
+from baton.worker.kv.peers import Peers
 
 _CALL_SECONDS = 3.0
 # The engine stops trusting a lease this early, in case the holder's clock runs fast.

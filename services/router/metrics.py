@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from baton.common.metrics import SECONDS_BUCKETS
-from baton.router.failure import CAUSES
+from baton.router.fleet.failure import CAUSES
 from baton.state.records import FINAL_STATES, LIVE_STATES
 
 

@@ -20,11 +20,11 @@ from baton.common.network import is_loopback, listen
 from baton.common.rpc import RpcServer
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks, wait_at_most, wait_until
-from baton.engine.interface import ApiLayer
+from baton.frontend.interface import ApiLayer
 from baton.router.core import Router
-from baton.router.http.gateway import Gateway
-from baton.router.http.routes import render_metrics
-from baton.router.rpc.inference import InferenceService
+from baton.router.front.http.gateway import Gateway
+from baton.router.front.http.routes import render_metrics
+from baton.router.front.rpc.inference import InferenceService
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +62,8 @@ async def serve_router(router: Router, load_api: Callable[[], ApiLayer], stop: a
         stack.push_async_callback(rpc.server.stop, 1)
 
         loading = _in_thread(load_api)
-        while not await wait_at_most(stop, 0.25 if router.api else 0.05):
-            if not router.api and loading.done():
+        while not await wait_at_most(stop, 0.25 if router.pool.api else 0.05):
+            if not router.pool.api and loading.done():
                 router.start(loading.result())
                 gc.freeze()  # or every full collection walks vLLM's modules, and stalls every stream
                 gc.set_threshold(_YOUNG_OBJECTS)
@@ -79,8 +79,8 @@ async def _drain(router: Router, gateway: Gateway) -> None:
     if gateway.open_calls:
         logger.info("Draining %d calls", gateway.open_calls)
     if not await wait_until(lambda: not gateway.open_calls, router.settings.drain_seconds):
-        for exchange in list(router.exchanges.values()):
-            exchange.end(RequestError(503, "the router has shut down; a request with an Idempotency-Key can resume"))
+        for request in list(router.requests.live.values()):
+            request.end(RequestError(503, "the router has shut down; a request with an Idempotency-Key can resume"))
         await wait_until(lambda: not gateway.open_calls, 1)
 
 

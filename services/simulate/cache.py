@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from baton.router.prefix_index import PrefixIndex
+from baton.scheduling.prefix_index import PrefixIndex
 
 
 class BlockCache:

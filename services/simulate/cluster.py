@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from baton.router.placement import Demand, Plan, Policy, Snapshot, place
-from baton.router.prefix_index import Match, PrefixIndex
+from baton.scheduling.placement import Demand, Plan, Policy, Snapshot, place
+from baton.scheduling.prefix_index import Match, PrefixIndex
 from baton.simulate.clock import Clock
 from baton.simulate.profile import Profile
 from baton.simulate.request import Job, Request

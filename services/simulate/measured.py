@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import aiohttp
 import msgspec
 
-from baton.common.cost import CostModel
+from baton.scheduling.cost import CostModel
 from baton.simulate.errors import SimulationError
 from baton.simulate.profile import Profile, WorkerProfile
 

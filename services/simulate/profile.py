@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from baton.common.cache_shape import CacheShape
-from baton.common.cost import CostModel
-from baton.router.placement import WorkerView
+from baton.scheduling.cache_shape import CacheShape
+from baton.scheduling.cost import CostModel
+from baton.scheduling.placement import WorkerView
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.router.placement import Demand, Plan
+from baton.scheduling.placement import Demand, Plan
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from baton.router.placement import Policy
+from baton.scheduling.placement import Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile
 from baton.simulate.targets import Targets

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.common.cost import FIRST_TOKEN_FACTOR, GAP_FACTOR, CostModel
+from baton.scheduling.cost import FIRST_TOKEN_FACTOR, GAP_FACTOR, CostModel
 from baton.simulate.request import Job
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from baton.common.prefill_order import Prefill, allot, in_order
-from baton.router.placement import WorkerView
-from baton.router.prefix_index import PrefixIndex
+from baton.scheduling.placement import WorkerView
+from baton.scheduling.prefix_index import PrefixIndex
+from baton.scheduling.step_plan import Prefill, allot, in_order
 from baton.simulate.batch import Batch
 from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock

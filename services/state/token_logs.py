@@ -83,7 +83,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 @dataclass(frozen=True, slots=True)
-class Lease:
+class OwnedLog:
     """The right to append to one log. The next `open` fences it off."""
 
     head: Head
@@ -102,7 +102,7 @@ class TokenLogs:
         self._store = store
         self._retention_seconds = retention_seconds
 
-    async def open(self, credential: str, key: bytes, body_digest: str, request_id: str, *, resuming: bool) -> Lease:
+    async def open(self, credential: str, key: bytes, body_digest: str, request_id: str, *, resuming: bool) -> OwnedLog:
         if self._store.is_configured and not self._store.is_up:
             raise RedisAway("away")
         name = hashlib.sha256(credential.encode() + b"\0" + key).hexdigest()
@@ -119,12 +119,12 @@ class TokenLogs:
         if stored.version < _VERSION:  # an older router could not read what is added from here on
             stored = msgspec.structs.replace(stored, version=_VERSION)
             await self._store.run(_RAISE_VERSION, keys, [owner, msgspec.json.encode(stored)])
-        return Lease(stored, found[1], await self._read(keys, found[2]), keys, owner)
+        return OwnedLog(stored, found[1], await self._read(keys, found[2]), keys, owner)
 
-    async def append(self, lease: Lease, position: int, entries: Sequence[Entry]) -> None:
-        """With no entries it checks the lease and renews it."""
-        args = [lease.owner, self._retention_seconds, position, *map(msgspec.msgpack.encode, entries)]
-        refusal = await self._store.run(_APPEND, lease.keys, args)  # type: ignore[arg-type]
+    async def append(self, owned_log: OwnedLog, position: int, entries: Sequence[Entry]) -> None:
+        """With no entries it checks that the log is still ours, and renews it."""
+        args = [owned_log.owner, self._retention_seconds, position, *map(msgspec.msgpack.encode, entries)]
+        refusal = await self._store.run(_APPEND, owned_log.keys, args)  # type: ignore[arg-type]
         if refusal == b"taken":
             raise LogLost(
                 409, "a newer call with this Idempotency-Key has taken the request over", retry_after=math.inf
@@ -132,9 +132,9 @@ class TokenLogs:
         if refusal:
             raise LogLost(503, "Redis has lost this request's token log")
 
-    async def discard(self, lease: Lease, *, even_if_used: bool = False) -> None:
+    async def discard(self, owned_log: OwnedLog, *, even_if_used: bool = False) -> None:
         """Frees the key of a request that was refused, so that a corrected one may use it."""
-        await self._store.run(_DISCARD, lease.keys, [lease.owner, int(even_if_used)])
+        await self._store.run(_DISCARD, owned_log.keys, [owned_log.owner, int(even_if_used)])
 
     async def _read(self, keys: Sequence[str], length: int) -> list[Entry]:
         """In pages, as a long log would hold up both Redis and the event loop."""

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from baton.common.errors import StartError
 from baton.common.settings import WorkerSettings
 from baton.common.tracing import Tracer
-from baton.engine.interface import Engine
 from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import Call, CallResult, EngineCommand, EngineEvent, Submit
 from baton.v1.generation_pb2 import Stop
-from baton.worker.cache_mirror import CacheMirror
+from baton.worker.engine import Engine
 from baton.worker.jobs import ActiveJob, JobTable
+from baton.worker.kv.cache_mirror import CacheMirror
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.watchdog import TICK_SECONDS, Watchdog
 

@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from baton.common.cost import CostModel
 from baton.common.sizes import CacheBytes
+from baton.scheduling.cost import CostModel
 from baton.v1.engine_pb2 import Call
 from baton.v1.types_pb2 import EngineInfo
 from baton.worker.host import EngineHost

@@ -16,15 +16,15 @@ from baton.common.rpc import RpcServer
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import Tasks, wait_until
 from baton.common.tracing import Tracer
-from baton.engine.interface import Engine
 from baton.state.members import HEARTBEAT_SECONDS, Member, Members
 from baton.state.store import RedisAway, Store
 from baton.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from baton.worker.engine import Engine
 from baton.worker.host import EngineHost
+from baton.worker.kv.peers import Peers
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.observe import Observer
-from baton.worker.peers import Peers
-from baton.worker.service import WorkerService
+from baton.worker.rpc.service import WorkerService
 
 logger = logging.getLogger(__name__)
 

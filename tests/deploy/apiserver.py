@@ -11,7 +11,7 @@ from pathlib import Path
 import trustme
 
 from baton.common.network import free_ports
-from tests.support.programs import ProgramFailed, run, serving
+from harness.programs import ProgramFailed, run, serving
 
 
 @dataclass(frozen=True)

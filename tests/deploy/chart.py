@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.programs import DEPLOY, run
+from harness.programs import DEPLOY, run
 
 CHART = DEPLOY / "helm/baton"
 CPU_TRIAL = DEPLOY / "examples/cpu-trial.yaml"

@@ -15,9 +15,9 @@ from pathlib import Path
 import httpx
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from harness.programs import Server, find, run, serving
 from tests.deploy.chart import Release
 from tests.deploy.network import Host
-from tests.support.programs import Server, find, run, serving
 
 # Gives the command its pod's host name, hosts file and /dev/shm, then takes away root's capabilities.
 _ENTER_POD = """

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tests.support.programs import run
+from harness.programs import run
 
 _CLONE_NEWNET = 0x40000000
 

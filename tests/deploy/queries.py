@@ -5,8 +5,8 @@ import re
 
 import yaml
 
+from harness.programs import DEPLOY
 from tests.deploy.chart import CHART, GPU_8B, render
-from tests.support.programs import DEPLOY
 
 ALERTS = CHART / "files/alerts.yaml"
 JOB = "baton"

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import pytest
 
+from harness.programs import DEPLOY, ProgramFailed
 from tests.deploy.apiserver import Kubernetes, running_kubernetes
 from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, GPU_8B, SERVICES
-from tests.support.programs import DEPLOY, ProgramFailed
 
 # Other projects' kinds are registered without their schemas, so the server checks only their metadata.
 FOREIGN_KINDS = [

@@ -7,8 +7,8 @@ import shutil
 import pytest
 import yaml
 
+from harness.programs import DEPLOY, ROOT, ProgramFailed, run
 from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, GPU_8B, SERVICES, Release, render, selects
-from tests.support.programs import DEPLOY, ROOT, ProgramFailed, run
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.programs import DEPLOY, run
 from tests.deploy.chart import SERVICES
 from tests.deploy.queries import alert_rules
-from tests.support.programs import DEPLOY, run
 
 CPU = ["compose.yaml"]
 GPU = ["compose.yaml", "compose.gpu.yaml"]

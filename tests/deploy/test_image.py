@@ -9,8 +9,8 @@ from pathlib import Path
 
 import yaml
 
+from harness.programs import DEPLOY, ROOT, run
 from tests.deploy.chart import CHART
-from tests.support.programs import DEPLOY, ROOT, run
 
 # Older than the newest release, so an install that ignored vLLM's bounds would overshoot it.
 PSUTIL_BOUND = "7.0.0"

@@ -8,8 +8,8 @@ import yaml
 
 from baton.router.metrics import RouterMetrics
 from baton.worker.metrics import WorkerMetrics
+from harness.programs import ROOT, run
 from tests.deploy.queries import ALERTS, alert_rules, all_queries, selectors
-from tests.support.programs import ROOT, run
 
 ALERT_CASES = Path(__file__).with_name("alert-cases.yaml")
 SUFFIXES = {"gauge": [""], "counter": ["_total"], "histogram": ["_bucket", "_sum", "_count"]}

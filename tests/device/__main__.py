@@ -15,11 +15,11 @@ from baton.cli.doctor import Finding, transfer_finding
 from baton.cli.layout import vllm_option
 from baton.cli.machine import installed_vllm, visible_gpus
 from baton.cli.main import parse
-from baton.common.cost import CostModel
+from baton.scheduling.cost import CostModel
+from harness.cluster import Cluster, baton_up
+from harness.programs import ROOT, ProgramFailed, run
 from tests.device import answers
 from tests.device.verdicts import Judge, not_handed_off, not_moved
-from tests.support.cluster import Cluster, baton_up
-from tests.support.programs import ROOT, ProgramFailed, run
 from tests.support.reference import vllm_serve
 
 _CLUSTER = ("--context=1", "--generation=1", "--disaggregate=always")

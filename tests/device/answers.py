@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import psutil
 
+from harness.cluster import Cluster
+from harness.requests import PENALTIES, SEEDED, WEATHER
 from tests.support.answers import joined
-from tests.support.cluster import Cluster
-from tests.support.requests import PENALTIES, SEEDED, WEATHER
 
 _DIGITS = {"structured_outputs": {"regex": "([0-9]{3}-){40}"}}
 

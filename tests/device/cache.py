@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import grpc
 import psutil
 
-from baton.common.cache_shape import CacheShape
 from baton.common.rpc import worker_metadata
-from baton.router.prefix_index import PrefixIndex
+from baton.scheduling.cache_shape import CacheShape
+from baton.scheduling.prefix_index import PrefixIndex
 from baton.v1.worker_pb2 import WatchRequest, WatchResponse
 from baton.v1.worker_pb2_grpc import WorkerServiceStub
+from harness.cluster import Cluster
 from tests.device.answers import prompt, request
-from tests.support.cluster import Cluster
 from tests.support.hashes import block_hashes
 
 

@@ -2,9 +2,9 @@
 
 import json
 
+from harness.cluster import Api
 from tests.device.answers import Answer
 from tests.support.answers import comparable, joined, plain
-from tests.support.cluster import Api
 
 # In 16 bits a sum depends on its order, in vLLM too. The KV of another prompt is off by whole units.
 _HALF_PRECISION_TOLERANCE = 0.35

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.redis_server import RedisServer
+from harness.redis_server import RedisServer
 from tests.support.stack import Stack
 
 

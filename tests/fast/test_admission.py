@@ -111,7 +111,7 @@ def test_nothing_is_admitted_past_preempted_streams():
         await asyncio.sleep(20)
         refused = world.call()
         await refused.fails(429)
-        assert (node.engine.submitted, round(refused.exchange.error.retry_after)) == (0, 20)
+        assert (node.engine.submitted, round(refused.request.error.retry_after)) == (0, 20)
         node.script.preempted = 0
         await call.succeeds()
 
@@ -148,7 +148,7 @@ def test_faults_shared_with_a_worker_that_then_dies_set_nobody_aside():
         context, generation = await world.start(*FLEET, transfers_fail=True)
         for call in [world.call() for _ in range(4)]:
             await call.succeeds()
-        view = world.router.fleet.links[generation.name].load.view
+        view = world.router.pool.fleet.workers[generation.name].load.view
         assert not view.can_transfer
         context.kill()
         await asyncio.sleep(1)
@@ -162,7 +162,7 @@ def test_a_request_that_leaves_the_queue_unblocks_those_behind_it():
         await world.start(*FLEET, max_streams=2)
         long, family, single = world.call(max_tokens=2000), world.call(n=2), world.call()
         await asyncio.sleep(0.1)
-        family.exchange.end(RequestError(499, "gone"))
+        family.request.end(RequestError(499, "gone"))
         await single.succeeds()
         assert long.record.state == "generating"
 

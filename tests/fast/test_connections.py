@@ -24,7 +24,7 @@ async def test_a_connection_without_a_whole_head_is_closed(stack, monkeypatch, s
 
 
 async def test_a_stalled_stream_gets_comments(stack, monkeypatch):
-    monkeypatch.setattr("baton.router.http.relay.KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr("baton.router.front.http.relay.KEEP_ALIVE_SECONDS", 0.05)
     front = await stack.start()
     stack.workers[1].engine.script.frozen = True
     async with front.http.stream("POST", "/v1/completions", json=completion(stream=True)) as reply:
@@ -42,7 +42,7 @@ async def test_a_draining_router_sends_grpc_clients_away_and_finishes_their_stre
         await anext(messages)
         front.stop.set()
         await until(lambda: channel.get_state() != grpc.ChannelConnectivity.READY)
-        assert front.router.exchanges
+        assert front.router.requests.live
         assert [message async for message in messages][-1].usage.completion_tokens == 600
 
 
@@ -57,7 +57,7 @@ async def test_discovery_outlives_an_unexpected_error(stack):
     front.router._members.live = fail_once
     await until(lambda: front.router._members.live is live)
     await stack.add_worker("generation")
-    await until(lambda: len(front.router.fleet.usable) == 3)
+    await until(lambda: len(front.router.pool.fleet.usable) == 3)
 
 
 def test_tracing_obeys_the_standard_variables(monkeypatch):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from baton.common.cost import CostModel
-from baton.engine.cost_fit import CostFit, StepWork
+from baton.scheduling.cost import CostModel
+from baton.scheduling.fit import CostFit, StepWork
 
 TRUE = CostModel(step=0.035, prefill_token=2e-3, decode_stream=2e-3)
 DECODING = StepWork(streams=8, context_tokens=800)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.support.scripted import MODEL
+from harness.scripted import MODEL
 from tests.support.stack import completion
 
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}
@@ -45,7 +45,7 @@ async def test_replies_and_errors_are_those_of_fastapi(front, monkeypatch, path,
         return [(each.status_code, each.headers["content-type"], VARYING.sub("", each.text)) for each in got]
 
     direct = await replies()
-    monkeypatch.setattr(front.router.api, "app", front.router.api.app._app)
+    monkeypatch.setattr(front.router.pool.api, "app", front.router.pool.api.app._app)
     assert direct == await replies()
     assert {status for status, _, _ in direct} == {200, 400, 404}
 
@@ -54,6 +54,6 @@ async def test_a_handlers_own_fault_is_a_500_and_is_logged(front, monkeypatch, c
     def fail(*arguments):
         raise KeyError("a bug")
 
-    monkeypatch.setattr(front.router.api._state.openai_serving_completion, "create_completion", fail)
+    monkeypatch.setattr(front.router.pool.api._state.openai_serving_completion, "create_completion", fail)
     assert (await front.http.post("/v1/completions", json=completion())).status_code == 500
     assert "KeyError: 'a bug'" in caplog.text

@@ -7,7 +7,7 @@ import pytest
 
 from baton.common.errors import RequestError
 from baton.state.records import FINAL_STATES
-from tests.support.scripted import ENDS_AT_ONCE
+from harness.scripted import ENDS_AT_ONCE
 from tests.support.world import simulate
 
 FLEET = ("context-0", "generation-0")
@@ -43,7 +43,7 @@ FAULTS = {
 
 
 def cancel(call):
-    call.exchange.end(RequestError(499, "the client went away"))
+    call.request.end(RequestError(499, "the client went away"))
 
 
 def check(call):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from baton.v1 import types_pb2 as pb
-from tests.support.scripted import ENDS_AT_ONCE, Script
+from harness.scripted import ENDS_AT_ONCE, Script
 from tests.support.world import simulate
 
 FLEET = ("context-0", "generation-0")
@@ -103,7 +103,7 @@ def test_a_bad_reply_names_its_field_and_worker(field):
     async def scenario(world):
         context, generation = await world.start(*FLEET)
         tamper(context, BAD_REPLIES[field])
-        error = (await world.call().ended()).exchange.error
+        error = (await world.call().ended()).request.error
         assert error.status in (502, 503)
         assert field in str(error)
         assert "context-0" in str(error)

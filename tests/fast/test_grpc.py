@@ -8,7 +8,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from baton.client import Client
-from tests.support.scripted import MODEL, Script, expected_tokens
+from harness.scripted import MODEL, Script, expected_tokens
 from tests.support.stack import PROMPT, completion
 
 CODES = grpc.StatusCode

@@ -9,8 +9,8 @@ import grpc
 import pytest
 
 from baton.v1 import inference_pb2 as pb
-from tests.support.events import parse_events, token_ids
-from tests.support.scripted import MODEL, expected_tokens
+from harness.events import parse_events, token_ids
+from harness.scripted import MODEL, expected_tokens
 from tests.support.stack import PROMPT, completion
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -65,9 +65,12 @@ async def test_a_heavy_call_gets_the_reply_of_a_light_one(front, other_key, path
         BODIES[path] | {"stream": stream},
         {"Idempotency-Key": other_key, "content-type": "application/json"},
     )
-    with patch("baton.router.http.limits._LIGHT_BYTES", 0):
+    with patch("baton.router.front.http.limits._LIGHT_BYTES", 0):
         heavy = await front.http.post(path, content=json.dumps(body), headers=headers)
-    with patch("baton.router.http.limits._HEAVY_FIELDS", ()), patch("baton.router.http.limits._LOGPROB_FIELDS", ()):
+    with (
+        patch("baton.router.front.http.limits._HEAVY_FIELDS", ()),
+        patch("baton.router.front.http.limits._LOGPROB_FIELDS", ()),
+    ):
         light = await front.http.post(path, content=json.dumps(body), headers=headers)
     assert (heavy.status_code, heavy.text) == (200, light.text)
 
@@ -78,7 +81,7 @@ def other_key(request):
 
 
 async def test_stuck_heavy_calls_stop_no_stream_and_no_light_call(front):
-    client, stuck, release = front.router.api._client, threading.Semaphore(0), threading.Event()
+    client, stuck, release = front.router.pool.api._client, threading.Semaphore(0), threading.Event()
     prepare = client.prepare
 
     def prepare_slowly(prompt, *others):

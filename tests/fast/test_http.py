@@ -8,8 +8,8 @@ import pytest
 from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.v1.types_pb2 import Fingerprint
-from tests.support.events import token_ids
-from tests.support.scripted import Script, expected_tokens
+from harness.events import token_ids
+from harness.scripted import Script, expected_tokens
 from tests.support.stack import PROMPT, Stack, completion, until
 
 ENDLESS = 100_000
@@ -47,7 +47,7 @@ async def test_a_record_tells_the_story_without_the_prompt(front):
 async def test_a_disconnect_stops_the_work(front, shared_stack, stream):
     asking = asyncio.create_task(front.http.post("/v1/completions", json=completion(ENDLESS, stream=stream)))
     await until(lambda: shared_stack.workers[1].engine.jobs)
-    (request_id,) = front.router.exchanges
+    (request_id,) = front.router.requests.live
     asking.cancel()
     await shared_stack.wait_until_idle()
     assert (await front.http.get(f"/v1/requests/{request_id}")).json()["state"] == "cancelled"
@@ -176,7 +176,7 @@ async def test_workers_refuse_a_router_without_their_token(redis, caplog):
         assert (await front.http.post("/v1/completions", json=completion())).status_code == 200
         stranger = await stack.add_router(wait=False, worker_token="wrong")
         await until(lambda: "refuses this router's --worker-token" in caplog.text)
-        assert not stranger.router.fleet.usable
+        assert not stranger.router.pool.fleet.usable
 
 
 async def test_calling_an_absent_worker_again_and_again_leaves_no_task_behind(stack, caplog):

@@ -7,8 +7,8 @@ import pytest
 
 from baton.common.errors import RequestError
 from baton.common.settings import Limits
-from baton.router.http.limits import parse_body
-from tests.support.scripted import expected_tokens
+from baton.router.front.http.limits import parse_body
+from harness.scripted import expected_tokens
 from tests.support.stack import completion
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

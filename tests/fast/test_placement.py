@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.common.cache_shape import CacheShape
-from baton.common.cost import CostModel
-from baton.router import placement
-from baton.router.placement import Demand, Plan, Policy, Snapshot, WorkerView, place
-from baton.router.prefix_index import PrefixIndex
+from baton.scheduling import placement
+from baton.scheduling.cache_shape import CacheShape
+from baton.scheduling.cost import CostModel
+from baton.scheduling.placement import Demand, Plan, Policy, Snapshot, WorkerView, place
+from baton.scheduling.prefix_index import PrefixIndex
 
 COST = CostModel(step=0.035, prefill_token=2e-3, prefill_attention=4e-7, decode_stream=2e-3, transfer_token=1e-5)
 BLOCK = 128

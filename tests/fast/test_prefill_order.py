@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.common.cost import MIN_CHUNK_TOKENS, CostModel
-from baton.common.prefill_order import Prefill, allot, in_order
+from baton.scheduling.cost import MIN_CHUNK_TOKENS, CostModel
+from baton.scheduling.step_plan import Prefill, allot, in_order
 
 COST = CostModel(step=0.035, prefill_token=2e-3, prefill_attention=4e-7, decode_stream=2e-3)
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)

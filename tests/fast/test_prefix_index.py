@@ -3,7 +3,7 @@ from collections import defaultdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.router.prefix_index import PrefixIndex
+from baton.scheduling.prefix_index import PrefixIndex
 
 SLOTS = (0, 1, 2, 70, 999)
 hashes = st.lists(st.integers(0, 5), max_size=8)

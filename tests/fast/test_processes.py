@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tests.support.programs import ENVIRONMENT
+from harness.programs import ENVIRONMENT
 
 START_CHILDREN = """
 import subprocess

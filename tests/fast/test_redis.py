@@ -16,10 +16,10 @@ from baton.state.health import memory_share
 from baton.state.members import Member, Members
 from baton.state.records import MAX_BUFFERED, Record, Records
 from baton.state.store import RedisAway, Store
-from tests.support.events import token_ids
-from tests.support.programs import ROOT
-from tests.support.redis_server import RedisServer
-from tests.support.scripted import expected_tokens
+from harness.events import token_ids
+from harness.programs import ROOT
+from harness.redis_server import RedisServer
+from harness.scripted import expected_tokens
 from tests.support.stack import PROMPT, Stack, completion, until
 
 

@@ -6,8 +6,8 @@ import uuid
 import anthropic
 import pytest
 
-from tests.support.events import parse_events, token_ids
-from tests.support.scripted import expected_tokens
+from harness.events import parse_events, token_ids
+from harness.scripted import expected_tokens
 from tests.support.stack import PROMPT, completion, until
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -92,8 +92,8 @@ async def test_abandoned_work_stops_and_nothing_stored_holds_a_prompt_or_lasts_f
     async with front.stream(completion(100_000, prompt="a secret"), Idempotency_Key=key) as (_, events):
         await anext(events)
     await asyncio.sleep(0.1)
-    assert front.router.exchanges
-    await until(lambda: not front.router.exchanges)
+    assert front.router.requests.live
+    await until(lambda: not front.router.requests.live)
     await stack.wait_until_idle()
     redis = front.router.store._redis
     names = await redis.keys(front.router.store.key("*"))
@@ -117,13 +117,13 @@ async def test_a_log_that_has_lost_outputs_is_never_spliced(stack, key, loss):
     front, body = await stack.start(resume_grace_seconds=0), completion(2000, stream=True)
     async with front.stream(body, Idempotency_Key=key) as (_, events):
         last = [await anext(events) for _ in range(20)][-1].id
-        lease = next(iter(front.router.exchanges.values())).lease
-    await until(lambda: not front.router.exchanges)
+        owned_log = next(iter(front.router.requests.live.values())).owned_log
+    await until(lambda: not front.router.requests.live)
     scripts = {
         "evicted": "redis.call('DEL', KEYS[2])",
         "failed over": "redis.call('LTRIM', KEYS[2], 0, 4) redis.call('HSET', KEYS[1], 'length', 5)",
     }
-    await front.router.store.run(scripts[loss], lease.keys)
+    await front.router.store.run(scripts[loss], owned_log.keys)
     for _ in range(6):
         assert (await ask(front, key, body, **{"Last-Event-ID": last})).status_code == 410
     await until(lambda: not any("keep_storing" in repr(task) and not task.done() for task in asyncio.all_tasks()))

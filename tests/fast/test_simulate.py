@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.cli import simulate
-from baton.common.cost import CostModel
 from baton.common.trace import TraceRequest
-from baton.router.placement import Policy
+from baton.scheduling.cost import CostModel
+from baton.scheduling.placement import Policy
 from baton.simulate.batch import Batch
 from baton.simulate.cluster import Cluster
 from baton.simulate.errors import SimulationError

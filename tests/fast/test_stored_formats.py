@@ -4,12 +4,12 @@ import hashlib
 
 import pytest
 
-from baton.engine.arrays import logprob_columns
 from baton.state.adapters import AdapterChange, merge_adapters
 from baton.state.records import Records, Step
 from baton.state.store import Store
 from baton.state.token_logs import Entry, Head, TokenLogs
 from baton.v1.types_pb2 import Output
+from baton.vllm_forms.arrays import logprob_columns
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests.support.scripted import POISON
+from harness.scripted import POISON
 from tests.support.world import Call, simulate
 
 FLEET = [f"{role}-{index}" for role in ("context", "generation") for index in range(5)]
@@ -32,9 +32,9 @@ def test_poison_costs_two_workers_and_its_repeats_none(mode, kills, prompts):
         for _ in range(3):
             first = world.call([prompts[0]], digest="poison", max_tokens=1000)
             for token in prompts[1:]:
-                Call(first.exchange, [token], max_tokens=1000)
+                Call(first.request, [token], max_tokens=1000)
             assert "--max-crashes is 2" in await first.fails(500)
-            assert first.exchange.error.retry_after == math.inf
+            assert first.request.error.retry_after == math.inf
             await asyncio.sleep(1)
             assert dead(world) == 2
         await world.call().succeeds()

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.cli.doctor import transfer_finding
-from baton.engine.transports import Transports
+from baton.worker.transports import Transports
 
 
 def table(scope, memory, *rows, thread="[vm:7 :0]"):

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.v1.types_pb2 import Fingerprint
-from tests.support.scripted import FINGERPRINT
+from harness.scripted import FINGERPRINT
 from tests.support.world import simulate
 
 
@@ -27,7 +27,7 @@ def test_a_worker_that_may_not_continue_the_logs_is_refused_by_the_field(script,
     async def scenario(world):
         await world.start("context-0")
         (generation,) = await world.start("generation-0", **script)
-        assert list(world.router.fleet.refusals.values()) == [why]
+        assert list(world.router.pool.fleet.refusals.values()) == [why]
         await world.call().succeeds()
         assert not generation.engine.submitted
 
@@ -58,6 +58,6 @@ def test_streams_move_to_workers_that_cannot_read_their_kv_and_handles_never_do(
         await world.start("context-new", fingerprint=differing(**fields))
         records = [(await world.call().succeeds()).record for _ in range(8)]
         assert {(each.context_worker, each.transferred_tokens) for each in records} == {("context-new", 20)}
-        assert [each["cause"] for each in world.router.books.recoveries] == ["drained"]
+        assert [each["cause"] for each in world.router.telemetry.recoveries] == ["drained"]
 
     simulate(scenario)

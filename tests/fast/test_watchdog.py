@@ -8,10 +8,10 @@ import pytest
 
 from baton.common.errors import RequestError
 from baton.common.settings import WorkerSettings
-from baton.engine.process import EngineProcess
 from baton.v1.engine_pb2 import EngineCommand
 from baton.v1.types_pb2 import Adapter
-from tests.support.scripted import Script, ScriptedEngine
+from baton.worker.engine_process import EngineProcess
+from harness.scripted import Script, ScriptedEngine
 from tests.support.stack import until
 from tests.support.world import simulate
 
@@ -19,7 +19,7 @@ STUCK = 555
 
 
 def causes(world):
-    return [each["cause"] for each in world.router.books.recoveries]
+    return [each["cause"] for each in world.router.telemetry.recoveries]
 
 
 @pytest.mark.parametrize("stuck", ["context-0", "generation-0"])
@@ -44,7 +44,7 @@ def test_a_stream_that_stands_still_beside_moving_ones_is_moved():
         worker.script.ignored_prompts = (STUCK,)
         await world.start("generation-1")
         assert (await stuck.succeeds()).record.generation_workers == ["generation-0", "generation-1"]
-        assert not bystander.exchange.ended.is_set()
+        assert not bystander.request.ended.is_set()
         assert (await bystander.succeeds()).record.generation_workers == ["generation-0"]
 
     simulate(scenario)
@@ -83,7 +83,7 @@ def test_a_slow_step_outlasts_the_client_that_asked_for_it():
         await world.until(lambda: worker.engine.jobs)
         worker.script.frozen = True
         await asyncio.sleep(2)
-        call.exchange.end(None)
+        call.request.end(None)
         await asyncio.sleep(30)
         worker.script.frozen = False
         await world.call().succeeds()
@@ -93,7 +93,7 @@ def test_a_slow_step_outlasts_the_client_that_asked_for_it():
 
 _ENGINE = """
 import socket, subprocess, sys
-from baton.engine.channel import Channel
+from baton.common.engine_channel import Channel
 from baton.v1.engine_pb2 import EngineEvent
 channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
 channel.receive()
@@ -130,7 +130,7 @@ def test_a_client_that_leaves_a_slow_step_does_not_kill_the_worker(leaves_after)
         worker.script.frozen = True
         call = world.call(slow_start=True)
         await asyncio.sleep(leaves_after)
-        call.exchange.end(RequestError(499, "gone"))
+        call.request.end(RequestError(499, "gone"))
         await asyncio.sleep(60)
         worker.script.frozen = False
         await world.call().succeeds()
@@ -140,13 +140,13 @@ def test_a_client_that_leaves_a_slow_step_does_not_kill_the_worker(leaves_after)
 
 def test_a_joining_worker_may_take_long_over_an_adapter():
     async def scenario(world):
-        world.router.fleet.adapters = [Adapter(engine_name="slow")]
+        world.router.pool.fleet.adapters = [Adapter(engine_name="slow")]
         with patch.object(ScriptedEngine, "_obey", autospec=True) as obey:
             obey.side_effect = lambda engine, command: setattr(engine.script, "frozen", True)
             (worker,) = await world.start("generation-0")
             await asyncio.sleep(60)
         assert worker.script.frozen
-        assert (worker.host.state, world.router.fleet.usable) == ("ready", {})
+        assert (worker.host.state, world.router.pool.fleet.usable) == ("ready", {})
 
     simulate(scenario)
 

@@ -19,10 +19,10 @@ from vllm.multimodal.inputs import (
 )
 from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsParams
 
-from baton.engine.arrays import logprob_columns, write_logprobs
-from baton.engine.media import feature_of, media_message
-from baton.engine.params import engine_request
 from baton.v1.types_pb2 import Logprobs, TokenLog
+from baton.vllm_forms.arrays import logprob_columns, write_logprobs
+from baton.vllm_forms.media import feature_of, media_message
+from baton.vllm_forms.params import engine_request
 from tests.support.stack import api_layer
 
 PARAMETERS = [

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.programs import ROOT, ProgramFailed, run
+from harness.programs import ROOT, ProgramFailed, run
 from tests.support.tiny_models import build_model
 
 

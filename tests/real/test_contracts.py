@@ -14,14 +14,14 @@ from vllm.sampling_params import StructuredOutputsParams
 from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.engine import params
-from baton.engine.api.direct import ENDPOINTS
-from baton.engine.cache_events import CacheEventCollector
-from baton.engine.connector import NixlConnector, _quiet_agent
-from baton.engine.cpu_worker import CpuWorker
 from baton.engine.hooks import hook, hooks_by_call, require_hooks
-from baton.engine.model_worker import ContinuingWorker
-from baton.engine.scheduler import BatonScheduler
-from tests.support.programs import ENVIRONMENT, ProgramFailed, run
+from baton.engine.plugins.cache_events import CacheEventCollector
+from baton.engine.plugins.connector import NixlConnector, _quiet_agent
+from baton.engine.plugins.cpu_worker import CpuWorker
+from baton.engine.plugins.model_worker import ContinuingWorker
+from baton.engine.plugins.scheduler import BatonScheduler
+from baton.frontend.direct import ENDPOINTS
+from harness.programs import ENVIRONMENT, ProgramFailed, run
 from tests.support.step_bench import model_folder
 
 PLUGINS = (BatonScheduler, NixlConnector, ContinuingWorker, CpuWorker, CacheEventCollector)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import pytest
 
+from harness.cluster import baton_up
+from harness.programs import ENVIRONMENT, ROOT
+from harness.requests import SEEDED
 from tests.device import answers, cache
 from tests.device.answers import long_requests, prompt, request
 from tests.device.verdicts import Judge, not_handed_off, not_moved
-from tests.support.cluster import baton_up
-from tests.support.programs import ENVIRONMENT, ROOT
 from tests.support.reference import vllm_serve
-from tests.support.requests import SEEDED
 from tests.support.tiny_models import build_model
 
 ASYNC = "--async-scheduling"

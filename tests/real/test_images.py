@@ -10,7 +10,7 @@ import openai
 import pytest
 from PIL import Image
 
-from tests.support.cluster import baton_up
+from harness.cluster import baton_up
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.cluster import baton_up
-from tests.support.requests import complete, random_tokens
+from harness.cluster import baton_up
+from harness.requests import complete, random_tokens
 
 IDLE_SECONDS = 6
 

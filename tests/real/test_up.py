@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from baton.common.network import free_ports
-from tests.support.cluster import Api, baton_up
-from tests.support.programs import ENVIRONMENT, ROOT, find, run, serving
-from tests.support.requests import NAMED_TOOL, chat
-from tests.support.scripted import expected_tokens
+from harness.cluster import Api, baton_up
+from harness.programs import ENVIRONMENT, ROOT, find, run, serving
+from harness.requests import NAMED_TOOL, chat
+from harness.scripted import expected_tokens
 from tests.support.stack import Stack, until
 
 

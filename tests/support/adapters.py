@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tests.support.cluster import MODEL
+from harness.cluster import MODEL
 
 _RANK, _LAYERS, _HIDDEN, _VALUES = 8, 30, 576, 192
 

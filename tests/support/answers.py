@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.events import Event
+from harness.events import Event
 
 _PER_REPLY = ("id", "created", "system_fingerprint", "prompt_tokens_details", "text_offset")
 

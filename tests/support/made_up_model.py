@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWind
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, LogprobsLists, ModelRunnerOutput
 
 from baton.engine.choices import EARLIER_TOKENS
-from baton.engine.read_clock import ReadClock
+from baton.engine.plugins.read_clock import ReadClock
 
 BLOCK, WINDOW = 32, 70
 _HEADS = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from baton.cli.machine import visible_gpus
 from baton.common.network import free_ports
-from tests.support.cluster import START_SECONDS, Api
-from tests.support.programs import ENVIRONMENT, serving
+from harness.cluster import START_SECONDS, Api
+from harness.programs import ENVIRONMENT, serving
 
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _ON_CPUS = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

@@ -20,8 +20,8 @@ from baton.generation.service import GenerationService
 from baton.router.core import Router
 from baton.router.server import serve_router
 from baton.worker.server import Worker
-from tests.support.events import Event, EventParser
-from tests.support.scripted import FINGERPRINT, Script, ScriptedEngine
+from harness.events import Event, EventParser
+from harness.scripted import FINGERPRINT, Script, ScriptedEngine
 
 _TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every root certificate for each client
 
@@ -107,7 +107,7 @@ class Stack(contextlib.AsyncExitStack):
         life = asyncio.create_task(serve_router(router, lambda: api, stop))
         self._lives.append(life)
         client = httpx.AsyncClient(base_url=router.url, timeout=30, trust_env=False, verify=_TRUST)
-        await until(lambda: life.done() or (router.api and not (wait and router.why_unhealthy())))
+        await until(lambda: life.done() or (router.pool.api and not (wait and router.why_unhealthy())))
         return Front(router, await self.enter_async_context(client), f"127.0.0.1:{grpc_port}", stop, life)
 
     async def start(self, **settings) -> Front:

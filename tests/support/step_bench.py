@@ -12,12 +12,12 @@ from unittest.mock import patch
 
 from vllm.v1.engine.core import EngineCore
 
-from baton.common.cache_shape import CacheShape
-from baton.common.cost import CostModel
 from baton.common.settings import WorkerSettings
 from baton.engine.config import engine_config
 from baton.engine.loop import EngineLoop
-from baton.router.prefix_index import PrefixIndex
+from baton.scheduling.cache_shape import CacheShape
+from baton.scheduling.cost import CostModel
+from baton.scheduling.prefix_index import PrefixIndex
 from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent, Lease, Submit
 from tests.support.made_up_model import BLOCK, FULL, SLIDING, STATE, MadeUpModel
@@ -55,7 +55,7 @@ class Bench:
         config.cache_config.num_gpu_blocks_override = blocks
         if mode == "async":
             config.scheduler_config.async_scheduling = True
-            config.scheduler_config.scheduler_cls = "baton.engine.scheduler.AsyncBatonScheduler"
+            config.scheduler_config.scheduler_cls = "baton.engine.plugins.scheduler.AsyncBatonScheduler"
         if layers == "state":
             config.cache_config.mamba_cache_mode, config.cache_config.mamba_block_size = "align", BLOCK
         self.model = MadeUpModel(config, LAYERS[layers])

@@ -10,16 +10,16 @@ from unittest.mock import patch
 
 from baton.common.settings import RouterSettings, WorkerSettings
 from baton.context.service import ContextService
-from baton.engine.interface import Prompt
+from baton.frontend.interface import Prompt
 from baton.generation.service import GenerationService
 from baton.router.core import Router
-from baton.router.exchange import Call as ClientCall
-from baton.router.exchange import Caller, Exchange
+from baton.router.request.request import Call as ClientCall
+from baton.router.request.request import Caller, Request
 from baton.v1.types_pb2 import Choice, TokenLog
 from baton.worker.host import EngineFailed
+from baton.worker.rpc.service import WorkerService
 from baton.worker.server import Worker
-from baton.worker.service import WorkerService
-from tests.support.scripted import Script, ScriptedEngine, expected_tokens
+from harness.scripted import Script, ScriptedEngine, expected_tokens
 from tests.support.virtual import Channel, Endpoint, VirtualLoop
 
 
@@ -38,8 +38,8 @@ def simulate(scenario: Callable[["World"], Awaitable], seed: int = 0, **settings
     with (
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
         patch("time.monotonic", runner.get_loop().time),
-        patch("baton.router.link.worker_channel", lambda address: Channel(network, address)),
-        patch("baton.worker.peers.worker_channel", lambda address: Channel(network, address)),
+        patch("baton.router.fleet.connection.worker_channel", lambda address: Channel(network, address)),
+        patch("baton.worker.kv.peers.worker_channel", lambda address: Channel(network, address)),
         patch("baton.common.tasks.logger.error", lambda *args, exc_info: dropped.append(exc_info)),
     ):
         runner.get_loop().set_exception_handler(lambda loop, context: dropped.append(context))
@@ -120,35 +120,35 @@ class _Decoder:
 class Call:
     """One client's request."""
 
-    def __init__(self, exchange: Exchange, prompt, max_tokens=6, n=1, stop_after=None, **log_fields) -> None:
-        self.exchange, self.tokens = exchange, [[] for _ in range(n)]
+    def __init__(self, request: Request, prompt, max_tokens=6, n=1, stop_after=None, **log_fields) -> None:
+        self.request, self.tokens = request, [[] for _ in range(n)]
         length = min(max_tokens, stop_after or max_tokens)
         self.expected = [expected_tokens(prompt, length, choice) for choice in range(n)]
         choices = [Choice(index=index) for index in range(n)]
         log = TokenLog(prompt_token_ids=prompt, choices=choices, max_tokens=max_tokens, **log_fields)
-        exchange.spawn(self._read(exchange.start(Prompt(log, lambda block_size: (), _Decoder(n, stop_after)))))
-        self.record = exchange.account.record
+        request.spawn(self._read(request.start(Prompt(log, lambda block_size: (), _Decoder(n, stop_after)))))
+        self.record = request.recorder.record
 
     async def _read(self, outputs) -> None:
         async for decoded in outputs:
             for choice, token in decoded.by_choice:
                 self.tokens[choice].append(token)
-        self.exchange.end(None)
+        self.request.end(None)
 
     async def ended(self) -> "Call":
-        await asyncio.wait_for(self.exchange.ended.wait(), 1000)
+        await asyncio.wait_for(self.request.ended.wait(), 1000)
         return self
 
     async def succeeds(self) -> "Call":
         await self.ended()
-        assert self.exchange.error is None
+        assert self.request.error is None
         assert self.tokens == self.expected
         return self
 
     async def fails(self, status: int) -> str:
         await self.ended()
-        assert self.exchange.error.status == status, self.exchange.error
-        return str(self.exchange.error)
+        assert self.request.error.status == status, self.request.error
+        return str(self.request.error)
 
 
 class World:
@@ -162,8 +162,8 @@ class World:
 
     def add_router(self) -> Router:
         router = Router(RouterSettings(id=f"router-{len(self.routers)}", **{"disaggregate": "always"} | self._settings))
-        router.flow.admission._rng = self.rng
-        router.fleet.set_members(self.nodes)
+        router.pool.queue._rng = self.rng
+        router.pool.fleet.set_members(self.nodes)
         self.routers.append(router)
         return router
 
@@ -172,7 +172,7 @@ class World:
         node = self.nodes[name] = Node(self._network, name, script or Script(), settings)
         self._lives.append(node)
         for router in self.routers:
-            router.fleet.set_members(self.nodes)
+            router.pool.fleet.set_members(self.nodes)
         return node
 
     async def start(self, *names: str, **script) -> list[Node]:
@@ -182,8 +182,8 @@ class World:
 
     def call(self, prompt=None, caller="a", router=None, digest=None, **options) -> Call:
         name = f"req_{next(self._ids)}"
-        exchange = Exchange(router or self.router, ClientCall(Caller(caller, caller), name, digest or name), None, None)
-        return Call(exchange, prompt or self.rng.choices(range(1000, 9000), k=20), **options)
+        request = (router or self.router).requests.open(ClientCall(Caller(caller, caller), name, digest or name))
+        return Call(request, prompt or self.rng.choices(range(1000, 9000), k=20), **options)
 
     async def until(self, condition: Callable[[], object]) -> None:
         async with asyncio.timeout(100):
@@ -197,8 +197,8 @@ class World:
                 held = node.host.jobs.active, node.host.held, len(node.context.handles), node.engine.jobs
                 assert not any((*held, node.engine.held)), (node.name, held)
         for router in self.routers:
-            assert not (router.exchanges or router.flow.admission.queued)
-            assert not any(link.load.own.ByteSize() or link._streams for link in router.fleet.links.values())
+            assert not (router.requests.live or router.pool.queue.queued)
+            assert not any(link.load.own.ByteSize() or link._jobs for link in router.pool.fleet.workers.values())
 
     async def close(self) -> None:
         for router in self.routers:

@@ -5,8 +5,8 @@ import ssl
 import pytest
 import trustme
 
+from harness.cluster import baton_up
 from tests.support.adapters import make_adapter
-from tests.support.cluster import baton_up
 
 
 @pytest.fixture(scope="package")

@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from baton.client import Client
-from tests.support.cluster import MODEL
-from tests.support.requests import chat, complete, saying
+from harness.cluster import MODEL
+from harness.requests import chat, complete, saying
 
 THOUGHT = "Here is my thought process: two and two. Here is my response: four"
 

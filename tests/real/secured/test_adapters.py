@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.cluster import MODEL
+from harness.events import token_ids
+from harness.requests import complete, random_tokens
 from tests.support.adapters import merged_logprobs
-from tests.support.cluster import MODEL
-from tests.support.events import token_ids
-from tests.support.requests import complete, random_tokens
 
 LONG = {"max_tokens": 60, "ignore_eos": True, "return_token_ids": True}
 

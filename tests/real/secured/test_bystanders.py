@@ -3,7 +3,7 @@
 import json
 import time
 
-from tests.support.requests import chat, complete, random_tokens
+from harness.requests import chat, complete, random_tokens
 
 
 def test_prompt_logprobs_are_refused_with_lora_and_cost_no_worker(cluster):

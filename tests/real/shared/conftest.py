@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import baton_up
+from harness.cluster import baton_up
 from tests.support.collector import Collector
 
 VLLM_FLAGS = ("--dtype=float32", "--max-model-len=2048", "--enable-auto-tool-choice", "--tool-call-parser=hermes")

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.cluster import MODEL
+from harness.requests import NAMED_TOOL, PENALTIES, SEEDED, STORY, WEATHER, chat, complete, random_tokens, saying
 from tests.support.answers import comparable, joined, plain
-from tests.support.cluster import MODEL
 from tests.support.reference import vllm_serve
-from tests.support.requests import NAMED_TOOL, PENALTIES, SEEDED, STORY, WEATHER, chat, complete, random_tokens, saying
 
 EOS = 2
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER["function"]["parameters"]}}

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import httpx
 import pytest
 
-from tests.support.requests import SEEDED, complete, random_tokens
+from harness.requests import SEEDED, complete, random_tokens
 
 BLOCK = 128
 

@@ -9,9 +9,9 @@ import openai
 import pytest
 
 from baton.client import Client
-from tests.support.cluster import MODEL
-from tests.support.programs import ROOT, run
-from tests.support.requests import NAMED_TOOL, STORY, WEATHER, chat, complete, saying
+from harness.cluster import MODEL
+from harness.programs import ROOT, run
+from harness.requests import NAMED_TOOL, STORY, WEATHER, chat, complete, saying
 
 ARGUMENTS = {"city": "Oslo", "unit": "celsius"}
 HERMES_CALL = f"<tool_call>{json.dumps({'name': 'weather', 'arguments': ARGUMENTS})}</tool_call>"

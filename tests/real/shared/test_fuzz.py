@@ -8,8 +8,8 @@ import grpc
 
 from baton.client import Client
 from baton.v1.inference_pb2 import Sampling
-from tests.support.cluster import MODEL
-from tests.support.requests import chat, complete
+from harness.cluster import MODEL
+from harness.requests import chat, complete
 
 NUMBERS = [0, -1, 1, 2, 0.5, 1e-45, 1e-9, 1e38, 1e308, -1e308, 2**31, 2**63, 2**64, -(2**63) - 1, 10**30, float("nan")]
 TOKENS = [[], [0], [-1], [49151], [49152], [2**31], [2**70], [[]], [[1], []], [1.5]]

@@ -7,10 +7,10 @@ import secrets
 import psutil
 
 from baton.common.network import free_ports
+from harness.cluster import MODEL, Api
+from harness.programs import run, serving
+from harness.requests import WEATHER, chat, complete, random_tokens, saying
 from tests.deploy.queries import ALERTS, JOB, all_queries, selectors
-from tests.support.cluster import MODEL, Api
-from tests.support.programs import run, serving
-from tests.support.requests import WEATHER, chat, complete, random_tokens, saying
 
 
 def test_status_request_and_doctor(cluster):

@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from baton.common.network import free_ports
+from harness.events import token_ids
+from harness.programs import ProgramFailed, run
+from harness.requests import PENALTIES, SEEDED, WEATHER, chat, complete, random_tokens
 from tests.support.answers import comparable, joined, plain
-from tests.support.events import token_ids
-from tests.support.programs import ProgramFailed, run
-from tests.support.requests import PENALTIES, SEEDED, WEATHER, chat, complete, random_tokens
 
 LONG = {"max_tokens": 70, "ignore_eos": True, "return_token_ids": True}
 COUNTING = ", ".join(map(str, range(5, 22)))

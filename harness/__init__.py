@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: clusters, a scripted engine and clients."""

@@ -1,0 +1,1 @@
+"""Baton's subclasses of vLLM's classes."""

@@ -1,0 +1,91 @@
+"""The CPU model worker, with a cache that can commit its memory as it fills, and ways round vLLM's faults on CPUs."""
+
+import mmap
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from vllm.v1.kv_cache_interface import MambaSpec
+from vllm.v1.sample import rejection_sampler
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from baton.engine.dynamic_cache import DynamicMemory
+from baton.engine.hooks import hook
+from baton.engine.plugins.model_worker import ContinuingWorker
+
+
+class CpuWorker(ContinuingWorker, CPUWorker):
+    _memory: DynamicMemory | None = None
+
+    @hook
+    def init_device(self) -> None:
+        if self.model_config.enforce_eager:
+            # Even then vLLM compiles a few helpers at their first use, in a step that would stall for many seconds.
+            torch.compiler.set_stance("force_eager")
+        rejection_sampler.expand_batch_to_tokens = _for_each_draft
+        rejection_sampler.apply_top_k_top_p = _cut_drafts
+        super().init_device()
+
+    @hook
+    def compile_or_warm_up_model(self) -> Any:
+        runner = self.model_runner
+        if self.parallel_config.pipeline_parallel_size > 1 and runner.intermediate_tensors is None:
+            # A pipeline stage gets its input buffers in a warm-up, which an eager CPU engine skips.
+            shape = {"batch_size": runner.max_num_tokens, "dtype": self.model_config.dtype, "device": self.device}
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(**shape)
+        return super().compile_or_warm_up_model()
+
+    @hook
+    def get_kv_cache_spec(self) -> dict[str, Any]:
+        """vLLM's CPU kernel cannot save a recurrent state in the middle of a chunk, and would kill the engine."""
+        return {
+            name: replace(spec, num_prefill_checkpoint_blocks=0) if isinstance(spec, MambaSpec) else spec
+            for name, spec in super().get_kv_cache_spec().items()
+        }
+
+    @hook
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        if not self.vllm_config.kv_transfer_config.get_from_extra_config("dynamic_cache", False):
+            super().initialize_from_config(kv_cache_config)
+            return
+        tensors = kv_cache_config.kv_cache_tensors
+        regions = [
+            (tensor.offset + layer * tensor.layer_stride, tensor.block_stride)
+            for tensor in tensors
+            for layer in range(len(tensor.layers) if tensor.layer_stride > tensor.block_stride else 1)
+        ]
+        self._memory = DynamicMemory(tensors[0].size, regions)
+        with _ZerosFrom(self._memory.buffer):
+            super().initialize_from_config(kv_cache_config)
+
+    @hook
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if self._memory:
+            self._memory.commit(scheduler_output.committed_blocks)
+        return super().execute_model(scheduler_output)
+
+
+def _for_each_draft(values: Any, ends: Any, num_tokens: int, replace_from: int = 0, replace_to: int = 0) -> Any:
+    """Repeats each request's temperature, top-k or top-p. vLLM's CPU kernel leaves its result unwritten."""
+    values = values.masked_fill(values == replace_from, replace_to)
+    return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=num_tokens)
+
+
+def _cut_drafts(logits: Any, top_k: Any, top_p: Any) -> Any:
+    """vLLM's own dies of a step that has no drafts."""
+    return apply_top_k_top_p(logits, top_k, top_p) if len(logits) else logits
+
+
+class _ZerosFrom(TorchFunctionMode):
+    """Gives the cache's one `torch.zeros` this buffer."""
+
+    def __init__(self, buffer: mmap.mmap) -> None:
+        super().__init__()
+        self._buffer = buffer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.zeros and args == (len(self._buffer),):
+            return torch.frombuffer(self._buffer, dtype=kwargs["dtype"])
+        return func(*args, **(kwargs or {}))

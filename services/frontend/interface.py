@@ -1,0 +1,103 @@
+"""What the router knows of vLLM's API layer. Loads without vLLM."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from starlette.types import ASGIApp
+
+from baton.common.budget import Budget
+from baton.common.errors import RequestError
+from baton.v1.types_pb2 import Adapter, Fingerprint, Output, TokenLog
+
+
+class Decoded(Protocol):
+    """Text and tokens in the form that the API layer streams."""
+
+    finished: bool
+
+
+class Decoder(Protocol):
+    """Detokenizes one prompt's outputs."""
+
+    def decode(self, output: Output) -> tuple[Decoded | None, bool]:
+        """What to pass on, if anything, and whether a stop string has ended the choice."""
+
+    def merge(self, earlier: Decoded, later: Decoded) -> None:
+        """Adds `later` to `earlier`, for a client that reads more slowly than the model writes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """A checked and tokenized request for one prompt."""
+
+    log: TokenLog
+    block_hashes: Callable[[int], Sequence[int]]  # by block size, equal to those in the workers' cache events
+    decoder: Decoder
+    has_heavy_outputs: bool = False  # reading them is much work
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """A call's checked JSON, which the API layer finds in its scope under `BODY`."""
+
+    fields: dict[str, Any]
+    digest: str
+    is_heavy: bool  # its work would hold up an event loop
+
+
+BODY = "baton.body"
+
+
+class Request(Protocol):
+    """One call from a client, as the API layer sees it."""
+
+    budget: Budget
+
+    @property
+    def block_size(self) -> int:
+        """The one that `Prompt.block_hashes` will be asked for; 0 while there is no worker."""
+
+    def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
+        """Serves the prompt until it ends or the call does."""
+
+    def end(self, error: RequestError) -> None:
+        """Answers the client with this error, whatever the API layer goes on to send."""
+
+    def random_bits(self) -> int | None:
+        """The next 128 bits of a reproducible reply's ids."""
+
+    async def load_response(self, response_id: str) -> bytes | None: ...
+
+    async def save_response(self, response_id: str, response: bytes) -> None: ...
+
+
+current_request: ContextVar[Request] = ContextVar("current_request")
+
+
+class ApiLayer(Protocol):
+    """vLLM's HTTP handlers, over `current_request`."""
+
+    @property
+    def app(self) -> ASGIApp: ...
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """The fields that a router can know."""
+
+    @property
+    def model_names(self) -> Sequence[str]: ...
+
+    @property
+    def static_adapters(self) -> Mapping[str, str] | None:
+        """Paths by name; None when LoRA is off."""
+
+    @property
+    def cors(self) -> Mapping[str, Any]:
+        """Arguments of Starlette's CORS middleware."""
+
+    def probe_log(self, prompt_tokens: int) -> TokenLog:
+        """A request for two tokens, whose prompt no cache holds."""
+
+    def set_adapters(self, adapters: Mapping[str, Adapter]) -> None: ...

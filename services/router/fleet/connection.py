@@ -1,0 +1,207 @@
+"""A router's connection to one worker: its reports, and the jobs on it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+
+from baton.common.rpc import worker_channel, worker_metadata
+from baton.common.settings import RouterSettings
+from baton.common.tasks import Tasks
+from baton.router.fleet.failure import WorkerFailure
+from baton.router.fleet.job import Hook, Job, Outbox, Sink
+from baton.router.fleet.load import WorkerLoad
+from baton.v1 import types_pb2 as pb
+from baton.v1.context_pb2 import PrefillRequest, PrefillResponse, ReleaseHandleRequest
+from baton.v1.context_pb2_grpc import ContextServiceStub
+from baton.v1.generation_pb2 import Start
+from baton.v1.generation_pb2_grpc import GenerationServiceStub
+from baton.v1.worker_pb2 import WakeRequest, WatchRequest, WatchResponse
+from baton.v1.worker_pb2_grpc import WorkerServiceStub
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_RECONNECT_SECONDS = 0.2
+_PREFILL_SECONDS = 3600
+_RELEASE_SECONDS = 5
+
+
+class Connection:
+    """Reconnects for as long as it runs. Losing the connection, or the reports, fails every job on it."""
+
+    def __init__(
+        self,
+        address: str,
+        slot: int,
+        router_id: str,
+        settings: RouterSettings,
+        on_report: Callable[["Connection"], None],
+    ) -> None:
+        self.address = address
+        self.report = WatchResponse(worker_id=address, state="dead")
+        self.load = WorkerLoad(slot)
+        self.lost_at = time.monotonic()
+        self.metadata = worker_metadata(settings.worker_token)
+        self._router_id = router_id
+        self._hang_seconds = settings.hang_seconds
+        self._on_report = on_report
+        self._channel = worker_channel(address)
+        self.control = WorkerServiceStub(self._channel)
+        self._context = ContextServiceStub(self._channel)
+        self._generation = GenerationServiceStub(self._channel)
+        self._tasks = Tasks()
+        self._outbox = Outbox()
+        self._jobs: dict[str, Job] = {}
+        self._prefills: set[Any] = set()
+        self._silent_ticks = 0
+        self._last_problem = ""
+        self._loss_code = pb.FAILURE_CODE_WORKER_LOST
+
+    @property
+    def id(self) -> str:
+        return self.report.worker_id
+
+    @property
+    def state(self) -> str:
+        return self.report.state
+
+    @property
+    def incarnation(self) -> str:
+        return self.report.info.incarnation
+
+    async def confirm_alive(self) -> None:
+        try:
+            await self.control.Wake(WakeRequest(), timeout=self._hang_seconds, metadata=self.metadata)
+        except grpc.aio.AioRpcError as error:
+            raise WorkerFailure(self.id, pb.FAILURE_CODE_WORKER_LOST, error.code().name, had_job=False) from None
+
+    @contextlib.contextmanager
+    def handle(self, job_id: str) -> Iterator[Callable[[], None]]:
+        """Releases a Prefill's handle on the way out, unless the yielded function says that its reader has it."""
+        was_read = False
+
+        def mark_read() -> None:
+            nonlocal was_read
+            was_read = True
+
+        try:
+            yield mark_read
+        finally:
+            if not was_read:
+                self._tasks.spawn(self._release(job_id))
+
+    async def prefill(self, job: pb.Job) -> PrefillResponse:
+        self.require_connection()
+        call = self._context.Prefill(PrefillRequest(job=job), timeout=_PREFILL_SECONDS, metadata=self.metadata)
+        self._prefills.add(call)
+        try:
+            return await call
+        except grpc.aio.AioRpcError as error:
+            raise WorkerFailure(self.id, self._loss_code, f"Prefill: {error.code().name}") from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise WorkerFailure(self.id, self._loss_code, self._last_problem) from None
+        finally:
+            self._prefills.discard(call)
+
+    @contextlib.contextmanager
+    def generate(
+        self,
+        start: Start,
+        sink: Sink,
+        on_start: Hook | None = None,
+        on_leave: Hook | None = None,
+    ) -> Iterator[Job]:
+        self.require_connection()
+        job_id = start.job.job_id
+        job = self._jobs[job_id] = Job(start.job, self.id, self._outbox, sink, on_start, on_leave)
+        self._outbox.start(start)
+        del start  # a copy of the prompt, which a long job should not keep
+        try:
+            yield job
+        finally:
+            self._jobs.pop(job_id).close()
+
+    def move_jobs(self) -> None:
+        for job in list(self._jobs.values()):
+            job.ask_to_leave()
+
+    async def run(self) -> None:
+        while True:
+            try:
+                self._lose(await self._stay_connected())
+            except Exception:
+                self._lose("the router failed to follow it")
+                raise
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self._channel.close()
+
+    async def _stay_connected(self) -> str:
+        """Returns why the connection ended."""
+        self._silent_ticks = 0
+        watch = self.control.Watch(WatchRequest(router_id=self._router_id), metadata=self.metadata)
+        generate = self._generation.Generate(self._outbox.batches(), metadata=self.metadata)
+        readers = [asyncio.create_task(self._read_reports(watch)), asyncio.create_task(self._read_outputs(generate))]
+        try:
+            # Counted in ticks, so that a pause of this process is not blamed on the worker.
+            while self._silent_ticks * _TICK_SECONDS < self._hang_seconds:
+                done, _ = await asyncio.wait(readers, timeout=_TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                if done:
+                    error = None if (reader := done.pop()).cancelled() else reader.exception()
+                    if isinstance(error, grpc.aio.AioRpcError) and error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                        return "it refuses this router's --worker-token"
+                    return "the connection closed"
+                self._silent_ticks += 1
+            return f"it was silent for {self._hang_seconds:g} s"
+        finally:
+            watch.cancel()
+            generate.cancel()
+            self._outbox.close()
+            for reader in readers:
+                reader.cancel()
+                reader.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _read_reports(self, watch: Any) -> None:
+        async for report in watch:
+            self._silent_ticks, self._last_problem, self.report = 0, "", report
+            self.lost_at = time.monotonic()
+            self._loss_code = pb.FAILURE_CODE_DRAINED if report.state == "draining" else pb.FAILURE_CODE_WORKER_LOST
+            self.load.update(report)
+            self._on_report(self)
+
+    async def _read_outputs(self, generate: Any) -> None:
+        async for response in generate:
+            for output in response.outputs:
+                if job := self._jobs.get(output.job_id):
+                    job.take(output)
+
+    def _lose(self, problem: str) -> None:
+        if problem != self._last_problem and (self.state not in ("dead", "draining") or "token" in problem):
+            logger.warning("Lost worker %s: %s", self.id, problem)
+        self._last_problem, self._outbox = problem, Outbox()
+        old = self.report
+        self.report = WatchResponse(worker_id=old.worker_id, role=old.role, pid=old.pid, state="dead")
+        self.report.cache_events.cleared = True
+        self._on_report(self)
+        for job in self._jobs.values():
+            job.fail(self._loss_code, problem)
+        for call in self._prefills:
+            call.cancel()
+
+    def require_connection(self) -> None:
+        if self.state == "dead":
+            raise WorkerFailure(self.id, self._loss_code, self._last_problem or "its engine has failed", had_job=False)
+
+    async def _release(self, job_id: str) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError):  # the lease runs out anyway
+            request = ReleaseHandleRequest(context_request_id=job_id)
+            await self._context.ReleaseHandle(request, timeout=_RELEASE_SECONDS, metadata=self.metadata)

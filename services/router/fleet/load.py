@@ -1,0 +1,69 @@
+"""Keeps placement's view of one worker: its reports, plus what this router has placed on it."""
+
+import time
+from collections import deque
+
+from baton.scheduling.cache_shape import CacheShape
+from baton.scheduling.cost import CostModel
+from baton.scheduling.placement import WorkerView
+from baton.v1.types_pb2 import Load
+from baton.v1.worker_pb2 import WatchResponse
+
+_FAULTS_TO_SET_ASIDE = 3
+_SET_ASIDE_SECONDS = 30.0
+
+
+class WorkerLoad:
+    def __init__(self, slot: int) -> None:
+        self.view = WorkerView(slot, False, CostModel(), 1.0, CacheShape(1), 0, 0)
+        self.own = Load()
+        self._report = WatchResponse()
+        self._handoff_faults: deque[str] = deque(maxlen=_FAULTS_TO_SET_ASIDE)  # the other end of each
+        self._set_aside_until = 0.0
+
+    def update(self, report: WatchResponse) -> None:
+        view, info = self.view, report.info
+        if info.incarnation != self._report.info.incarnation:
+            self._handoff_faults.clear()
+            self._set_aside_until = 0.0
+            view.cache = CacheShape.of(info)
+            view.kv_format = None if info.no_transfers else info.fingerprint.SerializeToString(deterministic=True)
+        self._report = report
+        view.is_context = report.role == "context"
+        view.cost = CostModel.from_proto(report.cost)
+        view.gap_target = report.stats.gap_target_seconds or view.gap_target
+        view.kv_total_tokens, view.max_streams = info.kv_total_tokens, info.max_streams
+        view.can_transfer = time.monotonic() >= self._set_aside_until
+        self._sum()
+
+    def add(self, load: Load, sign: int) -> None:
+        self.own.streams += sign * load.streams
+        self.own.kv_tokens += sign * load.kv_tokens
+        self.own.prefill_tokens += sign * load.prefill_tokens
+        self._sum()
+
+    def clear_handoff_faults(self) -> None:
+        self._handoff_faults.clear()
+
+    def forgive_faults_with(self, dead_partner: str) -> None:
+        if dead_partner in self._handoff_faults:
+            self._handoff_faults.clear()
+            self._set_aside_until, self.view.can_transfer = 0.0, True
+
+    def count_handoff_fault(self, partner: str) -> bool:
+        """Returns whether this sets the worker aside. It may still serve whole requests, and is tried again later."""
+        self._handoff_faults.append(partner)
+        if len(self._handoff_faults) < _FAULTS_TO_SET_ASIDE or not self.view.can_transfer:
+            return False
+        self._set_aside_until = time.monotonic() + _SET_ASIDE_SECONDS
+        self.view.can_transfer = False
+        return True
+
+    def _sum(self) -> None:
+        view, own, report = self.view, self.own, self._report
+        others = report.other_load
+        view.streams = own.streams + others.streams
+        reserved = own.kv_tokens + others.kv_tokens + report.grown_tokens - report.stats.kv_shared_tokens
+        # Whatever is free belongs to the streams that have been preempted.
+        view.kv_tokens = max(reserved, view.kv_total_tokens if report.stats.preempted else report.stats.kv_used_tokens)
+        view.prefill_tokens = max(0, own.prefill_tokens - report.prefilled_tokens) + others.prefill_tokens

@@ -1,0 +1,187 @@
+"""The workers that a router knows, and which of them take work."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Protocol
+
+import grpc
+
+from baton.common.fingerprint import log_difference
+from baton.common.settings import RouterSettings
+from baton.common.tasks import Tasks
+from baton.common.token_log import LOG_VERSION
+from baton.router.fleet.connection import Connection
+from baton.router.fleet.failure import WorkerFailure
+from baton.scheduling.placement import Snapshot
+from baton.scheduling.prefix_index import Match, PrefixIndex
+from baton.v1 import types_pb2 as pb
+from baton.v1.worker_pb2 import ConnectRequest, LoadAdapterRequest, WakeRequest
+
+logger = logging.getLogger(__name__)
+
+_FORGET_SECONDS = 10.0
+_CALL_SECONDS = 5.0
+ADAPTER_SECONDS = 120
+
+
+class Model(Protocol):
+    """What a fleet serves."""
+
+    @property
+    def fingerprint(self) -> pb.Fingerprint:
+        """The fields that the router itself knows."""
+
+    @property
+    def loaded_adapters(self) -> Collection[pb.Adapter]: ...
+
+    def on_report(self) -> None: ...
+
+
+class Fleet:
+    def __init__(self, router_id: str, settings: RouterSettings, model: Model) -> None:
+        self.workers: dict[str, Connection] = {}  # by address
+        self.usable: dict[int, Connection] = {}  # by slot
+        self.snapshot = Snapshot(())
+        self.index = PrefixIndex()
+        self.refusals: dict[Connection, str] = {}
+        self._model = model
+        self._router_id = router_id
+        self._settings = settings
+        self._tasks = Tasks()
+        self._running: dict[Connection, asyncio.Task[None]] = {}
+        self._introduced: dict[Connection, str] = {}  # the incarnation that each worker's peers have been told of
+        self._introducing: set[Connection] = set()
+        self._waking: set[Connection] = set()
+
+    @property
+    def resting(self) -> list[Connection]:
+        """Workers that sleep, or are waking."""
+        workers = self.workers.values()
+        return [
+            worker for worker in workers if worker.state in ("sleeping", "loading") and worker.report.HasField("info")
+        ]
+
+    def match(self, block_hashes: Callable[[int], Sequence[int]], tokens: int) -> Match:
+        """What the workers hold of a prompt, but for its last token, which is always computed."""
+        shape = self.snapshot.usual_cache
+        return self.index.match(block_hashes(shape.block_size)[: (tokens - 1) // shape.block_size], shape.hit_blocks)
+
+    def set_members(self, addresses: Iterable[str]) -> None:
+        """A worker that still answers stays, whatever Redis says."""
+        members = {*addresses, *self._settings.workers}
+        for address in members - self.workers.keys():
+            taken = {worker.load.view.slot for worker in self.workers.values()}
+            slot = next(slot for slot in itertools.count() if slot not in taken)
+            worker = self.workers[address] = Connection(address, slot, self._router_id, self._settings, self._on_report)
+            self._running[worker] = self._tasks.supervise(worker.run)
+        for address in self.workers.keys() - members:
+            worker = self.workers[address]
+            if worker.state == "dead" and time.monotonic() - worker.lost_at > _FORGET_SECONDS:
+                self._running.pop(worker).cancel()
+                self._tasks.spawn(worker.close())
+                self._introduced.pop(worker, None)
+                del self.workers[address]
+
+    def wake(self) -> None:
+        for worker in self.workers.values():
+            if worker.state == "sleeping" and worker not in self._waking:
+                self._waking.add(worker)
+                self._tasks.spawn(self._wake(worker))
+
+    def blame(self, workers: Sequence[Connection], failure: WorkerFailure) -> None:
+        """Either end may be at fault in a hand-off. The sound one is cleared by a success, or by the other's death."""
+        for worker, partner in zip(workers, reversed(workers), strict=True):
+            if not failure.is_handoff_fault:
+                if failure.worker == worker.id and failure.code != pb.FAILURE_CODE_INVALID:
+                    self._set_usable(worker, False)  # until its next report
+            elif partner.state != "dead" and worker.load.count_handoff_fault(partner.address):
+                logger.warning("Worker %s is set aside from hand-offs, as they keep failing", worker.id)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await asyncio.gather(*(worker.close() for worker in self.workers.values()))
+
+    def _on_report(self, worker: Connection) -> None:
+        report, slot = worker.report, worker.load.view.slot
+        if report.cache_events.cleared:
+            self.index.clear(slot)
+        self.index.remove(slot, report.cache_events.removed)
+        self.index.store(slot, report.cache_events.stored)
+        report.ClearField("cache_events")
+
+        if worker.state == "dead":
+            self.refusals.pop(worker, None)
+            for peer in self.workers.values():
+                peer.load.forgive_faults_with(worker.address)
+        acceptable = worker.state == "ready" and self._is_compatible(worker)
+        introduced = self._introduced.get(worker) == report.info.incarnation
+        if acceptable and not introduced and worker not in self._introducing:
+            self._introducing.add(worker)
+            self._tasks.spawn(self._introduce(worker))
+        self._set_usable(worker, acceptable and introduced)
+        if worker.state == "draining":
+            worker.move_jobs()
+        self._model.on_report()
+
+    def _set_usable(self, worker: Connection, usable: bool) -> None:
+        slot = worker.load.view.slot
+        if usable == (slot in self.usable):
+            return
+        if usable:
+            self.usable[slot] = worker
+        else:
+            del self.usable[slot]
+        self.snapshot = Snapshot(each.load.view for each in self.usable.values())
+
+    def _is_compatible(self, worker: Connection) -> bool:
+        theirs = worker.report.info.fingerprint
+        peer = next((peer for peer in (*self._introducing, *self.usable.values()) if peer.state == "ready"), worker)
+        why = log_difference(theirs, self._model.fingerprint, partial=True) or log_difference(
+            theirs, peer.report.info.fingerprint
+        )
+        if worker.report.info.log_version < LOG_VERSION:
+            why = "release of Baton is older than this router's"
+        if why is None:
+            self.refusals.pop(worker, None)
+        elif self.refusals.get(worker) != why:
+            logger.error("Worker %s is refused: its %s", worker.id, why)
+            self.refusals[worker] = why
+        return why is None
+
+    async def _introduce(self, worker: Connection) -> None:
+        """Connects a new engine to its peers and loads its adapters, so that no request pays for that."""
+        incarnation = worker.report.info.incarnation
+        known = (*self._introducing, *self.usable.values())
+        peers = [peer for peer in known if peer.state == "ready" and peer.report.role != worker.report.role]
+        pairs = [(worker, peer) if worker.report.role == "generation" else (peer, worker) for peer in peers]
+        connections = [
+            reader.control.Connect(
+                ConnectRequest(worker_address=holder.address, kv_endpoint=holder.report.info.kv_endpoint),
+                timeout=_CALL_SECONDS,
+                metadata=reader.metadata,
+            )
+            for reader, holder in pairs
+            if reader.load.view.can_read(holder.load.view)
+        ]
+        loads = [
+            worker.control.LoadAdapter(
+                LoadAdapterRequest(adapter=adapter), timeout=ADAPTER_SECONDS, metadata=worker.metadata
+            )
+            for adapter in self._model.loaded_adapters
+        ]
+        try:
+            # What fails here is done again by the first request that needs it.
+            await asyncio.gather(*connections, *loads, return_exceptions=True)
+        finally:
+            self._introducing.discard(worker)
+        self._introduced[worker] = incarnation
+        self._on_report(worker)
+
+    async def _wake(self, worker: Connection) -> None:
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            await worker.control.Wake(WakeRequest(), timeout=_CALL_SECONDS, metadata=worker.metadata)
+        self._waking.discard(worker)

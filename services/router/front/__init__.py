@@ -1,0 +1,1 @@
+"""HTTP and gRPC: keys, limits, errors and the admin routes."""

@@ -1,0 +1,191 @@
+"""The door of a router: an allow-list of routes, then keys, limits and the right handler."""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import msgspec
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton.common.errors import RequestError
+from baton.frontend.interface import BODY, Body
+from baton.router.core import Router
+from baton.router.front.http import routes
+from baton.router.front.http.auth import Keys
+from baton.router.front.http.errors import error_response
+from baton.router.front.http.limits import parse_body, read_body
+from baton.router.front.http.relay import Relay
+from baton.router.front.http.resuming import PastTheEnd, Resuming
+from baton.router.request.request import Call, Caller
+from baton.state.store import RedisAway
+from baton.state.token_logs import OwnedLog
+
+Handler = Callable[[Router, Caller, str, dict[str, Any]], Awaitable[Response]]
+
+_GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_VLLM_ROUTES = re.compile(
+    rf"POST (?:{'|'.join(_GENERATING)}|/v1/messages/count_tokens|/tokenize|/detokenize)"
+    r"|GET /v1/(?:models|responses/[^/]+)"
+)
+_OWN_ROUTES: tuple[tuple[re.Pattern[str], Handler, bool], ...] = (  # the last field: for admins only
+    (re.compile(r"GET /v1/requests/(.+)"), routes.show_request, False),
+    (re.compile(r"POST /v1/requests/(.+)/cancel"), routes.cancel_request, False),
+    (re.compile(r"GET /admin/requests/(recent|slowest|failed)"), routes.list_requests, True),
+    (re.compile(r"GET /admin/cluster()"), routes.show_cluster, True),
+    (re.compile(r"POST /admin/workers/(.+)/drain"), routes.drain_worker, True),
+    (re.compile(r"POST /admin/check_transfers()"), routes.check_transfers, True),
+    (re.compile(r"POST /v1/load_lora_adapter()"), routes.load_adapter, True),
+    (re.compile(r"POST /v1/unload_lora_adapter()"), routes.unload_adapter, True),
+)
+_ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's and Anthropic's SDKs read it
+_BODY_SECONDS = 60
+_INLINE_PARSE_BYTES = 1 << 18
+_MAX_KEY_BYTES = 1024
+_MAX_ID_BYTES = 512
+
+
+class Gateway:
+    def __init__(self, router: Router) -> None:
+        self.open_calls = 0
+        self._router = router
+        self._settings = router.settings
+        self._keys = Keys(router.settings)
+        self._with_cors: ASGIApp | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._with_cors is None and self._router.pool.api:
+            self._with_cors = CORSMiddleware(
+                self._serve, expose_headers=["x-request-id", "request-id"], **self._router.pool.api.cors
+            )
+        from_browser = any(name == b"origin" for name, _ in scope["headers"])
+        await (self._with_cors if from_browser and self._with_cors else self._serve)(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = _Reply(send, closes=self._router.is_draining)
+        self.open_calls += 1
+        try:
+            response = self._probe(scope["path"]) or await self._route(scope, receive, reply)
+        except RequestError as error:
+            self._router.metrics.rejected.labels(error.status).inc()
+            response = error_response(error, scope["path"])
+        finally:
+            self.open_calls -= 1
+        if response:
+            await response(scope, receive, reply.send)
+
+    def _probe(self, path: str) -> Response | None:
+        router = self._router
+        match path:
+            case "/live":
+                return routes.probe(None)
+            case "/ready":
+                return routes.probe(
+                    "the router is draining" if router.is_draining else None if router.pool.api else "loading"
+                )
+            case "/health" | "/ping":
+                return routes.probe(router.why_unhealthy())
+            case "/metrics":
+                return routes.render_metrics(router)
+        return None
+
+    async def _route(self, scope: Scope, receive: Receive, reply: "_Reply") -> Response | None:
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        caller = self._keys.identify(headers)
+        if why := self._router.why_closed():
+            raise RequestError(503, f"not ready: {why}")
+        route = f"{scope['method']} {scope['path']}"
+        if _VLLM_ROUTES.fullmatch(route):
+            await self._relay(scope, receive, reply, headers, caller)
+            return None
+        for pattern, handler, admin_only in _OWN_ROUTES:
+            if found := pattern.fullmatch(route):
+                if admin_only and not caller.is_admin:
+                    raise RequestError(403, "this route takes the admin key")
+                return await handler(self._router, caller, found[1], (await self._read(receive, headers))[1].fields)
+        raise RequestError(404, f"Baton does not serve {route[:200]}; docs/api.md lists what it does")
+
+    async def _read(self, receive: Receive, headers: Mapping[bytes, bytes]) -> tuple[bytes, Body]:
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                body = await read_body(receive, headers, self._settings)
+        except TimeoutError:
+            raise RequestError(408, f"the body did not arrive in {_BODY_SECONDS} s") from None
+        if len(body) > _INLINE_PARSE_BYTES:
+            return body, await asyncio.to_thread(parse_body, body, self._settings)
+        return body, parse_body(body, self._settings)
+
+    async def _relay(
+        self, scope: Scope, receive: Receive, reply: "_Reply", headers: Mapping[bytes, bytes], caller: Caller
+    ) -> None:
+        router, owned_log, resuming = self._router, None, None
+        raw, body = await self._read(receive, headers)
+        scope = {**scope, BODY: body}
+        if scope["path"] in _GENERATING:
+            last_event_id = _last_event_id(headers)
+            owned_log = await self._open_log(scope["path"], body.fields, headers, caller, reply.request_id)
+        if owned_log:
+            # vLLM would name the completion after this header, which a retry may not repeat.
+            scope["headers"] = [header for header in scope["headers"] if header[0] != b"x-request-id"]
+            resuming = Resuming(
+                owned_log.head.created, last_event_id, repeats_frame=b"x-stainless-stream-helper" in headers
+            )
+        traceparent, own_id = (headers.get(name, b"")[:_MAX_ID_BYTES] for name in (b"traceparent", b"x-request-id"))
+        call = Call(
+            caller, reply.request_id, body.digest, traceparent.decode("latin-1"), own_id.decode(errors="replace")
+        )
+        request = await router.requests.open_resumable(call, owned_log) if owned_log else router.requests.open(call)
+        reply.request_id = request.id
+        relay = Relay(request, scope, raw, reply.send, resuming)
+        del raw, body, scope
+        assert router.pool.api
+        await relay.serve(router.pool.api.app, receive, self._settings.resume_grace_seconds)
+        error, was_placed = request.error, request.recorder and request.recorder.record.placement
+        is_refused = error is not None and error.status < 499 and not was_placed
+        if error and is_refused:
+            router.metrics.rejected.labels(error.status).inc()
+        # With outputs added, the log would fit the client's event id at the next try.
+        is_spliced = isinstance(error, PastTheEnd) and request.has_new_outputs
+        if owned_log and (is_refused or is_spliced):
+            with contextlib.suppress(RedisAway):
+                await router.token_logs.discard(owned_log, even_if_used=is_spliced)
+
+    async def _open_log(
+        self, path: str, fields: dict[str, Any], headers: Mapping[bytes, bytes], caller: Caller, request_id: str
+    ) -> OwnedLog | None:
+        key, resuming = headers.get(b"idempotency-key"), bool(headers.get(b"last-event-id"))
+        if key is None:
+            if resuming:
+                raise RequestError(400, "Last-Event-ID needs the request's Idempotency-Key")
+            return None
+        if not 0 < len(key) <= _MAX_KEY_BYTES:
+            raise RequestError(400, f"an Idempotency-Key has 1 to {_MAX_KEY_BYTES} bytes")
+        # Spacing and the order of top-level fields do not matter. Deeper order does, as in a schema's properties.
+        digest = hashlib.sha256(msgspec.json.encode([path, sorted(fields.items())])).hexdigest()
+        return await self._router.token_logs.open(caller.credential, key, digest, request_id, resuming=resuming)
+
+
+class _Reply:
+    def __init__(self, send: Send, *, closes: bool) -> None:
+        self.request_id = f"req_{secrets.token_hex(12)}"
+        self._send = send
+        self._closes = closes
+
+    def send(self, message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], *((name, self.request_id.encode()) for name in _ID_HEADERS)]
+            if self._closes:
+                message["headers"].append((b"connection", b"close"))
+        return self._send(message)
+
+
+def _last_event_id(headers: Mapping[bytes, bytes]) -> int:
+    value = headers.get(b"last-event-id", b"").strip() or b"0"
+    if not (value.isdigit() and len(value) < 20):
+        raise RequestError(400, "Last-Event-ID must be the id of an event")
+    return int(value)

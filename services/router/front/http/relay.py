@@ -1,0 +1,143 @@
+"""Stands between one client and vLLM's handler, so that errors, disconnects and resuming work alike on every route."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable
+
+import msgspec
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton.common.errors import RequestError
+from baton.common.logs import holding_vllms_lines
+from baton.frontend.interface import current_request
+from baton.router.front.http.errors import error_event, error_response
+from baton.router.front.http.resuming import PastTheEnd, Resuming
+from baton.router.request.request import Request
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 5.0
+_BODY_ID = re.compile(rb'"id":("(?:[^"\\]|\\.)+")')
+_BODY_ID_WITHIN_BYTES = 1024
+
+
+class Relay:
+    def __init__(self, request: Request, scope: Scope, body: bytes, send: Send, resuming: Resuming | None) -> None:
+        self._request = request
+        # Below ASGI 2.4, Starlette ends a stream as soon as `receive` tells of a disconnect.
+        scope["asgi"] = {"version": "3.0", "spec_version": "2.3"}
+        self._scope = scope
+        self._body: bytes | None = body
+        self._client = send
+        self._resuming = resuming
+        self._held: list[Message] = []
+        self._is_stream = self._has_begun = self._is_complete = self._is_quiet = self._is_named = False
+        self._refusal: RequestError | None = None
+
+    async def serve(self, app: ASGIApp, receive: Receive, grace_seconds: float) -> None:
+        request = self._request
+        request.spawn(self._watch_client(receive, grace_seconds if request.owned_log else 0))
+        token = current_request.set(request)
+        with holding_vllms_lines() as lines:
+            try:
+                await app(self._scope, self._receive, self._send)
+            except Exception:
+                if request.error in (None, self._refusal):  # otherwise it only follows from that error
+                    logger.exception("A handler failed", extra={"request_id": request.id})
+            finally:
+                current_request.reset(token)
+                request.end(RequestError(500, "the router failed; its log has the cause"))
+            if request.error and request.error.status < 500:
+                lines.clear()
+        if request.error and not self._is_complete:
+            await self._send_error(request.error, receive)
+
+    async def _watch_client(self, receive: Receive, grace_seconds: float) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        await asyncio.sleep(grace_seconds)
+        raise RequestError(499, "the client went away")
+
+    async def _keep_alive(self) -> None:
+        """Proxies and clients give up on a stream that says nothing, as one may while it waits for room."""
+        while True:
+            self._is_quiet = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._is_quiet:
+                await self._client({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+
+    async def _receive(self) -> Message:
+        """However the request ends, the handler sees a disconnect, and cleans up as it would for one."""
+        if self._body is not None:
+            body, self._body = self._body, None
+            return {"type": "http.request", "body": body}
+        await self._request.ended.wait()
+        if self._is_complete:
+            # A disconnect would cancel the last write to a slow reader. The handler cancels this wait after it.
+            await asyncio.Future()
+        return {"type": "http.disconnect"}
+
+    def _send(self, message: Message) -> Awaitable[None]:
+        request = self._request
+        if self._is_named and message.get("more_body") and not (request.owned_log or request.error):
+            self._is_quiet = False
+            return self._client(message)  # nearly every token's path
+        return self._send_with_care(message)
+
+    async def _send_with_care(self, message: Message) -> None:
+        request = self._request
+        if message["type"] == "http.response.start":
+            self._is_stream = any(b"text/event-stream" in value for _, value in message["headers"])
+            if message["status"] >= 400:
+                self._refusal = RequestError(message["status"], "the API refused the request")
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        if self._resuming and not self._resume(self._resuming, message, is_last=is_last):
+            return
+        if not self._has_begun:
+            # A stream's 200 waits until the request is placed, so that a refusal can still have its own status.
+            self._held.append(message)
+            is_behind = self._resuming and self._resuming.is_behind_client
+            if self._is_stream and request.recorder and not is_behind:
+                await request.recorder.placed.wait()
+            elif not is_last:
+                return
+        if request.error:
+            return
+        messages, self._held = self._held or [message], []
+        if not (self._is_named or self._refusal):
+            self._note_body_id(messages)
+        if is_last:
+            self._is_complete = True
+            request.end(self._refusal)  # first, so that a client that has its reply finds the record final
+        elif not self._has_begun:
+            request.spawn(self._keep_alive())
+        self._has_begun, self._is_quiet = True, False
+        for each in messages:
+            await self._client(each)
+
+    def _resume(self, resuming: Resuming, message: Message, *, is_last: bool) -> bool:
+        """Returns whether anything is left of the message."""
+        try:
+            if body := message.get("body"):
+                is_new = self._request.has_new_outputs
+                message["body"] = resuming.event(body, is_new=is_new) if self._is_stream else resuming.whole(body)
+                return is_last or bool(message["body"])
+            if is_last and self._is_stream and resuming.is_behind_client:
+                raise PastTheEnd
+        except PastTheEnd as error:
+            self._request.end(error)
+        return True
+
+    def _note_body_id(self, messages: list[Message]) -> None:
+        first = next((each["body"] for each in messages if each.get("body")), b"")
+        if (recorder := self._request.recorder) and (found := _BODY_ID.search(first, 0, _BODY_ID_WITHIN_BYTES)):
+            recorder.name(response_id=msgspec.json.decode(found[1]))
+        self._is_named = bool(first)
+
+    async def _send_error(self, error: RequestError, receive: Receive) -> None:
+        path = self._scope["path"]
+        if self._has_begun:
+            await self._client({"type": "http.response.body", "body": error_event(error, path)})
+        else:
+            await error_response(error, path)(self._scope, receive, self._client)

@@ -1,0 +1,188 @@
+"""InferenceService. Each call becomes an in-process call to the HTTP front."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+import msgspec
+from google.protobuf.message import DecodeError
+from starlette.types import ASGIApp, Message
+
+from baton.common.errors import RequestError
+from baton.common.rpc import status_text
+from baton.common.settings import Limits
+from baton.common.tasks import Tasks
+from baton.router.front.rpc.translate import from_http, to_http
+from baton.router.front.rpc.wire import check_counts
+from baton.v1 import inference_pb2 as pb
+
+T = TypeVar("T")
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_HEADERS = ("authorization", "x-api-key", "idempotency-key", "last-event-id", "traceparent", "x-request-id")
+_INLINE_BYTES = 32 << 10
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
+    409: grpc.StatusCode.ABORTED,
+    410: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    422: grpc.StatusCode.FAILED_PRECONDITION,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    499: grpc.StatusCode.CANCELLED,
+    501: grpc.StatusCode.UNIMPLEMENTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class InferenceService:
+    name = "baton.v1.InferenceService"
+
+    def __init__(self, gateway: ASGIApp, tasks: Tasks, limits: Limits) -> None:
+        self._gateway = gateway
+        self._tasks = tasks
+        self._limits = limits
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Prompts arrive as bytes, to be measured before they are parsed."""
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        methods = {
+            "Complete": unary(self.Complete),
+            "StreamComplete": streaming(self.StreamComplete, None, pb.StreamCompleteResponse.SerializeToString),
+            "Cancel": unary(self.Cancel, pb.CancelRequest.FromString, pb.CancelResponse.SerializeToString),
+            "GetModelInfo": unary(self.GetModelInfo, None, pb.GetModelInfoResponse.SerializeToString),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self.name, methods)])
+
+    async def Complete(self, request: bytes, context: Context) -> bytes:
+        path, body = await self._translated(request, context, stream=False)
+        return await _aside_if_large(_complete_response, await self._unary("POST", path, body, context))
+
+    async def StreamComplete(self, request: bytes, context: Context) -> AsyncIterator[pb.StreamCompleteResponse]:
+        path, body = await self._translated(request, context, stream=True)
+        async with contextlib.aclosing(self._call("POST", path, body, context)) as chunks:
+            async for chunk in chunks:
+                lines = dict(line.partition(b": ")[::2] for line in chunk.partition(b"\n\n")[0].split(b"\n"))
+                if lines.get(b"data", b"[DONE]") == b"[DONE]":
+                    continue
+                try:
+                    response = await _aside_if_large(_stream_response, lines[b"data"])
+                except RequestError as error:
+                    await _abort(context, error.status, str(error))
+                response.event_id = lines.get(b"id", b"").decode()
+                yield response
+
+    async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
+        await self._unary("POST", f"/v1/requests/{request.request_id}/cancel", b"", context)
+        return pb.CancelResponse()
+
+    async def GetModelInfo(self, request: bytes, context: Context) -> pb.GetModelInfoResponse:
+        models = msgspec.json.decode(await self._unary("GET", "/v1/models", b"", context))["data"]
+        adapters = [model["id"] for model in models if model["parent"]]
+        return pb.GetModelInfoResponse(
+            model=models[0]["id"], max_model_len=models[0]["max_model_len"], adapters=adapters
+        )
+
+    async def _translated(self, data: bytes, context: Context, *, stream: bool) -> tuple[str, bytes]:
+        kind = pb.StreamCompleteRequest if stream else pb.CompleteRequest
+
+        def translate(data: bytes) -> tuple[str, bytes]:
+            check_counts(data, kind.DESCRIPTOR, self._limits)
+            path, fields = to_http(kind.FromString(data), self._limits, stream=stream)
+            return path, msgspec.json.encode(fields)
+
+        try:
+            return await _aside_if_large(translate, data)
+        except DecodeError:
+            await _abort(context, 400, "the message is malformed")
+        except RequestError as error:
+            await _abort(context, error.status, str(error))
+
+    async def _unary(self, method: str, path: str, body: bytes, context: Context) -> bytes:
+        return b"".join([chunk async for chunk in self._call(method, path, body, context)])
+
+    async def _call(self, method: str, path: str, body: bytes, context: Context) -> AsyncGenerator[bytes, None]:
+        """The chunks of a successful reply. Ending early, by a cancel or a deadline too, is a disconnect."""
+        metadata = [(name, value) for name, value in context.invocation_metadata() or () if name in _HEADERS]
+        headers = [(name.encode(), str(value).encode()) for name, value in metadata]
+        scope = {
+            "type": "http",
+            "method": method,
+            "path": path,
+            "query_string": b"",
+            "headers": [*headers, (b"content-type", b"application/json")],
+        }
+        pipe = _Pipe(body)
+        self._tasks.spawn(pipe.run(self._gateway, scope))
+        try:
+            start = await pipe.take()
+            await context.send_initial_metadata([("x-request-id", dict(start["headers"])[b"x-request-id"].decode())])
+            while True:
+                message = await pipe.take()
+                if start["status"] >= 400:
+                    await _abort(context, start["status"], msgspec.json.decode(message["body"])["error"]["message"])
+                yield message.get("body", b"")
+                if not message.get("more_body"):
+                    return
+        finally:
+            pipe.close()
+
+
+class _Pipe:
+    """The client's side of one ASGI call. It holds one message, so a slow gRPC reader slows only its own reply."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body: bytes | None = body
+        self._messages: asyncio.Queue[Message | None] = asyncio.Queue(1)
+        self._closed = asyncio.Event()
+
+    async def run(self, app: ASGIApp, scope: dict[str, Any]) -> None:
+        try:
+            await app(scope, self._receive, self._send)
+        except Exception:
+            await self._send(None)
+            raise
+
+    async def take(self) -> Message:
+        if message := await self._messages.get():
+            return message
+        raise RuntimeError("the router failed; its log has the cause")
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._messages.full():
+            self._messages.get_nowait()
+
+    async def _receive(self) -> Message:
+        if self._body is not None:
+            body, self._body = self._body, None
+            return {"type": "http.request", "body": body}
+        await self._closed.wait()
+        return {"type": "http.disconnect"}
+
+    async def _send(self, message: Message | None) -> None:
+        if not self._closed.is_set():
+            await self._messages.put(message)
+
+
+async def _aside_if_large(work: Callable[[bytes], T], data: bytes) -> T:
+    return await asyncio.to_thread(work, data) if len(data) > _INLINE_BYTES else work(data)
+
+
+def _complete_response(reply: bytes) -> bytes:
+    return pb.CompleteResponse(**from_http(msgspec.json.decode(reply))).SerializeToString()
+
+
+def _stream_response(data: bytes) -> pb.StreamCompleteResponse:
+    event = msgspec.json.decode(data)
+    if "error" in event:
+        raise RequestError(event["error"]["code"], event["error"]["message"])
+    return pb.StreamCompleteResponse(**from_http(event))
+
+
+async def _abort(context: Context, status: int, message: str) -> NoReturn:
+    await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), status_text(message))

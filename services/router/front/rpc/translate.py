@@ -1,0 +1,100 @@
+"""Between the Inference API's messages and the JSON of the HTTP API."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from baton.common.errors import RequestError
+from baton.common.settings import Limits
+from baton.router.front.http.limits import check_shape
+from baton.v1 import inference_pb2 as pb
+
+
+def to_http(
+    request: pb.CompleteRequest | pb.StreamCompleteRequest, limits: Limits, *, stream: bool
+) -> tuple[str, dict[str, Any]]:
+    """The route and its body."""
+    body: dict[str, Any] = {
+        field.name: list(value) if field.is_repeated else value for field, value in request.sampling.ListFields()
+    }
+    for name, value in body.items():
+        if isinstance(value, float) and not math.isfinite(value):  # as JSON it would be null, and so the default
+            raise RequestError(400, f"sampling.{name} must be a finite number")
+    extra = body.pop("extra_json", "{}").encode()
+    check_shape(extra, limits)
+    try:
+        body = msgspec.json.decode(extra, type=dict[str, msgspec.Raw]) | body
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(400, f"sampling.extra_json is not a JSON object: {error}") from None
+    body |= {"model": request.model or None, "stream": stream, "return_token_ids": True}
+    if stream:
+        body["stream_options"] = {"include_usage": True}
+    prompt = request.prompt
+    match prompt.WhichOneof("prompt"):
+        case "text":
+            return "/v1/completions", body | {"prompt": prompt.text}
+        case "token_ids":
+            return "/v1/completions", body | {"prompt": list(prompt.token_ids.ids)}
+        case "chat":
+            if request.sampling.HasField("logprobs"):
+                body |= {"logprobs": True, "top_logprobs": request.sampling.logprobs}
+            return "/v1/chat/completions", body | {"messages": [_message(each) for each in prompt.chat.messages]}
+    raise RequestError(400, "prompt needs one of text, chat and token_ids")
+
+
+def _message(message: pb.ChatMessage) -> dict[str, Any]:
+    result: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.image_urls:
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in message.image_urls]
+        result["content"] = [*images, {"type": "text", "text": message.content}]
+    if message.tool_calls:
+        result["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+    if message.tool_call_id:
+        result["tool_call_id"] = message.tool_call_id
+    return result
+
+
+def from_http(reply: dict[str, Any]) -> dict[str, Any]:
+    """The fields that a unary response and a stream's message share."""
+    fields = {"id": reply["id"], "model": reply["model"], "choices": [_completion(each) for each in reply["choices"]]}
+    if usage := reply.get("usage"):
+        fields["usage"] = pb.TokenUsage(
+            prompt_tokens=usage["prompt_tokens"],
+            completion_tokens=usage["completion_tokens"],
+            cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        )
+    return fields
+
+
+def _completion(choice: dict[str, Any]) -> pb.Completion:
+    message = choice.get("message") or choice.get("delta") or {}
+    return pb.Completion(
+        index=choice["index"],
+        text=choice.get("text") or message.get("content") or "",
+        token_ids=choice.get("token_ids"),
+        logprobs=_logprobs(choice.get("logprobs") or {}),
+        finish_reason=choice.get("finish_reason") or "",
+        reasoning=message.get("reasoning") or "",
+        tool_calls=[
+            pb.ToolCall(index=call.get("index", position), id=call.get("id"), **(call.get("function") or {}))
+            for position, call in enumerate(message.get("tool_calls") or ())
+        ],
+    )
+
+
+def _logprobs(logprobs: dict[str, Any]) -> list[pb.TokenLogprob]:
+    if "tokens" in logprobs:
+        rows = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+        return [pb.TokenLogprob(token=token, logprob=logprob, alternatives=top) for token, logprob, top in rows]
+    return [
+        pb.TokenLogprob(
+            token=entry["token"],
+            logprob=entry["logprob"],
+            alternatives={other["token"]: other["logprob"] for other in entry.get("top_logprobs") or ()},
+        )
+        for entry in logprobs.get("content") or ()
+    ]

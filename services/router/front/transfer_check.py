@@ -1,0 +1,85 @@
+"""Moves real KV between workers, for `baton doctor`."""
+
+import asyncio
+import itertools
+import secrets
+import time
+from typing import Any
+
+from baton.common.tasks import wait_until
+from baton.router.core import Router
+from baton.router.fleet.connection import Connection
+from baton.router.fleet.failure import WorkerFailure
+from baton.router.fleet.verify import checked_results, verified_params
+from baton.v1 import types_pb2 as pb
+from baton.v1.generation_pb2 import Start
+
+_SECONDS = 60
+_PREFILL_SECONDS = 1.0  # sizes the prompt: enough KV for a bandwidth, and little harm to a busy fleet
+
+
+async def try_transfers(router: Router) -> list[dict[str, Any]]:
+    """Every worker takes part at least once."""
+    usable = router.pool.fleet.usable.values()
+    contexts = [worker for worker in usable if worker.report.role == "context"]
+    generations = [worker for worker in usable if worker.report.role == "generation"]
+    pairs = zip(itertools.cycle(contexts), itertools.cycle(generations), strict=False)
+    count = max(len(contexts), len(generations))
+    return await asyncio.gather(*(_try_pair(router, *pair) for pair in itertools.islice(pairs, count)))
+
+
+async def _try_pair(router: Router, context: Connection, generation: Connection) -> dict[str, Any]:
+    result: dict[str, Any] = {"context": context.id, "generation": generation.id, "error": None}
+    if why := context.report.info.no_transfers or generation.report.info.no_transfers:
+        return result | {"error": why, "seconds": 0.0}
+    began = time.monotonic()
+    try:
+        async with asyncio.timeout(_SECONDS):
+            result |= await _measure(router, context, generation)
+    except WorkerFailure as failure:
+        result["error"] = str(failure)
+    except TimeoutError:
+        result["error"] = f"no answer in {_SECONDS} s"
+    return result | {"seconds": time.monotonic() - began}
+
+
+async def _measure(router: Router, context: Connection, generation: Connection) -> dict[str, Any]:
+    holder, reader, view = context.report.info, generation.report.info, context.load.view
+    room = min(holder.fingerprint.max_model_len - 2, holder.kv_total_tokens // 4, reader.kv_total_tokens // 4)
+    usage = await _transfer(router, context, generation, min(view.cost.chunk_tokens(_PREFILL_SECONDS, 0), room))
+    is_local = holder.machine == reader.machine
+
+    def transport() -> str:
+        stats = generation.report.stats
+        return (is_local and stats.kv_transport_within) or stats.kv_transport_between
+
+    await wait_until(lambda: bool(transport()), 2)  # it comes with the worker's next report
+    moved_bytes = generation.load.view.cache.room(usage.transferred_tokens) * reader.kv_bytes_per_token
+    return {
+        "transferred_tokens": usage.transferred_tokens,
+        "bytes_per_second": moved_bytes / usage.transfer_seconds if usage.transfer_seconds else None,
+        "transport": transport() or None,
+        "device": reader.device,
+        "same_machine": is_local,
+    }
+
+
+async def _transfer(router: Router, context: Connection, generation: Connection, prompt_tokens: int) -> pb.Usage:
+    assert router.pool.api
+    job = pb.Job(job_id=secrets.token_hex(8), router_id=router.id, log=router.pool.api.probe_log(prompt_tokens))
+    job.log.request_id = job.job_id
+    outputs: list[pb.Output] = []
+
+    def keep(output: pb.Output) -> bool:
+        outputs.append(output)
+        return True
+
+    with context.handle(job.job_id):
+        reply = await context.prefill(job)
+        (first,) = checked_results(reply, job, context.id)
+        params = verified_params(reply, job, context.id, context.report.info, generation.report.info)
+        params.worker_address = context.address
+        job.log.choices[0].output_token_ids.extend(first.token_ids)
+        with generation.generate(Start(job=job, disaggregated_params=params), keep) as decoding:
+            await decoding.end()
+    return outputs[0].usage

@@ -1,0 +1,1 @@
+"""One model: its API layer, queue and adapters."""

@@ -1,0 +1,104 @@
+"""The LoRA adapters that clients can name, kept alike on every router and worker."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Iterable
+
+import grpc
+
+from baton.common.errors import RequestError
+from baton.common.tasks import wait_until
+from baton.frontend.interface import ApiLayer
+from baton.router.fleet.membership import ADAPTER_SECONDS, Fleet
+from baton.state.adapters import AdapterChange, merge_adapters
+from baton.state.store import Store
+from baton.v1.types_pb2 import Adapter
+from baton.v1.worker_pb2 import LoadAdapterRequest, UnloadAdapterRequest
+
+logger = logging.getLogger(__name__)
+
+_MAX_NAME_LENGTH = 256
+
+
+class Adapters:
+    def __init__(self, api: ApiLayer, fleet: Fleet, store: Store) -> None:
+        self._api = api
+        self._fleet = fleet
+        self._store = store
+        self._changes: dict[str, AdapterChange] = {}
+        self.loaded: dict[str, Adapter] = {}
+        self._apply(AdapterChange(name, path, 0) for name, path in (api.static_adapters or {}).items())
+
+    async def sync(self) -> None:
+        if self._api.static_adapters is not None:
+            # Those from --lora-modules stay out of Redis, or they would outlive the flag.
+            self._apply(await merge_adapters(self._store, (each for each in self._changes.values() if each.changed)))
+
+    async def load(self, name: str, path: str, *, replace: bool) -> None:
+        if self._api.static_adapters is None:
+            raise RequestError(400, "LoRA is off: start Baton with --enable-lora")
+        if not (0 < len(name) <= _MAX_NAME_LENGTH and path):
+            raise RequestError(400, f"give a lora_path, and a lora_name of 1 to {_MAX_NAME_LENGTH} characters")
+        if name in self._api.model_names or (name in self.loaded and not replace):
+            raise RequestError(400, f"the name {name!r} is taken; load_inplace replaces an adapter", param="lora_name")
+        self._fleet.wake()
+        if not await wait_until(lambda: bool(self._fleet.usable), ADAPTER_SECONDS if self._fleet.resting else 0):
+            raise RequestError(503, "no worker is available to load the adapter")
+        change = self._next_change(name, path)
+        request = LoadAdapterRequest(adapter=_for_engine(change))
+        workers = list(self._fleet.usable.values())
+        calls = (
+            worker.control.LoadAdapter(request, timeout=ADAPTER_SECONDS, metadata=worker.metadata) for worker in workers
+        )
+        # A worker that was merely away loads the adapter when it comes back.
+        results = await asyncio.gather(*calls, return_exceptions=True)
+        problems = [
+            f"worker {worker.id} cannot load the adapter: {result.details()}"
+            for worker, result in zip(workers, results, strict=True)
+            if isinstance(result, grpc.aio.AioRpcError) and result.code() == grpc.StatusCode.INVALID_ARGUMENT
+        ]
+        if problems and all(isinstance(result, BaseException) for result in results):
+            raise RequestError(400, problems[0])
+        for problem in problems:  # its requests go to the others
+            logger.warning("%s", problem)
+        await self._commit(change)
+
+    async def unload(self, name: str) -> None:
+        if name not in self.loaded:
+            raise RequestError(404, f"no adapter is named {name!r}", param="lora_name")
+        await self._commit(self._next_change(name, None))
+
+    def _next_change(self, name: str, path: str | None) -> AdapterChange:
+        last = self._changes[name].changed if name in self._changes else 0
+        return AdapterChange(name, path, max(int(time.time() * 1000), last + 1))
+
+    async def _commit(self, change: AdapterChange) -> None:
+        replaced = self.loaded.get(change.name)
+        self._apply(await merge_adapters(self._store, [change]) if self._store.is_configured else [change])
+        if replaced:
+            await self._unload_from_workers(replaced)
+
+    async def _unload_from_workers(self, adapter: Adapter) -> None:
+        """Each engine drops it once its last request for it has ended."""
+        request, workers = UnloadAdapterRequest(adapter=adapter), self._fleet.usable.values()
+        calls = (worker.control.UnloadAdapter(request, timeout=10, metadata=worker.metadata) for worker in workers)
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    def _apply(self, changes: Iterable[AdapterChange]) -> None:
+        known = self._changes
+        newer = {
+            each.name: each for each in changes if each.name not in known or each.changed > known[each.name].changed
+        }
+        if newer:
+            known |= newer
+            self.loaded = {name: _for_engine(change) for name, change in known.items() if change.path}
+            self._api.set_adapters(self.loaded)
+
+
+def _for_engine(change: AdapterChange) -> Adapter:
+    """Names one load, not one adapter: the KV of weights that were replaced must not be found again."""
+    name = f"{change.name}@{change.changed}"
+    number = int.from_bytes(hashlib.sha256(f"{name}\0{change.path}".encode()).digest()[:4]) % (2**31 - 1) + 1
+    return Adapter(engine_name=name, engine_id=number, path=change.path or "")

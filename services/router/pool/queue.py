@@ -1,0 +1,221 @@
+"""Holds requests until a worker has room to decode them, in turn between callers."""
+
+import asyncio
+import bisect
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from dataclasses import dataclass, field
+
+from baton.common.errors import RequestError
+from baton.common.settings import RouterSettings
+from baton.router.fleet.connection import Connection
+from baton.router.fleet.membership import Fleet
+from baton.router.pool.suspects import Suspects, Suspicion
+from baton.scheduling.placement import Demand, Plan, Policy, Snapshot, first_group, place
+from baton.v1.types_pb2 import Load
+
+_RECOVERING = ""  # the queue of requests that had been admitted before; it goes first
+_MOST_RETRY_SECONDS = 60
+
+
+class Reservation:
+    """A plan, and the load that it holds on its workers until `release`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        demand: Demand,
+        fleet: Fleet,
+        on_prefill_end: Callable[[], None],
+        on_release: Callable[[], None],
+    ) -> None:
+        self.reason = plan.reason
+        self.demand = demand
+        self._on_prefill_end = on_prefill_end
+        self.generation = fleet.usable[plan.generation.slot]
+        self.context = fleet.usable[plan.context.slot] if plan.context else None
+        self.workers = [self.context, self.generation] if self.context else [self.generation]
+        self.engines = {worker.id: worker.incarnation for worker in self.workers}
+        cache = plan.generation.cache
+        self.decode_load = Load(
+            streams=demand.choices, kv_tokens=demand.room(cache), growth_tokens=demand.growth(cache)
+        )
+        room = demand.room(plan.context.cache, decodes=False) if plan.context else 0
+        self.prefill_load = Load(prefill_tokens=plan.prefill_tokens, kv_tokens=room)
+        self._on_release = on_release
+        self._held: list[tuple[Connection, Load]] = [
+            (self.generation, self.decode_load),
+            (self.context or self.generation, self.prefill_load),
+        ]
+        for worker, load in self._held:
+            worker.load.add(load, 1)
+
+    def prefill_done(self) -> None:
+        self._release_down_to(1)
+
+    def release(self) -> None:
+        self._release_down_to(0)
+
+    def _release_down_to(self, count: int) -> None:
+        if len(self._held) == 2:
+            self._on_prefill_end()
+        while len(self._held) > count:
+            worker, load = self._held.pop()
+            worker.load.add(load, -1)
+        self._on_release()
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    demand: Callable[[], Demand]
+    block_hashes: Callable[[int], Sequence[int]]
+    caller: str
+    priority: int
+    recovering: bool
+    suspicion: Suspicion
+    avoided: Collection[str] = ()  # workers to use only if no other has room
+    on_decided: Callable[[], None] = lambda: None
+    entered_at: float | None = None
+    outcome: Reservation | RequestError | None = None
+    decided: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def queue(self) -> str:
+        return _RECOVERING if self.recovering else self.caller
+
+
+class Queue:
+    """Nobody passes the request whose turn it is, so small requests cannot starve a large family."""
+
+    def __init__(self, fleet: Fleet, settings: RouterSettings, suspects: Suspects) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._suspects = suspects
+        self._policy = Policy(settings.disaggregate == "always", settings.first_token_target)
+        self._rng = random.Random()
+        self._queues: dict[str, list[Ticket]] = {}  # in the order of their turns
+        self._held_back: list[Ticket] = []  # by `suspects`, not for lack of room, so others may pass them
+        self.queued = 0
+
+    @contextlib.asynccontextmanager
+    async def admit(self, ticket: Ticket, *, bounded: bool) -> AsyncIterator[Reservation]:
+        """`bounded` is false for more work of a call that is already in."""
+        try:
+            self.enter(ticket)
+            if ticket.outcome is None and bounded and self.queued > self._settings.max_queued:
+                self._refuse_one(ticket)
+            if ticket.outcome is None:
+                await self._wait(ticket)
+            if not isinstance(ticket.outcome, Reservation):
+                raise ticket.outcome or RequestError(503, "the request was not admitted")
+            yield ticket.outcome
+        finally:
+            self.leave(ticket)
+
+    def enter(self, ticket: Ticket) -> None:
+        """Takes a place in the queue ahead of `admit`. Without that, the ticket must `leave`."""
+        if ticket.entered_at is None:
+            ticket.entered_at = time.monotonic()
+            bisect.insort(self._queues.setdefault(ticket.queue, []), ticket, key=lambda each: each.priority)
+            self.queued += 1
+            self.advance()
+
+    def leave(self, ticket: Ticket) -> None:
+        if ticket.outcome is None:
+            self._decide(ticket, RequestError(499, "the request left the queue"))
+            self.advance()
+        elif isinstance(ticket.outcome, Reservation):
+            ticket.outcome.release()
+
+    async def _wait(self, ticket: Ticket) -> None:
+        settings, fleet = self._settings, self._fleet
+        began = had_workers = time.monotonic()
+        while ticket.outcome is None:
+            now = time.monotonic()
+            if fleet.usable or fleet.resting:
+                had_workers = now
+            if now - had_workers >= settings.no_worker_seconds and not fleet.usable:
+                raise RequestError(503, f"no worker has been available for {settings.no_worker_seconds:g} s")
+            if now - began >= settings.queue_seconds:
+                raise RequestError(503, f"no worker had room for {settings.queue_seconds:g} s")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await ticket.decided.wait()
+
+    def advance(self) -> None:
+        """Places whatever has room now."""
+        still_held: set[Suspicion] = set()
+        for ticket in list(self._held_back):
+            if ticket.suspicion not in still_held:
+                self._try(ticket)
+                if ticket.outcome is None:
+                    still_held.add(ticket.suspicion)
+        while self._queues:
+            name = _RECOVERING if _RECOVERING in self._queues else next(iter(self._queues))
+            ticket = self._queues[name][0]
+            if not self._try(ticket):
+                self._fleet.wake()
+                return
+            if ticket.outcome is None:
+                self._unqueue(ticket)
+                self._held_back.append(ticket)
+            if name in self._queues:
+                self._queues[name] = self._queues.pop(name)  # its next turn comes after everyone else's
+
+    def _try(self, ticket: Ticket) -> bool:
+        """Returns false for lack of room. Otherwise the ticket is decided, unless `suspects` holds it back."""
+        fleet, suspects = self._fleet, self._suspects
+        suspicion = suspects.shared(ticket.suspicion)
+        if refusal := suspects.verdict(suspicion):
+            self._decide(ticket, refusal)
+            return True
+        if not fleet.usable:
+            return False
+        demand = first_group(ticket.demand(), fleet.snapshot, self._policy)
+        if (plan := self._plan(ticket, demand)) is None:
+            return False
+        prefiller, decoder = (fleet.usable[view.slot] for view in (plan.context or plan.generation, plan.generation))
+        if not suspects.may_prefill(suspicion, prefiller.incarnation):
+            return True
+        # A lone request on an idle worker is no reason to wake the rest.
+        lacks_role = not (fleet.snapshot.context and fleet.snapshot.generation)
+        if plan.generation.streams or (lacks_role and self._policy.always_disaggregate):
+            fleet.wake()
+        on_prefill_end = suspects.begin(suspicion, prefiller.incarnation, decoder.incarnation)
+        self._decide(ticket, Reservation(plan, demand, fleet, on_prefill_end, self.advance))
+        return True
+
+    def _plan(self, ticket: Ticket, demand: Demand) -> Plan | None:
+        fleet = self._fleet
+        match, plan = fleet.match(ticket.block_hashes, demand.known_tokens), None
+        on_trial = self._suspects.to_avoid(self._suspects.shared(ticket.suspicion))
+        if ticket.avoided or on_trial:
+            workers = (worker for worker in fleet.usable.values() if worker.incarnation not in on_trial)
+            others = Snapshot(worker.load.view for worker in workers if worker.id not in ticket.avoided)
+            plan = place(demand, match, others, self._policy, self._rng)
+        return plan or place(demand, match, fleet.snapshot, self._policy, self._rng)
+
+    def _refuse_one(self, newcomer: Ticket) -> None:
+        """The caller with the longest queue loses its last place, so nobody can fill the queue for the others."""
+        own = self._queues.get(newcomer.queue, [newcomer])
+        longest = max((queue for name, queue in self._queues.items() if name != _RECOVERING), key=len, default=own)
+        loser, now = (longest if len(longest) > len(own) else own)[-1], time.monotonic()
+        # The wait so far is the best guess at the wait to come.
+        wait = min(max(1.0, now - (longest[0].entered_at or now)), _MOST_RETRY_SECONDS)
+        message = f"the queue is full: --max-queued is {self._settings.max_queued}"
+        self._decide(loser, RequestError(429, message, retry_after=wait))
+
+    def _decide(self, ticket: Ticket, outcome: Reservation | RequestError) -> None:
+        self._unqueue(ticket)
+        self.queued -= 1
+        ticket.outcome = outcome
+        ticket.decided.set()
+        ticket.on_decided()
+
+    def _unqueue(self, ticket: Ticket) -> None:
+        queue = self._held_back if ticket in self._held_back else self._queues[ticket.queue]
+        queue.remove(ticket)
+        if not (queue or queue is self._held_back):
+            del self._queues[ticket.queue]

@@ -1,0 +1,1 @@
+"""A client's request, its sequences, and their way through the fleet."""

@@ -1,0 +1,177 @@
+"""Tells one request's story: in its record, the metrics, the trace and the log."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.common.errors import RequestError
+from baton.common.metrics import never_fails
+from baton.common.tracing import Tracer
+from baton.router.fleet.failure import WorkerFailure
+from baton.router.metrics import RouterMetrics
+from baton.router.pool.queue import Reservation
+from baton.scheduling.cost import FIRST_TOKEN_FACTOR
+from baton.state.records import FINAL_STATES, Record, Records, State, Step
+from baton.v1.types_pb2 import FAILURE_CODE_DRAINED, FAILURE_CODE_INVALID, Output, Usage
+
+logger = logging.getLogger(__name__)
+
+_MAX_STEPS = 64
+_TIMINGS = ("queue_seconds", "transfer_seconds", "prefill_seconds", "decode_seconds")
+
+
+@dataclass(slots=True)
+class Telemetry:
+    """What the accounts of one router share."""
+
+    metrics: RouterMetrics
+    records: Records
+    tracer: Tracer
+    first_token_target: float | None
+    requests: int = 0
+    output_tokens: int = 0
+    recoveries: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=10))
+    _published_tokens: int = 0
+
+    def publish_tokens(self) -> None:
+        """At a scrape, which spares each token the counter's lock."""
+        self.metrics.output_tokens.inc(self.output_tokens - self._published_tokens)
+        self._published_tokens = self.output_tokens
+
+
+class Recorder:
+    def __init__(self, telemetry: Telemetry, record: Record, traceparent: str, arrived: float) -> None:
+        self.record = record
+        self.placed = asyncio.Event()
+        self.span = telemetry.tracer.start("request", traceparent, record.id)
+        self._telemetry = telemetry
+        self._metrics = telemetry.metrics
+        self._arrived = arrived
+        self._began = arrived - (time.time() - record.created) if record.timeline else arrived  # before it resumed
+        self._last_output_at: float | None = None
+        self._first_token_target = self._gap_target = float("inf")
+        self._longest_gap = 0.0
+        self._step("queued")
+
+    @never_fails
+    def note_placement(self, reservation: Reservation) -> None:
+        record, prefiller = self.record, reservation.context or reservation.generation
+        if not self.placed.is_set():
+            self.placed.set()
+            cost = prefiller.load.view.cost
+            unloaded = cost.step + cost.prefill_seconds(reservation.demand.prompt_tokens)
+            self._first_token_target = self._telemetry.first_token_target or FIRST_TOKEN_FACTOR * unloaded
+            record.timings["admission_seconds"] = time.monotonic() - self._arrived
+        if not record.output_tokens:
+            record.placement = "disaggregated" if reservation.context else "local"
+            record.placement_reason = reservation.reason
+        if reservation.context:
+            record.context_worker = reservation.context.id
+        self._gap_target = reservation.generation.load.view.gap_target
+        self._metrics.placements.labels(reservation.reason).inc()
+
+    def enter(self, state: State, worker: str) -> None:
+        workers = self.record.generation_workers
+        if state == "generating" and workers[-1:] != [worker] and len(workers) < _MAX_STEPS:
+            workers.append(worker)
+        self._step(state, worker)
+
+    @never_fails
+    def note_failure(self, failure: WorkerFailure) -> None:
+        if failure.code == FAILURE_CODE_INVALID:  # the client's mistake, which ends the request
+            return
+        level = logging.INFO if failure.code == FAILURE_CODE_DRAINED else logging.WARNING
+        logger.log(level, "Moving the request from %s", failure, extra={"request_id": self.record.id})
+        self._metrics.recoveries.labels(failure.cause).inc()
+        self._telemetry.recoveries.append(
+            {"time": time.time(), "request": self.record.id, "worker": failure.worker, "cause": failure.cause}
+        )
+        self._step("queued", note=str(failure))
+
+    @never_fails
+    def count_usage(self, usage: Usage, *, again: bool) -> None:
+        self.record.transferred_tokens += usage.transferred_tokens
+        if again:
+            self.record.recomputed_tokens += usage.computed_tokens
+            self._metrics.recomputed_tokens.inc(usage.computed_tokens)
+        else:
+            self.record.cached_tokens += usage.cached_tokens
+            self._metrics.prompt_tokens.inc(usage.cached_tokens + usage.computed_tokens)
+
+    @never_fails
+    def count_output(self, output: Output) -> None:
+        now = time.monotonic()
+        if self._last_output_at is None:
+            self.record.timings.setdefault("first_token_seconds", now - self._began)
+            self._metrics.first_token.observe(now - self._arrived)
+        elif (gap := now - self._last_output_at) > 1e-3 or not output.choice:  # not between choices of one step
+            self._metrics.token_gap.observe(gap)
+            self._longest_gap = max(self._longest_gap, gap)
+        self._last_output_at = now
+        self._telemetry.output_tokens += len(output.token_ids)
+        if output.preemptions:
+            self.record.preemptions += output.preemptions
+            self.record.recomputed_tokens += output.recomputed_tokens
+            self._metrics.preemptions.inc(output.preemptions)
+            self._metrics.recomputed_tokens.inc(output.recomputed_tokens)
+        if output.HasField("timings") and not output.choice:
+            for name in _TIMINGS:
+                self.record.timings[name] = self.record.timings.get(name, 0.0) + getattr(output.timings, name)
+
+    def name(self, *, response_id: str | None = None, client_request_id: str | None = None) -> None:
+        """Lets the record be found by the ids that the client knows."""
+        record = self.record
+        if record.state in FINAL_STATES:  # a replay
+            return
+        record.response_id = response_id or record.response_id
+        record.client_request_id = client_request_id or record.client_request_id
+        for other_id in filter(None, (response_id, client_request_id)):
+            self._telemetry.records.index.name(other_id, record.caller, record.id)
+        self._telemetry.records.save(record)
+
+    def close(self, error: RequestError | None) -> None:
+        """Gives the request its one final state, unless it is the replay of a finished one."""
+        record, phase = self.record, self.record.state
+        if phase in FINAL_STATES:
+            self.span.end("replayed")
+            return
+        outcome: State = "finished" if error is None else "cancelled" if error.status == 499 else "failed"
+        record.error = str(error) if error else None
+        record.timings |= {"total_seconds": time.monotonic() - self._began, "longest_gap_seconds": self._longest_gap}
+        self._step(outcome)
+        self._telemetry.requests += 1
+        self._telemetry.records.index.note_end(record.id, time.time(), failed=outcome == "failed")
+        self._publish("rejected" if error and error.status < 499 else outcome, phase)
+
+    @never_fails
+    def _publish(self, outcome: str, phase: str) -> None:
+        self._metrics.requests.labels(outcome, phase).inc()
+        if self.record.timings.get("first_token_seconds", 0.0) > self._first_token_target:
+            self._metrics.targets_missed.labels("first_token").inc()
+        if self._longest_gap > self._gap_target:
+            self._metrics.targets_missed.labels("gap").inc()
+        self.span.end(outcome)
+        logger.info("Request %s %s", outcome, _summary(self.record), extra={"request_id": self.record.id})
+
+    def _step(self, state: State, worker: str | None = None, note: str | None = None) -> None:
+        record = self.record
+        if record.state in FINAL_STATES:
+            return
+        record.state = state
+        del record.timeline[_MAX_STEPS - 1 :]
+        record.timeline.append(Step(round(time.monotonic() - self._began, 4), state, worker, note))
+        self._telemetry.records.save(record)
+
+
+def _summary(record: Record) -> str:
+    """Without the error, which may quote the request."""
+    timings = record.timings
+    first = f", first token in {timings['first_token_seconds']:.2f} s" if "first_token_seconds" in timings else ""
+    workers = " > ".join(filter(None, (record.context_worker, *record.generation_workers)))
+    return (
+        f"in {timings['total_seconds']:.2f} s{first}: {record.prompt_tokens} tokens in "
+        f"({record.cached_tokens} cached), {record.output_tokens} out, on {workers or 'no worker'}"
+    )

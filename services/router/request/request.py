@@ -1,0 +1,172 @@
+"""One call from a client: its sequences, its record, and the one place where it ends."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import random
+import time
+from collections.abc import AsyncGenerator, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.common.budget import Budget
+from baton.common.errors import RequestError
+from baton.common.settings import RouterSettings
+from baton.frontend.interface import Decoded, Prompt
+from baton.router.pool.pool import Pool
+from baton.router.pool.suspects import Suspicion
+from baton.router.request.delivery import Mailbox
+from baton.router.request.dispatch import Dispatch
+from baton.router.request.journal import Journal
+from baton.router.request.recorder import Recorder, Telemetry
+from baton.router.request.sequence import Sequence
+from baton.state.records import Record
+from baton.state.responses import Responses
+from baton.state.store import RedisAway
+from baton.state.token_logs import OwnedLog, TokenLogs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str  # whose records and responses it may see
+    credential: str  # a digest of the key that it sent, checked or not; scopes Idempotency-Key and the queue
+    is_admin: bool = False
+    sees_all: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """What the router keeps of a client's message."""
+
+    caller: Caller
+    request_id: str
+    body_digest: str
+    traceparent: str = ""
+    client_request_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """What the requests of one router have in common."""
+
+    router_id: str
+    settings: RouterSettings
+    pool: Pool
+    telemetry: Telemetry
+    token_logs: TokenLogs
+    responses: Responses
+    live: dict[str, "Request"] = field(default_factory=dict)  # those that have a record
+
+
+class Request:
+    def __init__(self, shared: Shared, call: Call, owned_log: OwnedLog | None, earlier: Record | None) -> None:
+        """`earlier` is the record that a resumed request had."""
+        self.id = owned_log.head.request_id if owned_log else call.request_id
+        self.owned_log = owned_log
+        self.budget = Budget(shared.settings)
+        self.error: RequestError | None = None
+        self.ended = asyncio.Event()
+        self.recorder: Recorder | None = None  # from the first prompt on: a call that generates nothing has no record
+        self._shared = shared
+        self._call = call
+        self._suspicion = Suspicion(call.body_digest)
+        self._earlier = earlier
+        self._arrived = time.monotonic()
+        self._prompts = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._journal = Journal(shared.token_logs, owned_log) if owned_log else None
+        self._id_source = random.Random(owned_log.head.id_seed) if owned_log else None
+
+    @property
+    def block_size(self) -> int:
+        snapshot = self._shared.pool.fleet.snapshot
+        return snapshot.usual_cache.block_size if snapshot.by_slot else 0
+
+    @property
+    def has_new_outputs(self) -> bool:
+        """Whether the API layer has had an output that no earlier call stored."""
+        return bool(self._journal and self._journal.has_read_new)
+
+    def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
+        if self.error:
+            raise self.error
+        recorder = self.recorder or self._open_record()
+        recorder.record.prompt_tokens += len(prompt.log.prompt_token_ids)
+        mailbox = Mailbox(prompt.decoder)
+        deliver = functools.partial(self._journal.deliver, self._prompts) if self._journal else mailbox.deliver
+        sequence = Sequence(prompt, self._prompts, recorder, deliver)
+        self._prompts += 1
+        self.spawn(self._serve(sequence))
+        return self._journal.read(sequence.position) if self._journal else mailbox.read()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """The task lives no longer than the call, and its failure ends the call."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_done)
+        if self.ended.is_set():
+            task.cancel()
+
+    def end(self, error: RequestError | None) -> None:
+        """Only the first call counts."""
+        if self.ended.is_set():
+            return
+        self.error = error
+        self.ended.set()
+        for task in self._tasks:
+            task.cancel()
+        if self.recorder:
+            self.recorder.close(error)
+            self.recorder.placed.set()
+            if self._shared.live.get(self.id) is self:
+                del self._shared.live[self.id]
+
+    def random_bits(self) -> int | None:
+        return self._id_source.getrandbits(128) if self._id_source else None
+
+    async def load_response(self, response_id: str) -> bytes | None:
+        return await self._shared.responses.load(self._call.caller.name, response_id)
+
+    async def save_response(self, response_id: str, response: bytes) -> None:
+        with contextlib.suppress(RedisAway):  # the reply itself must not fail for it
+            await self._shared.responses.save(self._call.caller.name, response_id, response)
+
+    async def _serve(self, sequence: Sequence) -> None:
+        if self._journal:
+            await self._journal.replay(sequence)
+        if sequence.is_finished:
+            sequence.recorder.placed.set()
+        else:
+            await Dispatch(
+                self._shared.pool, self._shared.settings, sequence, self._call.caller.credential, self._suspicion
+            ).serve()
+
+    def _open_record(self) -> Recorder:
+        shared = self._shared
+        record = Record(
+            self.id,
+            self._call.caller.name,
+            shared.router_id,
+            time.time(),
+            self.owned_log.epoch if self.owned_log else 0,
+        )
+        if self._earlier:
+            record = self._earlier.resumed(shared.router_id, record.epoch)
+        self.recorder = Recorder(shared.telemetry, record, self._call.traceparent, self._arrived)
+        self.recorder.name(client_request_id=self._call.client_request_id)
+        shared.live[self.id] = self
+        if self._journal:
+            self.spawn(self._journal.keep_storing())
+        return self.recorder
+
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, RequestError):
+            self.end(error)
+        elif error:
+            logger.error("A request failed in the router", exc_info=error, extra={"request_id": self.id})
+            self.end(RequestError(500, "the router failed; its log has the cause"))

@@ -1,0 +1,77 @@
+"""One prompt's token log, as the router keeps it from the first attempt to the last."""
+
+import secrets
+from collections.abc import Callable
+
+from baton.frontend.interface import Decoded, Prompt
+from baton.router.request.recorder import Recorder
+from baton.scheduling.placement import Demand
+from baton.v1 import types_pb2 as pb
+
+
+class Sequence:
+    def __init__(
+        self, prompt: Prompt, position: int, recorder: Recorder, deliver: Callable[[pb.Output, Decoded | None], None]
+    ) -> None:
+        self.position = position
+        self.recorder = recorder
+        self._deliver = deliver
+        self.block_hashes = prompt.block_hashes
+        self.output_tokens = 0
+        self._decoder = prompt.decoder
+        self._log = prompt.log
+        self._log.request_id = f"{recorder.record.id}.{position}"
+        self._log.traceparent = recorder.span.traceparent
+        self._open: dict[int, list[int]] = {choice.index: [] for choice in prompt.log.choices}
+        self._was_prefilled = False
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._open
+
+    @property
+    def open_choices(self) -> list[int]:
+        return list(self._open)
+
+    @property
+    def priority(self) -> int:
+        return self._log.priority
+
+    def demand(self, *, may_transfer: bool) -> Demand:
+        earlier = len(next(iter(self._open.values()), ()))
+        return Demand(len(self._log.prompt_token_ids), self._log.max_tokens, len(self._open), earlier, may_transfer)
+
+    def job(self, group: list[int], *loads: pb.Load) -> pb.Job:
+        """The log of the group's open choices as it stands now, under a job id that no other attempt has."""
+        job = pb.Job(job_id=secrets.token_hex(8), router_id=self.recorder.record.router, log=self._log)
+        for load in loads:
+            job.load.streams += load.streams
+            job.load.kv_tokens += load.kv_tokens
+            job.load.prefill_tokens += load.prefill_tokens
+            job.load.growth_tokens += load.growth_tokens
+        del job.log.choices[:]
+        for index in filter(self._open.__contains__, group):
+            job.log.choices.add(index=index, output_token_ids=self._open[index])
+        return job
+
+    def accept(self, output: pb.Output) -> bool:
+        """Adds a worker's output to the log and passes it on. Returns whether its choice has ended."""
+        if output.HasField("usage"):
+            self.recorder.count_usage(output.usage, again=self._was_prefilled)
+        self.recorder.count_output(output)
+        decoded, ended = self.append(output)
+        self._deliver(output, decoded)
+        return ended
+
+    def append(self, output: pb.Output) -> tuple[Decoded | None, bool]:
+        """Alone, this is for an output that an earlier owner of the request has counted."""
+        self._was_prefilled = True
+        tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
+        self.output_tokens += len(tokens)
+        self.recorder.record.output_tokens += len(tokens)
+        self._open[output.choice] += tokens
+        decoded, stopped = self._decoder.decode(output)
+        ended = stopped or bool(output.finish_reason)
+        if ended:
+            del self._open[output.choice]
+        return decoded, ended

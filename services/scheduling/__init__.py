@@ -1,0 +1,1 @@
+"""Pure decisions that the router, the engine and the simulator share."""

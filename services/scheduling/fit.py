@@ -1,0 +1,94 @@
+"""Learns a worker's cost model from the steps that it runs."""
+
+import statistics
+from collections import defaultdict, deque
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from baton.scheduling.cost import GAP_FACTOR, CostModel
+
+_SAMPLES_PER_SHAPE = 8
+_TRANSFER_MEMORY = 0.9
+# Until long contexts have been seen, their terms would only fit noise. This pulls them towards zero meanwhile.
+_CONTEXT_DOUBT_TOKENS = 100.0
+# The slowdown follows a lasting change within a few steps, and one stalled step moves it only so far.
+_SLOWDOWN_WEIGHT = 0.3
+_MAX_SLOWDOWN = 3.0
+
+
+@dataclass(slots=True)
+class StepWork:
+    prefill_tokens: int = 0
+    prefill_attention: float = 0.0
+    streams: int = 0
+    context_tokens: int = 0
+
+    def add(self, new_tokens: int, known_tokens: int, *, decoding: bool) -> None:
+        if decoding:
+            self.streams += 1
+            self.context_tokens += known_tokens
+        else:
+            self.prefill_tokens += new_tokens
+            self.prefill_attention += new_tokens * (known_tokens + new_tokens / 2)
+
+    def seconds(self, cost: CostModel) -> float:
+        prefill = self.prefill_tokens * cost.prefill_token + self.prefill_attention * cost.prefill_attention
+        return cost.decode_seconds(self.streams, self.context_tokens) + prefill
+
+
+class CostFit:
+    """Keeps the latest steps of each shape, so that an hour of decoding does not make it forget prefill."""
+
+    def __init__(self) -> None:
+        self.model = CostModel()
+        self._samples: defaultdict[tuple[int, ...], deque[tuple[float, ...]]] = defaultdict(
+            lambda: deque(maxlen=_SAMPLES_PER_SHAPE)
+        )
+        self._unloaded_gap = float("inf")
+        self._slowdown = 1.0
+        self._transferred_tokens = self._transfer_seconds = 0.0
+
+    @property
+    def default_gap_target(self) -> float:
+        return GAP_FACTOR * self._unloaded_gap
+
+    @property
+    def at_present(self) -> CostModel:
+        """The model, slowed as the last few steps were. A throttled or shared core changes faster than the fit."""
+        return self.model.scaled(max(1.0, self._slowdown))
+
+    def add_step(self, work: StepWork, seconds: float) -> None:
+        if predicted := work.seconds(self.model):
+            self._slowdown += _SLOWDOWN_WEIGHT * (min(seconds / predicted, _MAX_SLOWDOWN) - self._slowdown)
+        depth = (work.prefill_attention + work.context_tokens) / (work.prefill_tokens + work.streams)
+        shape = (work.prefill_tokens.bit_length(), work.streams.bit_length(), int(depth / 256).bit_length())
+        samples = self._samples[shape]
+        samples.append((1, work.prefill_tokens, work.prefill_attention, work.streams, work.context_tokens, seconds))
+        if not work.prefill_tokens and len(samples) > _SAMPLES_PER_SHAPE // 2:
+            self._unloaded_gap = min(self._unloaded_gap, statistics.median(sample[-1] for sample in samples))
+
+    def add_transfer(self, tokens: int, least_seconds: float, most_seconds: float) -> None:
+        """On a busy worker the two are a step apart. The model moves only as far as they prove it wrong."""
+        seconds = min(max(tokens * self.model.transfer_token, least_seconds), most_seconds)
+        self._transferred_tokens = self._transferred_tokens * _TRANSFER_MEMORY + tokens
+        self._transfer_seconds = self._transfer_seconds * _TRANSFER_MEMORY + seconds
+        self.model = replace(self.model, transfer_token=self._transfer_seconds / self._transferred_tokens)
+
+    def refit(self) -> None:
+        """Least squares on relative error, which bounds what one stalled step can do, with no term below zero."""
+        table = np.array([sample for samples in self._samples.values() for sample in samples])
+        rows = table[:, :-1] / table[:, -1:]
+        doubt = np.zeros((2, rows.shape[1]))
+        doubt[0, 2], doubt[1, 4] = _CONTEXT_DOUBT_TOKENS * rows[:, 1].max(), _CONTEXT_DOUBT_TOKENS * rows[:, 3].max()
+        targets = np.concatenate([np.ones(len(rows)), np.zeros(len(doubt))])
+        rows = np.vstack([rows, doubt])
+        scale = np.maximum(rows.max(axis=0), 1e-12)
+        terms, free = np.zeros(rows.shape[1]), np.ones(rows.shape[1], dtype=bool)
+        while True:
+            terms[free] = np.linalg.lstsq((rows / scale)[:, free], targets)[0]
+            if terms.min() >= 0:
+                break
+            free[terms.argmin()] = False
+            terms[~free] = 0
+        self.model = CostModel(*(terms / scale).tolist(), self.model.transfer_token)  # type: ignore[call-arg]

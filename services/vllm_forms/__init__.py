@@ -1,0 +1,1 @@
+"""vLLM's arguments and objects in the forms that routers and engines exchange."""

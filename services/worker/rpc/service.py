@@ -1,0 +1,87 @@
+"""WorkerService: reports to routers, and the lifecycle calls."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from baton.common.rpc import status_text
+from baton.common.tasks import wait_at_most
+from baton.v1 import worker_pb2 as pb
+from baton.v1.engine_pb2 import Call
+from baton.v1.worker_pb2_grpc import WorkerServiceServicer
+from baton.worker.host import EngineHost
+from baton.worker.kv.peers import Peers
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_QUIET_REPORT_SECONDS = 0.4
+_BUSY_REPORT_SECONDS = 0.1
+_ADAPTER_SECONDS = 120
+
+
+class WorkerService(WorkerServiceServicer):
+    def __init__(self, worker_id: str, role: str, host: EngineHost, peers: Peers) -> None:
+        self._id = worker_id
+        self._role = role
+        self._host = host
+        self._peers = peers
+
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.WatchResponse]:
+        host, news = self._host, asyncio.Event()
+        host.listeners.add(news)
+        try:
+            with host.cache.feed() as feed:
+                while True:
+                    news.clear()
+                    yield pb.WatchResponse(
+                        worker_id=self._id,
+                        role=self._role,
+                        state=host.state,
+                        pid=os.getpid(),
+                        info=host.info,
+                        stats=host.stats,
+                        cost=host.cost,
+                        held_handles=len(host.held),
+                        other_load=host.jobs.load_of_others(request.router_id),
+                        prefilled_tokens=host.jobs.prefilled_for(request.router_id),
+                        cache_events=feed.take(),
+                        grown_tokens=host.jobs.grown_tokens(),
+                        phase=host.loading_phase,
+                        loading_seconds=host.loading_seconds,
+                    )
+                    await asyncio.sleep(_BUSY_REPORT_SECONDS)
+                    await wait_at_most(news, _QUIET_REPORT_SECONDS)
+        finally:
+            host.listeners.remove(news)
+
+    async def Connect(self, request: pb.ConnectRequest, context: Context) -> pb.ConnectResponse:
+        self._peers.connect(request.worker_address)
+        await self._call(Call(connect=request.kv_endpoint), 5, context, grpc.StatusCode.UNAVAILABLE)
+        return pb.ConnectResponse()
+
+    async def Wake(self, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
+        self._host.wake()
+        return pb.WakeResponse()
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
+        self._host.drain()
+        return pb.DrainResponse()
+
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
+        await self._call(Call(load_adapter=request.adapter), _ADAPTER_SECONDS, context)
+        return pb.LoadAdapterResponse()
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+        await self._call(Call(unload_adapter=request.adapter), _ADAPTER_SECONDS, context)
+        return pb.UnloadAdapterResponse()
+
+    async def _call(
+        self, call: Call, seconds: float, context: Context, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT
+    ) -> None:
+        if error := (await self._host.call(call, seconds)).error:
+            await context.abort(
+                code if self._host.state == "ready" else grpc.StatusCode.UNAVAILABLE, status_text(error)
+            )
