@@ -1,10 +1,13 @@
 """Fetches a model once, before several processes each try to."""
 
+import functools
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 
 from baton.common.errors import StartError, one_line
@@ -12,6 +15,7 @@ from baton.common.weights import CONFIGS, cached_folder, weight_files
 
 logger = logging.getLogger(__name__)
 
+_PARALLEL_FILES = 8
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _WEIGHTS = (("*.safetensors", "consolidated*"), ("*.safetensors", ""), ("*.bin", ""))  # wanted and not, in turn
 
@@ -33,19 +37,19 @@ def _download(model: str, revision: str | None, token: str | None, cache: str | 
             return folder
         if are_progress_bars_disabled():
             logger.info("Downloading %s", model)
+        # Not `snapshot_download`, which lists the files by commit: some mirrors list only branches.
+        hub = huggingface_hub.HfApi(token=token)
+        names = hub.list_repo_files(model, revision=revision)
+        commit = hub.resolve_revision(model, revision=revision, cache_dir=cache)
+        fetch = functools.partial(hub.hf_hub_download, model, revision=commit, cache_dir=cache)
         for wanted, unwanted in _WEIGHTS:
-            folder = Path(
-                huggingface_hub.snapshot_download(
-                    model,
-                    revision=revision,
-                    token=token,
-                    cache_dir=cache,
-                    allow_patterns=[*_SMALL_FILES, wanted],
-                    ignore_patterns=["*/*", unwanted],
-                )
+            chosen = filter_repo_objects(
+                names, allow_patterns=[*_SMALL_FILES, wanted], ignore_patterns=["*/*", unwanted]
             )
-            if weight_files(folder):
-                return folder
+            with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+                paths = [Path(str(path)) for path in pool.map(fetch, chosen)]
+            if paths and weight_files(paths[0].parent):
+                return paths[0].parent
     except errors.GatedRepoError:
         raise StartError(f"the model {model!r} is gated: accept its terms on Hugging Face, and set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
