@@ -1,4 +1,4 @@
-"""Placement against its targets: prefix hits, load balance, time for one placement, and the index's memory."""
+"""Placement in the simulator: prefix hits, balance, what context workers cost and give, and the time that it takes."""
 
 import argparse
 import itertools
@@ -10,21 +10,29 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median, quantiles
+from typing import Any
 
 from baton.bench.arguments import positive_float, positive_int
-from baton.common.trace import BLOCK_TOKENS, TraceError, read_trace
-from baton.scheduling.placement import Demand, Plan, Policy, Snapshot, WorkerView, place
-from baton.scheduling.prefix_index import Match, PrefixIndex
+from baton.common.trace import BLOCK_TOKENS, TraceError, TraceRequest, read_trace
+from baton.scheduling.cost import CostModel
+from baton.scheduling.holdings import Directory, Holdings
+from baton.scheduling.placement import Plan, place
+from baton.scheduling.prefix_index import PrefixIndex
+from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
 from baton.simulate.cache import BlockCache
 from baton.simulate.cluster import Cluster, Placer
 from baton.simulate.errors import SimulationError
 from baton.simulate.profile import Profile, h100_estimate
 from baton.simulate.request import Request
-from baton.simulate.workload import from_trace
+from baton.simulate.sweep import Experiment
+from baton.simulate.targets import Targets
+from baton.simulate.workload import Workload, from_trace
 
 WORKERS = 16
-MIN_HIT_SHARE = 0.9
-MAX_LOAD_RATIO = 1.3
+MIN_HIT_SHARE = 0.95
+MAX_LOAD_RATIO = 1.25
+MAX_POINTS_LOST = 2.0
+RATES = (6, 10, 14, 18, 22)
 LARGE_FLEET = (250, 750)
 PROMPT_TOKENS = 12_000
 MAX_PLACEMENT_SECONDS = 1e-3
@@ -38,14 +46,16 @@ def _if_room(worker: WorkerView, demand: Demand, reason: str) -> Plan | None:
 def round_robin() -> Placer:
     turns = itertools.count()
 
-    def choose(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: random.Random) -> Plan | None:
+    def choose(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, rng: random.Random) -> Plan | None:
         in_turn = (fleet.generation[next(turns) % len(fleet.generation)] for _ in fleet.generation)
         return next(filter(None, (_if_room(worker, demand, "round_robin") for worker in in_turn)), None)
 
     return choose
 
 
-def least_loaded(demand: Demand, match: Match, fleet: Snapshot, policy: Policy, rng: random.Random) -> Plan | None:
+def least_loaded(
+    demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, rng: random.Random
+) -> Plan | None:
     by_load = sorted(fleet.generation, key=lambda worker: (worker.streams, rng.random()))
     return next(filter(None, (_if_room(worker, demand, "least_loaded") for worker in by_load)), None)
 
@@ -66,6 +76,62 @@ def load_ratio(cluster: Cluster) -> float:
     return max(max(role) / mean(role) for role in loads)
 
 
+def with_shared_prefixes(requests: Sequence[Request]) -> list[Request]:
+    """Puts one of 64 system prompts of 2,000 to 16,000 tokens before each conversation. The k-th is 1/k as common."""
+    rng = random.Random(0)
+    prefixes = [tuple(rng.getrandbits(64) for _ in range(rng.randrange(4, 32))) for _ in range(64)]
+    weights, changed = [1 / (rank + 1) for rank in range(len(prefixes))], []
+    for request in requests:
+        (prefix,) = random.Random(hash(request.blocks[:2])).choices(prefixes, weights)
+        blocks = (*prefix, *(hash((prefix[0], block)) for block in request.blocks))
+        changed.append(
+            replace(request, prompt_tokens=request.prompt_tokens + len(prefix) * BLOCK_TOKENS, blocks=blocks)
+        )
+    return changed
+
+
+def good_share(workload: Workload, profile: Profile, context: int, unloaded: CostModel) -> float:
+    return 100 * Experiment(workload, profile, WORKERS, Policy(), Targets(unloaded)).simulate(context).good_share
+
+
+def check_splits(trace: Sequence[TraceRequest], profile: Profile) -> bool:
+    splits, met = (0, 2, 4, 8), True
+    print(f"\nRequests within target under `auto`, by context workers of {WORKERS}:\n")
+    print(f"| requests/s | {' | '.join(map(str, splits))} |\n|{' --- |' * (len(splits) + 1)}")
+    for rate in RATES:
+        workload = from_trace(trace, BLOCK_TOKENS, rate)
+        shares = [good_share(workload, profile, context, profile.generation.cost) for context in splits]
+        print(f"| {rate} | {' | '.join(f'{share:.1f}%' for share in shares)} |", flush=True)
+        met &= min(shares) >= shares[0] - MAX_POINTS_LOST
+    return met
+
+
+def check_unlike_workers(trace: Sequence[TraceRequest], profile: Profile) -> bool:
+    """Half of the workers prefill twice as fast, and half decode twice as fast."""
+    cost = profile.generation.cost
+    prefills = replace(cost, prefill_token=cost.prefill_token / 2, prefill_attention=cost.prefill_attention / 2)
+    decodes = replace(cost.scaled(0.5), prefill_token=cost.prefill_token, prefill_attention=cost.prefill_attention)
+    decodes = replace(decodes, transfer_token=cost.transfer_token)
+    unlike = replace(
+        profile, context=replace(profile.context, cost=prefills), generation=replace(profile.generation, cost=decodes)
+    )
+
+    def no_hand_offs(demand: Demand, *rest: Any) -> Plan | None:
+        return place(replace(demand, may_transfer=False), *rest)
+
+    print("\nRequests within target on unlike workers:\n")
+    print("| requests/s | with hand-offs | without |\n| --- | --- | --- |")
+    gains = []
+    for rate in (18, 24, 30, 36):
+        requests, shares = from_trace(trace, BLOCK_TOKENS, rate).requests, []
+        for placer in (place, no_hand_offs):
+            fleet = Cluster(unlike, WORKERS // 2, WORKERS // 2, Policy(), block_size=BLOCK_TOKENS, placer=placer)
+            shares.append(100 * mean(map(Targets(cost).is_good, fleet.replay(requests))))
+        print(f"| {rate} | {shares[0]:.1f}% | {shares[1]:.1f}% |", flush=True)
+        gains.append(shares[0] - shares[1])
+    return mean(gains) > 0
+
+
 def check_routing(requests: Sequence[Request], profile: Profile) -> bool:
     capacity = WORKERS * (profile.generation.kv_total_tokens // BLOCK_TOKENS)
     pooled, prompts = pooled_hit_tokens(requests, capacity), sum(request.prompt_tokens for request in requests)
@@ -78,7 +144,7 @@ def check_routing(requests: Sequence[Request], profile: Profile) -> bool:
     for name, placer, context in [*runs, ("Baton", place, 0), ("Baton", place, 4), ("Baton", place, 8)]:
         cluster = Cluster(profile, context, WORKERS - context, Policy(), block_size=BLOCK_TOKENS, placer=placer)
         hits = sum(job.cached_tokens for job in cluster.replay(requests))
-        share, ratio, entries = hits / pooled if pooled else 1.0, load_ratio(cluster), len(cluster.index)
+        share, ratio, entries = hits / pooled if pooled else 1.0, load_ratio(cluster), len(cluster.directory.cached)
         print(f"| {name} | {context} + {WORKERS - context} | {share:.1%} | {ratio:.2f} | {entries:,} / {capacity:,} |")
         if placer is place:
             met &= share >= MIN_HIT_SHARE and ratio <= MAX_LOAD_RATIO and entries <= capacity
@@ -90,7 +156,8 @@ def placement_seconds(profile: Profile, *, full: bool) -> list[float]:
     rng = random.Random(0)
     views = profile.fleet(*LARGE_FLEET)
     hashes = [rng.getrandbits(64) for _ in range(PROMPT_TOKENS // profile.generation.block_size)]
-    index = PrefixIndex()
+    directory = Directory()
+    index = directory.cached
     for view in views:
         view.streams = view.max_streams if full else rng.randrange(1, 20)
         view.kv_tokens, view.prefill_tokens = rng.randrange(200_000), rng.randrange(20_000)
@@ -100,7 +167,7 @@ def placement_seconds(profile: Profile, *, full: bool) -> list[float]:
     fleet, demand, policy, samples = Snapshot(views), Demand(PROMPT_TOKENS, 500), Policy(), []
     for _ in range(1000):
         began = time.process_time()
-        place(demand, index.match(hashes), fleet, policy, rng)
+        place(demand, directory.look_up(hashes), fleet, policy, rng)
         samples.append(time.process_time() - began)
     return samples
 
@@ -139,12 +206,17 @@ def main() -> int:
     parser.add_argument("--rate", type=positive_float, help="requests/s (default: the trace's own)")
     args = parser.parse_args()
     try:
-        requests = from_trace(read_trace(args.trace), BLOCK_TOKENS, args.rate).requests
+        trace = read_trace(args.trace)
+        requests = from_trace(trace, BLOCK_TOKENS, args.rate).requests
     except (TraceError, SimulationError) as error:
         parser.error(str(error))
     profile = h100_estimate()
     worker = replace(profile.generation, kv_total_tokens=args.cache_tokens or profile.generation.kv_total_tokens)
-    met = check_routing(requests, replace(profile, context=worker, generation=worker)) & check_speed(profile)
+    profile = replace(profile, context=worker, generation=worker)
+    met = check_routing(requests, profile)
+    print("\nWith more shared prefixes:")
+    met &= check_routing(with_shared_prefixes(requests), profile)
+    met &= check_splits(trace, profile) & check_unlike_workers(trace, profile) & check_speed(profile)
     print("\nIndex bytes a block, once filled and after each turnover of the caches:")
     report_memory(WORKERS, 6250)
     report_memory(sum(LARGE_FLEET), 100)

@@ -7,7 +7,7 @@ from statistics import mean
 from baton.bench.schedule import Arrival, poisson_schedule
 from baton.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from baton.scheduling.cost import CostModel
-from baton.scheduling.placement import Policy
+from baton.scheduling.views import Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile, WorkerProfile
 from baton.simulate.request import Job, Request

@@ -23,7 +23,7 @@ from baton.bench.outcome import Outcome
 from baton.bench.schedule import trace_schedule
 from baton.bench.workloads import LONG_PROMPT_TOKENS, OUTPUT_TOKENS, SHORT_PROMPT_TOKENS
 from baton.common.trace import BLOCK_TOKENS, TraceRequest, read_trace
-from baton.scheduling.placement import Policy
+from baton.scheduling.views import Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.errors import SimulationError
 from baton.simulate.measured import load_profile

@@ -5,11 +5,13 @@ reordered token, or another prompt's handle, changes all later text.
 """
 
 import asyncio
+import itertools
+import struct
 import time
 import uuid
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +19,7 @@ import numpy as np
 from baton.common.token_log import LOG_VERSION, PROTOCOL_VERSION
 from baton.scheduling.cost import CostModel
 from baton.v1 import types_pb2 as pb
+from baton.v1.context_pb2 import PinRequest
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent, Submit
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +29,8 @@ FINGERPRINT = pb.Fingerprint(
 # A prompt that starts with one of these ends at its first token, or kills the engine that runs it.
 ENDS_AT_ONCE, POISON = 101, 102
 _HEARTBEAT_SECONDS = 0.25
+BLOCK = FINGERPRINT.block_size
+_CACHE_BLOCKS = 4096
 
 
 def _absorb(state: int, tokens: Sequence[int]) -> int:
@@ -34,6 +39,16 @@ def _absorb(state: int, tokens: Sequence[int]) -> int:
 
 def _draw(state: int, choice: int) -> int:
     return 1000 + (state + choice) % 8000
+
+
+def block_hashes(tokens: Sequence[int]) -> list[int]:
+    """Those in its cache events. Each is also the KV of the prefix that it ends."""
+    blocks = (tokens[start : start + BLOCK] for start in range(0, len(tokens) - BLOCK + 1, BLOCK))
+    return list(itertools.accumulate(blocks, _absorb, initial=0))[1:]
+
+
+def _leading(log: pb.TokenLog) -> list[int]:
+    return [*log.prompt_token_ids, *log.choices[0].output_token_ids]
 
 
 def expected_tokens(prompt: Sequence[int], count: int, choice: int = 0) -> list[int]:
@@ -70,6 +85,10 @@ class Script:
     preempted: int = 0
     refuses: bool = False
     log_version: int = LOG_VERSION
+    can_pin: bool = True
+    prefill_token: float = 1e-5  # what it claims; no prefill takes more than a step
+    kv_used_tokens: int = 0
+    has_disk: set[int] | None = None  # the blocks in a tier, which engines may share
 
 
 @dataclass(slots=True)
@@ -78,6 +97,7 @@ class _Job:
     valid_until: float
     choices: dict[int, list[int]]  # the state and the length of each open one
     has_started: bool = False
+    leading: list[int] = field(default_factory=list)  # the tokens of the first choice
 
 
 class ScriptedEngine:
@@ -85,7 +105,9 @@ class ScriptedEngine:
         self.script = script or Script()
         self.jobs: dict[str, _Job] = {}
         self.held: set[str] = set()
-        self.submitted = 0
+        self.submitted = self.computed_tokens = 0
+        self._cache: dict[int, None] = {}
+        self._on_disk: set[int] = set()
         self._event = EngineEvent()
         self._commands: list[EngineCommand] = []
         self._has_commands = asyncio.Event()
@@ -95,9 +117,9 @@ class ScriptedEngine:
         script, info = self.script, self._event.info
         info.incarnation, info.kv_bytes_per_token = uuid.uuid4().hex, 1024
         info.kv_total_tokens, info.max_streams = script.kv_total_tokens, script.max_streams
-        info.log_version = script.log_version
+        info.log_version, info.can_pin = script.log_version, script.can_pin
         info.fingerprint.CopyFrom(script.fingerprint)
-        self._event.cost.CopyFrom(CostModel(script.step_seconds, 1e-5, 0, 1e-6).to_proto())
+        self._event.cost.CopyFrom(CostModel(script.step_seconds, script.prefill_token, 0, 1e-6).to_proto())
         self._has_commands.set()
 
     def send(self, command: EngineCommand) -> None:
@@ -136,7 +158,10 @@ class ScriptedEngine:
             return None
         event, self._event = self._event, EngineEvent()
         event.stats.running, event.stats.gap_target_seconds = len(self.jobs), 8 * self.script.step_seconds
-        event.stats.kv_used_tokens = len(self.jobs) + len(self.held)
+        event.stats.kv_used_tokens = self.script.kv_used_tokens or len(self.jobs) + len(self.held)
+        if (disk := self.script.has_disk) is not None and disk != self._on_disk:
+            event.tier_events.CopyFrom(pb.CacheEvents(stored=disk - self._on_disk, removed=self._on_disk - disk))
+            self._on_disk = set(disk)
         event.stats.preempted = self.script.preempted
         return event
 
@@ -159,7 +184,43 @@ class ScriptedEngine:
             case "renew" if command.renew.job_id in self.jobs:
                 self.jobs[command.renew.job_id].valid_until = command.renew.valid_until
             case "call":
-                self._event.results.add(call_id=command.call.call_id)
+                value = self._pin(command.call.pin) if command.call.HasField("pin") else b""
+                self._event.results.add(call_id=command.call.call_id, value=value)
+
+    def _pin(self, request: PinRequest) -> bytes:
+        tokens, running = _leading(request.job.log)[:-1], self.jobs.get(request.running_job_id)
+        if running and running.has_started and running.leading[: len(tokens)] == tokens:
+            count = len(tokens)
+        elif not (count := self._known_tokens(tokens, self._cache)):
+            return b""
+        self.held.add(request.job.job_id)
+        self._event.held[request.job.job_id] = b""
+        opaque = struct.pack("II", _absorb(0, tokens[:count]), count)
+        return pb.KvHandle(opaque=opaque, token_count=count).SerializeToString()
+
+    def _known_tokens(self, tokens: Sequence[int], blocks: Container[int]) -> int:
+        return BLOCK * len(list(itertools.takewhile(blocks.__contains__, block_hashes(tokens))))
+
+    def _keep(self, tokens: Sequence[int]) -> None:
+        if self.script.can_pin:
+            fresh = [block for block in block_hashes(tokens) if block not in self._cache]
+            self._cache |= dict.fromkeys(fresh)
+            self._event.cache_events.stored.extend(fresh)
+            if self.script.has_disk is not None:
+                self.script.has_disk.update(fresh)
+        if len(self._cache) > _CACHE_BLOCKS:
+            self._cache.clear()
+            self._event.cache_events.CopyFrom(pb.CacheEvents(cleared=True))
+
+    def _usage(self, tokens: Sequence[int], lent: int) -> pb.Usage:
+        local = self._known_tokens(tokens[:-1], self._cache)
+        stored = 0 if lent else self._known_tokens(tokens[:-1], self.script.has_disk or ())
+        pulled, restored = max(0, lent - local), max(0, stored - local)
+        cached = local + pulled + restored
+        self.computed_tokens += len(tokens) - cached
+        return pb.Usage(
+            cached_tokens=cached, pulled_tokens=pulled, restored_tokens=restored, computed_tokens=len(tokens) - cached
+        )
 
     def _release(self, job_id: str) -> None:
         if job_id in self.held:
@@ -182,18 +243,31 @@ class ScriptedEngine:
             return self._fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED)
         if handle and self.script.transfers_wait:
             return None
-        prompt_state = int.from_bytes(handle) if handle else _absorb(0, log.prompt_token_ids)
+        job.leading = _leading(log)
+        state, lent = struct.unpack("II", handle) if len(handle) == 8 else (0, 0)
+        is_hand_off = bool(handle) and not lent
+        if is_hand_off:
+            prompt_state = int.from_bytes(handle)
+        elif lent <= len(log.prompt_token_ids):
+            prompt_state = _absorb(state, log.prompt_token_ids[lent:])
+        else:  # only the first choice's KV has come along
+            prompt_state = _absorb(0, log.prompt_token_ids)
         for choice in log.choices:
             if choice.index in job.choices:
                 job.choices[choice.index] += (
                     _absorb(prompt_state, choice.output_token_ids),
                     len(choice.output_token_ids),
                 )
+        if lent and job.choices.get(log.choices[0].index):
+            job.choices[log.choices[0].index][0] = _absorb(state, job.leading[lent:])
         if job.submit.hold:
             self.held.add(job_id)
             self._event.held[job_id] = prompt_state.to_bytes(4)
         job.has_started = True
-        return pb.Usage(**{"transferred_tokens" if handle else "computed_tokens": len(log.prompt_token_ids)})
+        known = job.leading[: max(len(log.prompt_token_ids), len(job.leading) - 1)]
+        usage = pb.Usage(transferred_tokens=len(known)) if is_hand_off else self._usage(known, lent)
+        self._keep(known)
+        return usage
 
     def _step(self, job_id: str, job: _Job) -> None:
         if job.submit.job.log.prompt_token_ids[0] in self.script.ignored_prompts:
@@ -206,6 +280,8 @@ class ScriptedEngine:
         for index, (state, length) in list(job.choices.items()):
             token = _draw(state, index)
             job.choices[index] = [_absorb(state, [token]), length + 1]
+            if index == log.choices[0].index:
+                job.leading.append(token)
             output, usage = self._event.outputs.add(job_id=job_id, choice=index, token_ids=[token], usage=usage), None
             if rules.HasField("logprobs"):
                 _write_logprobs([token], rules.logprobs, output.output_logprobs)
@@ -217,4 +293,4 @@ class ScriptedEngine:
                 output.timings.SetInParent()
                 del job.choices[index]
         if not job.choices:
-            del self.jobs[job_id]
+            self._keep(self.jobs.pop(job_id).leading[:-1])

@@ -1,4 +1,4 @@
-"""Open-loop load: a request is sent when it is due, whatever has become of the earlier ones."""
+"""Sends a request when it is due, whatever has become of the others. Only a turn waits, for the reply before it."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from baton.bench.client import Client
 from baton.bench.errors import BenchError
 from baton.bench.outcome import Outcome
 from baton.bench.prompts import Prompts
-from baton.bench.schedule import Arrival, Schedule
+from baton.bench.schedule import Schedule
 from baton.bench.text import Passage
 from baton.bench.workloads import SHORT_PROMPT_TOKENS, Request
 
@@ -44,31 +44,39 @@ async def run_load(
     """With `skip_idle`, the clock jumps to the next arrival when nothing is in flight. No overlap changes by that."""
     prompts = Prompts()
     origin = time.monotonic()
-    tasks: list[asyncio.Task[Outcome]] = []
+    threads: dict[object, list[int]] = {}
+    for position, arrival in enumerate(schedule.arrivals):
+        threads.setdefault(position if arrival.thread is None else ("thread", arrival.thread), []).append(position)
+    outcomes: dict[int, Outcome] = {}
     in_flight = 0
     idle = asyncio.Event()
 
-    async def send(arrival: Arrival, due: float) -> Outcome:
+    async def send(positions: list[int], due: float) -> None:
         nonlocal in_flight
-        late_seconds = round(max(0.0, time.monotonic() - due), 5)
-        outcome = await client.send(arrival.request, prompts, due)
-        outcome.sent_seconds, outcome.late_seconds = round(arrival.seconds, 5), late_seconds
+        last = schedule.arrivals[positions[0]]
+        for position in positions:
+            if (arrival := schedule.arrivals[position]) is not last:
+                due = time.monotonic() + arrival.seconds - last.seconds
+                await asyncio.sleep(arrival.seconds - last.seconds)
+            sent_seconds, late_seconds = due - origin, max(0.0, time.monotonic() - due)
+            outcome = outcomes[position] = await client.send(arrival.request, prompts, due)
+            outcome.sent_seconds, outcome.late_seconds = round(sent_seconds, 5), round(late_seconds, 5)
+            on_outcome(outcome)
+            last = arrival
         in_flight -= 1
         if not in_flight:
             idle.set()
-        on_outcome(outcome)
-        return outcome
 
     async with asyncio.TaskGroup() as group:
-        for arrival in schedule.arrivals:
-            if skip_idle and await _is_set_by(idle, origin + arrival.seconds):
-                origin = min(origin, time.monotonic() + SETTLE_SECONDS - arrival.seconds)
-            due = origin + arrival.seconds
-            await asyncio.sleep(due - time.monotonic())
+        for positions in threads.values():
+            seconds = schedule.arrivals[positions[0]].seconds
+            if skip_idle and await _is_set_by(idle, origin + seconds):
+                origin = min(origin, time.monotonic() + SETTLE_SECONDS - seconds)
+            await asyncio.sleep(origin + seconds - time.monotonic())
             in_flight += 1
             idle.clear()
-            tasks.append(group.create_task(send(arrival, due)))
-    return Run(schedule.workload, schedule.rate, schedule.seed, [task.result() for task in tasks])
+            group.create_task(send(positions, origin + seconds))
+    return Run(schedule.workload, schedule.rate, schedule.seed, [outcome for _, outcome in sorted(outcomes.items())])
 
 
 async def _is_set_by(event: asyncio.Event, deadline: float) -> bool:

@@ -1,5 +1,6 @@
 """When each request is sent."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,13 +9,15 @@ import numpy as np
 from baton.bench.errors import BenchError
 from baton.bench.text import Passage
 from baton.bench.workloads import WORKLOADS, Request
-from baton.common.trace import BLOCK_TOKENS, TraceRequest
+from baton.common.trace import TraceRequest, shrunk_blocks
 
 
 @dataclass(frozen=True, slots=True)
 class Arrival:
     seconds: float
     request: Request
+    # It is sent as long after the reply to the last of its thread as it is due after that one.
+    thread: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +43,18 @@ def trace_schedule(trace: Sequence[TraceRequest], rate: float | None, shrink: in
         raise BenchError(f"all {len(trace)} requests of the trace arrive at once, so it has no rate; replay more")
     own_rate = len(trace) / span
     rate = rate or own_rate
-    arrivals = (Arrival((line.arrival_seconds - start) * own_rate / rate, _shrunk(line, shrink)) for line in trace)
+    passage = functools.cache(Passage)  # a conversation repeats most of its passages in every turn
+
+    def shrunk(position: int, line: TraceRequest) -> Request:
+        id_tokens, tokens = shrunk_blocks(line, shrink)
+        lengths = (min(id_tokens, tokens - start) for start in range(0, tokens, id_tokens))
+        passages = [passage(f"block {line.scope} {id_}", n) for id_, n in zip(line.hash_ids, lengths, strict=False)]
+        if (rest := tokens - len(passages) * id_tokens) > 0:
+            passages.append(Passage(f"rest of {position}", rest))
+        return Request(tuple(passages), max(1, line.output_tokens // shrink))
+
+    arrivals = (
+        Arrival((line.arrival_seconds - start) * own_rate / rate, shrunk(position, line), line.conversation)
+        for position, line in enumerate(trace)
+    )
     return Schedule("trace", rate, 0, tuple(arrivals))
-
-
-def _shrunk(line: TraceRequest, shrink: int) -> Request:
-    passages = []
-    for position, hash_id in enumerate(line.hash_ids):
-        tokens = min(BLOCK_TOKENS, line.input_tokens - position * BLOCK_TOKENS)
-        passages.append(Passage(f"block {hash_id}", max(1, tokens // shrink)))
-    return Request(tuple(passages), max(1, line.output_tokens // shrink))

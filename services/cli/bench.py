@@ -18,7 +18,7 @@ from baton.bench.plot import plot
 from baton.bench.schedule import Schedule, poisson_schedule, trace_schedule
 from baton.bench.summary import summarize
 from baton.bench.workloads import WORKLOADS
-from baton.common.trace import TraceError, read_trace
+from baton.common.trace import TRACE_HELP, TraceError, read_trace
 
 DEFAULT_RATES = (0.25, 0.5, 1.0)
 CALIBRATION_REPEATS = 5
@@ -34,9 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     load = parser.add_argument_group("load")
     source = load.add_mutually_exclusive_group()
     source.add_argument("--workload", choices=WORKLOADS, help="sent with Poisson arrivals (default: mixed)")
-    source.add_argument("--trace", type=Path, help="replay a trace in Mooncake's format")
+    source.add_argument("--trace", type=Path, help=TRACE_HELP)
     add = load.add_argument
     add("--shrink", type=positive_int, help="divide a trace's lengths by this, to fit a small model")
+    add("--conversations", type=positive_int, help="replay only the first so many of a folder or archive")
     add("--rates", type=positive_float, nargs="+", help="requests/s (default: 0.25 0.5 1, or the trace's own)")
     add("--seeds", type=natural_int, nargs="+", help="one run a rate for each arrival seed (default: 0)")
     add("--requests", type=positive_int, default=45, help="requests in one run (default: %(default)s)")
@@ -67,8 +68,8 @@ def run(args: argparse.Namespace) -> int:
 def _check_flags(args: argparse.Namespace) -> None:
     if args.calibrate_only and not args.calibration:
         raise BenchError("--calibrate-only needs a --calibration file to write")
-    if args.shrink and not args.trace:
-        raise BenchError("--shrink applies only to a --trace")
+    if (args.shrink or args.conversations) and not args.trace:
+        raise BenchError(f"--{'shrink' if args.shrink else 'conversations'} applies only to a --trace")
     if args.seeds and args.trace:
         raise BenchError("--seeds does not apply to a --trace, which has its own arrival times")
     if args.output.suffix != ".json":
@@ -79,7 +80,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 def _schedules(args: argparse.Namespace) -> list[Schedule]:
     if args.trace:
-        trace = read_trace(args.trace)[: args.requests]
+        trace = read_trace(args.trace, args.conversations)[: args.requests]
         return [trace_schedule(trace, rate, args.shrink or 1) for rate in args.rates or [None]]
     return [
         poisson_schedule(args.workload or "mixed", args.requests, rate, seed)

@@ -42,9 +42,30 @@ def render(record: dict[str, Any]) -> RenderableType:
     counts = ("prompt", "cached", "transferred", "recomputed", "output")
     lines = [
         "Tokens: " + ", ".join(f"{record[f'{name}_tokens']} {name}" for name in counts),
+        _sources(record),
         record["placement"] and f"Placed: {record['placement']} ({record['placement_reason']})",
         *(f"At {step['seconds']:.3f} s: {step['note']}" for step in steps if "note" in step),
         record["error"] and f"Error: {record['error']}",
     ]
     title = Text(f"{record['id']} {record['state']}, {total:.3f} s", "bold")
-    return Group(title, timeline, *(Text(line) for line in lines if line))
+    return Group(title, timeline, *(Text(line) for line in lines if line), *_scores(record.get("scores", [])))
+
+
+def _sources(record: dict[str, Any]) -> str:
+    cached, pulled, restored = (record.get(f"{name}_tokens", 0) for name in ("cached", "pulled", "restored"))
+    computed = record["prompt_tokens"] - cached if record["output_tokens"] else 0
+    return f"Prompt's KV: {cached - pulled - restored} local, {pulled} pulled, {restored} restored, {computed} computed"
+
+
+def _scores(scores: list[dict[str, Any]]) -> list[Table]:
+    if not scores:
+        return []
+    table = Table("Predicted seconds", box=None, pad_edge=False)
+    for rank, score in zip(("winner", "runner-up"), scores, strict=False):
+        workers = " > ".join(dict.fromkeys((score["prefiller"], score["decoder"])))
+        table.add_column(Text(f"{rank}\n{workers}"), justify="right")
+    for term in scores[0]["seconds"]:
+        table.add_row(term, *(f"{score['seconds'][term]:.3f}" for score in scores))
+    table.add_row("score", *(f"{sum(score['seconds'].values()):.3f}" for score in scores), style="bold")
+    table.add_row("targets missed", *(str(score["missed_targets"]) for score in scores))
+    return [table]

@@ -11,12 +11,14 @@ from rich.console import Console
 from rich.progress import track
 
 from baton.bench.arguments import natural_int, positive_float, positive_int, share
-from baton.common.trace import TraceError, read_trace
-from baton.scheduling.placement import Policy
+from baton.common.sizes import parse_size
+from baton.common.trace import TRACE_HELP, TraceError, read_trace
+from baton.scheduling.views import Policy
 from baton.simulate.errors import SimulationError
 from baton.simulate.measured import load_profile
 from baton.simulate.profile import Profile, h100_estimate
-from baton.simulate.report import plot, table
+from baton.simulate.report import plot, sizing_advice, table
+from baton.simulate.sizing import cache_needs
 from baton.simulate.sweep import MAX_SPLITS, Experiment, advise, context_counts
 from baton.simulate.targets import Targets
 from baton.simulate.workload import from_trace
@@ -27,9 +29,10 @@ PARALLEL_REQUESTS = 1000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("load").add_argument
-    add("trace", type=Path, metavar="TRACE", help="requests in Mooncake's format")
+    add("trace", type=Path, metavar="TRACE", help=TRACE_HELP)
     add("--rate", type=positive_float, help="requests/s (default: the trace's own)")
     add("--requests", type=positive_int, help="replay only the first so many")
+    add("--conversations", type=positive_int, help="replay only the first so many of a folder or archive")
     add("--shrink", type=positive_int, default=1, help="divide the trace's lengths by this, to fit a small model")
 
     add = parser.add_argument_group("fleet").add_argument
@@ -38,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--profile", help="a router's URL, or a saved reply of its /admin/cluster (default: an estimate for an H100)")
     add("--api-key", default=os.environ.get("BATON_API_KEY"), help="for that URL (default: $BATON_API_KEY)")
     add("--overlap-transfers", action="store_true", help="workers go on decoding during a transfer, as with RDMA")
+    add("--kv-ram", type=parse_size, default=0, metavar="SIZE", help="a tier of this size on each worker")
+    add("--kv-disk-size", type=parse_size, default=0, metavar="SIZE", help="a tier of this size that all workers share")
     add("--disaggregate", choices=("auto", "always"), default="auto", help="as the router's (default: %(default)s)")
 
     add = parser.add_argument_group("what counts as good").add_argument
@@ -76,7 +81,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _experiment(args: argparse.Namespace) -> Experiment:
-    trace = read_trace(args.trace)[: args.requests]
+    trace = read_trace(args.trace, args.conversations)[: args.requests]
     profile = _profile(args)
     return Experiment(
         from_trace(trace, profile.generation.block_size, args.rate, args.shrink),
@@ -93,7 +98,10 @@ def _profile(args: argparse.Namespace) -> Profile:
         replace(worker, gap_target=args.gap_target or worker.gap_target)
         for worker in (profile.context, profile.generation)
     )
-    return Profile(profile.source, context, generation, profile.overlaps_transfers or args.overlap_transfers)
+    if (args.kv_ram or args.kv_disk_size) and not generation.kv_bytes_per_token:
+        raise SimulationError("a tier's size needs a profile that gives kv_total_bytes")
+    tiers = (size // max(1, generation.kv_bytes_per_token) for size in (args.kv_ram, args.kv_disk_size))
+    return Profile(profile.source, context, generation, profile.overlaps_transfers or args.overlap_transfers, *tiers)
 
 
 def _simulate(args: argparse.Namespace, experiment: Experiment) -> None:
@@ -109,8 +117,11 @@ def _simulate(args: argparse.Namespace, experiment: Experiment) -> None:
     advice = advise(splits, args.good_share)
     Console().print(table(splits))
     print(advice)
+    needs = cache_needs(experiment.workload)
+    print(sizing_advice(needs, experiment.profile.generation, args.workers))
 
     results = {"profile": experiment.profile, "requests": requests, "rate": rate, "splits": splits, "advice": advice}
+    results["cache_needs"] = needs
     try:
         args.output.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""ContextService: compute a prompt, return its first token, and hold its blocks for a reader."""
+"""ContextService: hold blocks for a reader, be they of a prompt that it computes or of one that is cached."""
 
 import asyncio
 from typing import Any
@@ -8,9 +8,10 @@ import grpc
 from baton.common.token_log import leading_tokens, token_digest
 from baton.v1 import context_pb2 as pb
 from baton.v1.context_pb2_grpc import ContextServiceServicer, add_ContextServiceServicer_to_server
-from baton.v1.engine_pb2 import EngineCommand, Submit
+from baton.v1.engine_pb2 import Call, EngineCommand, Submit
 from baton.v1.generation_pb2 import Stop
 from baton.v1.types_pb2 import REQUEST_TYPE_CONTEXT_ONLY, DisaggregatedParams, Job, KvHandle, Output
+from baton.worker.kv.claim import start_from_handle
 from baton.worker.kv.handles import BadHandle, Handles
 from baton.worker.server import Worker
 
@@ -21,6 +22,7 @@ class ContextService(ContextServiceServicer):
     name = "baton.v1.ContextService"
 
     def __init__(self, worker: Worker) -> None:
+        self._worker = worker
         self._host = worker.host
         self.handles = Handles(worker.settings.lease_seconds, self._free, worker.metrics.expired_handles.inc)
 
@@ -33,9 +35,13 @@ class ContextService(ContextServiceServicer):
         active = self._host.accept(job, "context", outputs.put_nowait)
         if active is None:
             return pb.PrefillResponse(failure=outputs.get_nowait().failure)
-        handed_off = False
+        handed_off, done, worker = False, asyncio.Event(), self._worker
         try:
-            self._host.submit(Submit(job=job, hold=True))
+            submit = Submit(job=job, hold=True)
+            if request.HasField("prefix"):
+                worker.tasks.spawn(start_from_handle(submit, request.prefix, worker.host, worker.peers, done))
+            else:
+                self._host.submit(submit)
             by_choice: dict[int, Output] = {}
             for _ in job.log.choices:
                 output = await outputs.get()  # the call's deadline and the engine's watchdog both end this wait
@@ -44,12 +50,29 @@ class ContextService(ContextServiceServicer):
                 by_choice[output.choice] = output
             response = pb.PrefillResponse(results=[by_choice[choice.index] for choice in job.log.choices])
             if active.handle and not all(result.finish_reason for result in response.results):
-                response.disaggregated_params.CopyFrom(self._hold(job, response.results[0], active.handle))
+                handle = KvHandle(opaque=active.handle, token_count=leading_tokens(job.log))
+                response.disaggregated_params.CopyFrom(self._lease(job, handle))
+                _add_first_token(response.disaggregated_params, response.results[0])
                 handed_off = True
             return response
         finally:
             if not handed_off:
                 self._host.stop(Stop(job_id=job.job_id))
+            done.set()
+
+    async def Pin(self, request: pb.PinRequest, context: Context) -> pb.PinResponse:
+        job, is_leased = request.job, False
+        if not (job.log.prompt_token_ids and job.log.choices) or job.job_id in self._host.held:
+            return pb.PinResponse()
+        try:
+            result = await self._host.call(Call(pin=request), self._worker.settings.hang_seconds)
+            if not (result.value and job.job_id in self._host.held):
+                return pb.PinResponse()
+            is_leased = True
+            return pb.PinResponse(disaggregated_params=self._lease(job, KvHandle.FromString(result.value)))
+        finally:
+            if not is_leased:
+                self._free(job.job_id)
 
     async def ClaimHandle(self, request: pb.ClaimHandleRequest, context: Context) -> pb.ClaimHandleResponse:
         try:
@@ -66,31 +89,27 @@ class ContextService(ContextServiceServicer):
         self.handles.release(request.context_request_id, request.claimant)
         return pb.ReleaseHandleResponse()
 
-    def _hold(self, job: Job, first: Output, opaque: bytes) -> DisaggregatedParams:
-        info, token_count = self._host.info, leading_tokens(job.log)
+    def _lease(self, job: Job, handle: KvHandle) -> DisaggregatedParams:
+        info = self._host.info
         assert info is not None
-        digest = token_digest(job.log, token_count)
-        self.handles.hold(job.job_id, digest)
+        handle.token_digest = token_digest(job.log, handle.token_count)
+        handle.expires_in_seconds = self.handles.lease_seconds
+        self.handles.hold(job.job_id, handle.token_digest)
         return DisaggregatedParams(
             request_type=REQUEST_TYPE_CONTEXT_ONLY,
             context_request_id=job.job_id,
             disaggregated_request_id=job.log.request_id,
-            first_token=Output(
-                choice=first.choice,
-                token_ids=first.token_ids,
-                logprobs=first.logprobs,
-                output_logprobs=first.output_logprobs if first.HasField("output_logprobs") else None,
-            ),
-            context_usage=first.usage,
             incarnation=info.incarnation,
             fingerprint=info.fingerprint,
-            handle=KvHandle(
-                opaque=opaque,
-                token_count=token_count,
-                token_digest=digest,
-                expires_in_seconds=self.handles.lease_seconds,
-            ),
+            handle=handle,
         )
 
     def _free(self, name: str) -> None:
         self._host.send(EngineCommand(release=name))
+
+
+def _add_first_token(params: DisaggregatedParams, first: Output) -> None:
+    params.context_usage.CopyFrom(first.usage)
+    params.first_token.CopyFrom(Output(choice=first.choice, token_ids=first.token_ids, logprobs=first.logprobs))
+    if first.HasField("output_logprobs"):
+        params.first_token.output_logprobs.CopyFrom(first.output_logprobs)

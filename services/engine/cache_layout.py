@@ -3,7 +3,14 @@
 from collections import Counter
 from typing import Any
 
-from vllm.v1.kv_cache_interface import ChunkedLocalAttentionSpec, CircularBufferSpec, MambaSpec, SlidingWindowSpec
+from vllm.v1.kv_cache_interface import (
+    ChunkedLocalAttentionSpec,
+    CircularBufferSpec,
+    FullAttentionSpec,
+    MambaSpec,
+    MLAAttentionSpec,
+    SlidingWindowSpec,
+)
 
 from baton.scheduling.cache_shape import CacheShape, Part
 
@@ -32,6 +39,12 @@ class CacheLayout:
 
     def tokens(self, blocks: int) -> int:
         return round(blocks * self.tokens_per_block)
+
+
+def keeps_every_token(cache_config: Any) -> bool:
+    """Whether any run of leading blocks is a whole prefix. Other layouts have state that such blocks do not carry."""
+    groups = cache_config.kv_cache_groups
+    return len(groups) == 1 and type(groups[0].kv_cache_spec) in (FullAttentionSpec, MLAAttentionSpec)
 
 
 def _limits(manager: Any) -> tuple[int, int]:

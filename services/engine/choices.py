@@ -15,6 +15,8 @@ from baton.vllm_forms.params import engine_request
 
 # In `extra_args`, which is the one thing of ours that reaches a model runner.
 EARLIER_TOKENS = "baton_earlier_tokens"
+# In a handle that comes from a pin, not from a hand-off.
+PINNED = "baton_pinned"
 
 
 @dataclass(slots=True)
@@ -27,11 +29,14 @@ class ChoiceState:
     hold: bool = False
     leader: Request | None = None  # until it has gone
     leads: bool = True
+    first_token_target: float | None = None
+    is_pulling: bool = False  # its handle is of a pin
     is_first_release: bool = False  # its router wants logprobs in vLLM's own form
     handed_off: bool = False  # stopped by `hold`, with more to generate
     hurried: bool = False  # has had its one step that only starts the transfer
     cached_tokens: int = 0
     transferred_tokens: int = 0
+    restored_tokens: int = 0
     lost_tokens: int = 0  # what it had computed when it was preempted, until it runs again
     recomputed_tokens: int = 0
     reported_preemptions: int = 0
@@ -41,11 +46,18 @@ class ChoiceState:
     transfer_seconds: float | None = None
     first_output_at: float | None = None
 
-    def usage(self, prompt_tokens: int) -> Usage:
-        cached = min(self.cached_tokens, prompt_tokens)
-        transferred = min(self.transferred_tokens, prompt_tokens - cached)
+    def usage(self, tokens: int) -> Usage:
+        """Of the log's first `tokens`."""
+        local = min(self.cached_tokens, tokens)
+        read = min(self.transferred_tokens, tokens - local)
+        restored = min(self.restored_tokens, tokens - local - read)
+        pulled = read if self.is_pulling else 0
         return Usage(
-            cached_tokens=cached, transferred_tokens=transferred, computed_tokens=prompt_tokens - cached - transferred
+            cached_tokens=local + pulled + restored,
+            pulled_tokens=pulled,
+            restored_tokens=restored,
+            transferred_tokens=read - pulled,
+            computed_tokens=tokens - local - read - restored,
         )
 
     def timings(self, now: float) -> Timings:
@@ -67,17 +79,17 @@ def shareable_tokens(request: Request) -> int:
 
 
 def engine_requests(submit: Submit) -> list[EngineCoreRequest]:
-    """The leading choice comes first. It alone reads a handle, or leaves one."""
+    """The leading choice comes first. It alone reads a handle, and it alone leaves one."""
     log = submit.job.log
     template = first_release.decode_request(log.engine_params) if log.engine_params else engine_request(log)
     template.prompt_token_ids = list(log.prompt_token_ids)
     template.arrival_time, template.priority = time.time(), log.priority
     requests = [_for_choice(template, submit.job.job_id, choice) for choice in log.choices]
-    extra = requests[0].sampling_params.extra_args
+    transfer = msgspec.msgpack.decode(submit.handle) if submit.handle else {}
     if submit.hold:
-        extra["kv_transfer_params"] = {"do_remote_decode": True}
-    elif submit.handle:
-        extra["kv_transfer_params"] = msgspec.msgpack.decode(submit.handle)
+        transfer["do_remote_decode"] = True
+    if transfer:
+        requests[0].sampling_params.extra_args["kv_transfer_params"] = transfer
     return requests
 
 
@@ -99,6 +111,7 @@ def _for_choice(template: EngineCoreRequest, job_id: str, choice: Choice) -> Eng
 def continue_log(request: Request, state: ChoiceState) -> None:
     """Makes the earlier tokens the request's own output, so that budgets and penalties count them."""
     request.baton = state
+    state.is_pulling = PINNED in (request.kv_transfer_params or ())
     request.append_output_token_ids(request.sampling_params.extra_args[EARLIER_TOKENS])
     if request.num_output_tokens:
         request.prefill_stats = None  # vLLM asserts there that nothing past the prompt is cached

@@ -19,7 +19,7 @@ def describe(core: EngineCore) -> EngineInfo:
     return EngineInfo(
         incarnation=config.kv_transfer_config.engine_id,
         fingerprint=_fingerprint(core),
-        kv_endpoint=scheduler.connector.endpoint(),
+        kv_endpoint=scheduler.nixl.endpoint(),
         kv_total_tokens=layout.tokens(cache.num_blocks - 1),  # one block is null
         kv_bytes_per_token=round(block_bytes / layout.tokens_per_block),
         kv_dynamic=config.kv_transfer_config.get_from_extra_config("dynamic_cache", False),
@@ -27,6 +27,7 @@ def describe(core: EngineCore) -> EngineInfo:
         log_version=LOG_VERSION,
         kv_parts=[CachePart(**part._asdict()) for part in layout.shape.parts],
         kv_hit_blocks=layout.shape.hit_blocks,
+        can_pin=scheduler.can_pin,
         device=current_platform.device_type,
         machine=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         no_transfers="NIXL cannot read across pipeline stages" if parallel.pipeline_parallel_size > 1 else "",

@@ -10,10 +10,12 @@ from vllm.v1.request import Request, RequestStatus
 
 from baton.common.errors import one_line
 from baton.engine import first_release
-from baton.engine.choices import ChoiceState, continue_log, engine_requests
+from baton.engine.choices import EARLIER_TOKENS, ChoiceState, continue_log, engine_requests
+from baton.engine.pins import Pins
 from baton.engine.refusals import refuse_request
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1 import types_pb2 as pb
+from baton.v1.context_pb2 import PinRequest
 from baton.v1.engine_pb2 import EngineEvent, Lease, Submit
 from baton.vllm_forms.arrays import write_logprobs
 
@@ -42,6 +44,7 @@ class EngineJobs:
         self._jobs: dict[str, dict[int, Request]] = {}
         self._held: dict[str, _Held] = {}
         self._transfers: dict[str, _Transfer] = {}
+        self._pins = Pins(core)
 
     def submit(self, submit: Submit) -> None:
         job_id, log = submit.job.job_id, submit.job.log
@@ -65,6 +68,7 @@ class EngineJobs:
             leader = None if request is requests[0] else requests[0]
             state = ChoiceState(job_id, choice.index, log.max_tokens, submit.hold, leader, not leader)
             state.is_first_release = bool(log.engine_params)
+            state.first_token_target = submit.job.first_token_target_seconds or None
             continue_log(request, state)
             self._jobs[job_id][choice.index] = request
             self._core.add_request(request)
@@ -82,16 +86,28 @@ class EngineJobs:
             self._transfers.pop(job_id, None)
             self.release(job_id)
 
+    def pin(self, call_id: int, request: PinRequest) -> None:
+        running = self._jobs.get(request.running_job_id, {}).get(request.job.log.choices[0].index)
+        if self._pins.pin(call_id, request.job, running):
+            self.event.held[request.job.job_id] = b""
+        else:
+            self.event.results.add(call_id=call_id)
+
+    def answer_pins(self) -> None:
+        self.event.results.extend(self._pins.take_answers())
+
     def release(self, job_id: str) -> None:
         if job_id in self._held:
-            self._scheduler.connector.release(self._held[job_id].request_id)
+            self._scheduler.nixl.release(self._held[job_id].request_id)
+        elif self._pins.release(job_id):
+            self.event.freed.append(job_id)
 
     def renew(self, lease: Lease) -> None:
         if transfer := self._transfers.get(lease.job_id):
             transfer.valid_until = lease.valid_until
 
     def held_blocks(self) -> int:
-        return sum(held.blocks for held in self._held.values())
+        return sum(held.blocks for held in self._held.values()) + self._pins.block_count
 
     def uses_adapter(self, engine_id: int) -> bool:
         adapters = (request.lora_request for job in self._jobs.values() for request in job.values())
@@ -137,7 +153,7 @@ class EngineJobs:
         for request in self._scheduler.running:
             if request.is_prefill_chunk:
                 state = request.baton
-                self.event.prefilled[state.job_id] = max(0, request.num_computed_tokens - state.cached_tokens)
+                self.event.prefilled[state.job_id] = state.usage(request.num_computed_tokens).computed_tokens
 
     def _write_output(self, request: Request, output: EngineCoreOutput) -> None:
         state = request.baton
@@ -153,7 +169,8 @@ class EngineJobs:
         if state.first_output_at is None:
             state.first_output_at = time.monotonic()
             if state.leads:
-                message.usage.CopyFrom(state.usage(request.num_prompt_tokens))
+                earlier = len(request.sampling_params.extra_args[EARLIER_TOKENS])  # the last of them never had KV
+                message.usage.CopyFrom(state.usage(request.num_prompt_tokens + max(0, earlier - 1)))
                 message.usage.transfer_seconds = state.transfer_seconds or 0.0
                 message.usage.first_token_seconds = state.first_output_at - state.started_at
                 if output.prefill_stats:

@@ -43,17 +43,23 @@ class EngineLoop:
         wait = 0.0
         while True:
             for message in self._channel.receive_all(wait):
-                self._obey(EngineCommand.FromString(message))
+                self.obey(EngineCommand.FromString(message))
             self.step()
             wait = self.idle_seconds()
 
     def step(self) -> None:
+        self._jobs.answer_pins()
+        if self._jobs.event.results:
+            self._report()  # a caller need not wait for the step as well
         steps, self._has_computed = self._core.step_fn()
         self._core.post_step(self._has_computed)
         step = steps.get(0) if steps else None
         for output in step.outputs if step else ():
             self._jobs.add_output(output)
         self._jobs.check_transfers()
+        self._jobs.answer_pins()
+        if not self._scheduler.has_unfinished_requests():
+            self._scheduler.fit.rest()
         self._report()
         if step:
             self._metrics.record(step)
@@ -71,7 +77,7 @@ class EngineLoop:
             return _READING_POLL_SECONDS
         return _HOLDING_POLL_SECONDS if scheduler.has_requests() else _HEARTBEAT_SECONDS
 
-    def _obey(self, command: EngineCommand) -> None:
+    def obey(self, command: EngineCommand) -> None:
         match command.WhichOneof("command"):
             case "submit":
                 self._jobs.submit(command.submit)
@@ -82,11 +88,13 @@ class EngineLoop:
             case "renew":
                 self._jobs.renew(command.renew)
             case "call":
-                result = self._jobs.event.results.add(call_id=command.call.call_id)
                 try:
-                    result.value = self._call(command.call)
+                    if command.call.HasField("pin"):
+                        self._jobs.pin(command.call.call_id, command.call.pin)
+                    else:
+                        self._jobs.event.results.add(call_id=command.call.call_id, value=self._call(command.call))
                 except Exception as error:
-                    result.error = one_line(error)
+                    self._jobs.event.results.add(call_id=command.call.call_id, error=one_line(error))
 
     def _call(self, call: Call) -> bytes:
         match call.WhichOneof("call"):
@@ -140,4 +148,5 @@ class EngineLoop:
             kv_shared_tokens=max(0, computed - used),
             kv_held_tokens=layout.tokens(self._jobs.held_blocks()),
             gap_target_seconds=scheduler.gap_target,
+            slowdown=round(scheduler.fit.slowdown, 1),  # rounded, so that an idle worker's reports stay the same
         )

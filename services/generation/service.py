@@ -6,11 +6,11 @@ from typing import Any
 
 import grpc
 
-from baton.generation.claim import start_from_handle
 from baton.v1.engine_pb2 import Submit
 from baton.v1.generation_pb2 import GenerateRequest, GenerateResponse, Start, Stop
 from baton.v1.generation_pb2_grpc import GenerationServiceServicer, add_GenerationServiceServicer_to_server
 from baton.v1.types_pb2 import Output
+from baton.worker.kv.claim import start_from_handle
 from baton.worker.server import Worker
 
 
@@ -64,11 +64,12 @@ class _Call:
         if not self._host.accept(start.job, "generation", self._on_output):
             return
         self._job_ids.add(start.job.job_id)
+        submit, worker = Submit(job=start.job), self._worker
         if start.HasField("disaggregated_params"):
             done = self._claims[start.job.job_id] = asyncio.Event()
-            self._worker.tasks.spawn(start_from_handle(start, self._host, self._worker.peers, done))
+            worker.tasks.spawn(start_from_handle(submit, start.disaggregated_params, worker.host, worker.peers, done))
         else:
-            self._host.submit(Submit(job=start.job))
+            self._host.submit(submit)
 
     def _stop(self, stop: Stop) -> None:
         if stop.job_id in self._job_ids:

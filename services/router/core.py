@@ -59,7 +59,7 @@ class Router:
 
     async def close(self) -> None:
         await self._tasks.close()
-        await self.pool.fleet.close()
+        await self.pool.close()
         with contextlib.suppress(RedisAway):
             await self.records.flush()
             await self._members.leave(self.id)
@@ -96,6 +96,7 @@ class Router:
             "queued": self.pool.queue.queued,
             "requests_per_second": (telemetry.requests - requests) / seconds,
             "tokens_per_second": (telemetry.output_tokens - tokens) / seconds,
+            "prompt_tokens": dict(telemetry.prompt_sources),
             "recoveries": list(telemetry.recoveries),
         }
         return Member(self.id, "router", self.url, os.getpid(), activity)

@@ -6,6 +6,8 @@ from baton.common.metrics import SECONDS_BUCKETS
 from baton.router.fleet.failure import CAUSES
 from baton.state.records import FINAL_STATES, LIVE_STATES
 
+KV_SOURCES = ("local", "pulled", "restored", "computed")
+
 
 class RouterMetrics:
     def __init__(self) -> None:
@@ -26,6 +28,7 @@ class RouterMetrics:
         self.placements = counter("baton_placements", "Placements by their reason", "reason")
         self.recoveries = counter("baton_recoveries", "Moves of a request to another worker", "cause")
         self.prompt_tokens = counter("baton_prompt_tokens", "Prompt tokens of requests that got a first token")
+        self.prompt_sources = counter("baton_prompt_kv_tokens", "Prompt tokens by where their KV came from", "source")
         self.output_tokens = counter("baton_output_tokens", "Tokens generated")
         self.recomputed_tokens = counter("baton_recomputed_tokens", "Tokens whose KV was computed a second time")
         self.preemptions = counter("baton_preemptions", "Times that a stream lost its cache blocks to others")
@@ -46,3 +49,5 @@ class RouterMetrics:
             self.targets_missed.labels(target)
         for cause in CAUSES:
             self.recoveries.labels(cause)
+        for source in KV_SOURCES:
+            self.prompt_sources.labels(source)

@@ -29,6 +29,7 @@ class CostModel:
     decode_stream: float = 0.0
     decode_context_token: float = 0.0
     transfer_token: float = 0.0
+    restore_token: float = 0.0
 
     @classmethod
     def from_proto(cls, cost: Cost) -> "CostModel":
@@ -62,6 +63,9 @@ class CostModel:
         decoding = self.decode_seconds(streams, context_tokens)
         floor = min(PREFILL_FLOOR * gap_target, GAP_CEILING * gap_target - decoding)
         return max(GAP_HEADROOM * gap_target - decoding, floor)
+
+    def default_first_token_target(self, prompt_tokens: int) -> float:
+        return FIRST_TOKEN_FACTOR * (self.step + self.prefill_seconds(prompt_tokens))
 
     def default_gap_target(self) -> float:
         return GAP_FACTOR * self.decode_seconds(1, 0)

@@ -37,6 +37,18 @@ class StepWork:
         return cost.decode_seconds(self.streams, self.context_tokens) + prefill
 
 
+class _CopyRate:
+    """Seconds for a token, over the latest copies."""
+
+    def __init__(self) -> None:
+        self._tokens = self._seconds = 0.0
+
+    def add(self, tokens: int, seconds: float) -> float:
+        self._tokens = self._tokens * _TRANSFER_MEMORY + tokens
+        self._seconds = self._seconds * _TRANSFER_MEMORY + seconds
+        return self._seconds / max(self._tokens, 1)
+
+
 class CostFit:
     """Keeps the latest steps of each shape, so that an hour of decoding does not make it forget prefill."""
 
@@ -47,16 +59,20 @@ class CostFit:
         )
         self._unloaded_gap = float("inf")
         self._slowdown = 1.0
-        self._transferred_tokens = self._transfer_seconds = 0.0
+        self._transfers, self._restores = _CopyRate(), _CopyRate()
 
     @property
     def default_gap_target(self) -> float:
         return GAP_FACTOR * self._unloaded_gap
 
     @property
+    def slowdown(self) -> float:
+        return max(1.0, self._slowdown)
+
+    @property
     def at_present(self) -> CostModel:
         """The model, slowed as the last few steps were. A throttled or shared core changes faster than the fit."""
-        return self.model.scaled(max(1.0, self._slowdown))
+        return self.model.scaled(self.slowdown)
 
     def add_step(self, work: StepWork, seconds: float) -> None:
         if predicted := work.seconds(self.model):
@@ -71,9 +87,14 @@ class CostFit:
     def add_transfer(self, tokens: int, least_seconds: float, most_seconds: float) -> None:
         """On a busy worker the two are a step apart. The model moves only as far as they prove it wrong."""
         seconds = min(max(tokens * self.model.transfer_token, least_seconds), most_seconds)
-        self._transferred_tokens = self._transferred_tokens * _TRANSFER_MEMORY + tokens
-        self._transfer_seconds = self._transfer_seconds * _TRANSFER_MEMORY + seconds
-        self.model = replace(self.model, transfer_token=self._transfer_seconds / self._transferred_tokens)
+        self.model = replace(self.model, transfer_token=self._transfers.add(tokens, seconds))
+
+    def add_restore(self, tokens: int, seconds: float) -> None:
+        self.model = replace(self.model, restore_token=self._restores.add(tokens, seconds))
+
+    def rest(self) -> None:
+        """Stands in for a step while there is none, or a worker that was slow once would never be tried again."""
+        self._slowdown += _SLOWDOWN_WEIGHT * (1 - self._slowdown)
 
     def refit(self) -> None:
         """Least squares on relative error, which bounds what one stalled step can do, with no term below zero."""
@@ -91,4 +112,5 @@ class CostFit:
                 break
             free[terms.argmin()] = False
             terms[~free] = 0
-        self.model = CostModel(*(terms / scale).tolist(), self.model.transfer_token)  # type: ignore[call-arg]
+        fitted: list[float] = (terms / scale).tolist()
+        self.model = CostModel(*[*fitted, self.model.transfer_token, self.model.restore_token])

@@ -37,6 +37,9 @@ class PrefixIndex:
         self.remove(slot, self._blocks.get(slot, ()))
         self._blocks.pop(slot, None)
 
+    def holds(self, slot: int, block: int) -> bool:
+        return block in self._blocks.get(slot, ())
+
     def match(self, hashes: Sequence[int], hit_blocks: int = 0) -> "Match":
         """With `hit_blocks`, a hit needs only that many blocks at its end, as with a window or a recurrent state."""
         if hit_blocks:
@@ -74,6 +77,10 @@ class Match:
 
     def __init__(self, levels: Sequence[tuple[int, int]] = ()) -> None:
         self._levels = levels  # (blocks, mask of the workers with at least that many), deepest first
+
+    @property
+    def most_blocks(self) -> int:
+        return self._levels[0][0] if self._levels else 0
 
     def blocks(self, slot: int) -> int:
         # Each level's mask contains the one before it.

@@ -1,16 +1,16 @@
 """Which prefills an engine step carries. The engine's scheduler and the simulator both call this."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from baton.scheduling.cost import FIRST_TOKEN_FACTOR, CostModel
+from baton.scheduling.cost import CostModel
 
 T = TypeVar("T")
 
-# A prompt starts to age once it has waited this many times its unloaded time, which is twice its default target.
+# A prompt starts to age once it has waited this many times its first-token target.
 # Ageing from the start would let half-done long prompts hold up short ones that could still be on time.
-PATIENCE = 10.0
+PATIENCE = 2.0
 # From then on each second counts as this much work done, so it overtakes all new prompts in the end.
 AGEING = 0.5
 # Streams take about half of a busy worker's time, so a second of prefill takes this long.
@@ -26,22 +26,52 @@ class Prefill(Generic[T]):
     known_tokens: int
     remaining_tokens: int
     waited_seconds: float
+    target_seconds: float | None = None  # for the first token, if the router was given one
 
     def work(self, cost: CostModel) -> float:
         return cost.prefill_seconds(self.remaining_tokens, self.known_tokens)
 
-    def unloaded_seconds(self, cost: CostModel) -> float:
-        return cost.step + cost.prefill_seconds(self.known_tokens + self.remaining_tokens)
+    def target(self, cost: CostModel) -> float:
+        return self.target_seconds or cost.default_first_token_target(self.known_tokens + self.remaining_tokens)
 
     def seconds_to_target(self, cost: CostModel) -> float:
-        return FIRST_TOKEN_FACTOR * self.unloaded_seconds(cost) - self.waited_seconds
+        return self.target(cost) - self.waited_seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Streams:
+    """Those that the step decodes."""
+
+    count: int
+    context_tokens: int
+    has_newcomer: bool = False  # one whose KV has just arrived
+
+
+class StepPlanner:
+    def __init__(self) -> None:
+        self._put_off_prefill = False
+
+    def plan(
+        self, prefills: Sequence[Prefill[T]], streams: Streams, cost: CostModel, gap_target: float, most_tokens: int
+    ) -> list[tuple[T, int]]:
+        """The prefill tokens of the next step, `most_tokens` in all."""
+        # A handed-off stream has waited for a step and a transfer already, so its own step carries no prefill.
+        self._put_off_prefill = streams.has_newcomer and not self._put_off_prefill
+        if self._put_off_prefill or not prefills:
+            return []
+        seconds, planned = cost.prefill_budget(gap_target, streams.count, streams.context_tokens), []
+        for item, tokens in allot(in_order(prefills, cost), cost, seconds):
+            if most_tokens > 0:
+                planned.append((item, min(tokens, most_tokens)))
+                most_tokens -= tokens
+        return planned
 
 
 def in_order(prefills: Iterable[Prefill[T]], cost: CostModel) -> list[Prefill[T]]:
     """By priority (lower first, as in vLLM), then least remaining work first, with ageing."""
 
     def rank(prefill: Prefill[T]) -> tuple[int, float]:
-        overdue = max(0.0, prefill.waited_seconds - PATIENCE * prefill.unloaded_seconds(cost))
+        overdue = max(0.0, prefill.waited_seconds - PATIENCE * prefill.target(cost))
         return prefill.priority, prefill.work(cost) - AGEING * overdue
 
     ordered = sorted(prefills, key=rank)

@@ -1,4 +1,4 @@
-"""A worker's prefix cache."""
+"""A prefix cache: an engine's, or a tier."""
 
 from collections import OrderedDict
 from collections.abc import Sequence

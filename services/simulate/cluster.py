@@ -3,16 +3,20 @@
 import random
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
-from baton.scheduling.placement import Demand, Plan, Policy, Snapshot, place
-from baton.scheduling.prefix_index import Match, PrefixIndex
+from baton.scheduling.holdings import Directory, Holdings, Promise
+from baton.scheduling.placement import Plan, place
+from baton.scheduling.prefix_index import Match
+from baton.scheduling.views import Demand, Policy, Snapshot
+from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock
 from baton.simulate.profile import Profile
 from baton.simulate.request import Job, Request
 from baton.simulate.worker import Worker
 
-Placer = Callable[[Demand, Match, Snapshot, Policy, random.Random], Plan | None]
+Placer = Callable[[Demand, Holdings, Snapshot, Policy, random.Random], Plan | None]
 
 
 class Cluster:
@@ -32,9 +36,16 @@ class Cluster:
         """`block_size` is the one by which the requests are hashed. It replaces the profile's."""
         views = profile.fleet(context, generation, block_size)
         self.clock = Clock()
-        self.index = PrefixIndex()
+        self.directory = directory = Directory()
         self.fleet = Snapshot(views)
-        self.workers = [Worker(view, self.clock, self.index, self, profile.overlaps_transfers) for view in views]
+        self._disk = BlockCache(profile.disk_tokens // block_size, directory.stored, 0) if profile.disk_tokens else None
+        self.workers = []
+        for view in views:
+            cache = BlockCache(view.kv_total_tokens // block_size, directory.cached, view.slot)
+            ram = BlockCache(profile.ram_tokens // block_size, directory.stored, view.slot)
+            tier = self._disk or (ram if profile.ram_tokens else None)  # all that RAM holds is on the disk too
+            overlaps, target = profile.overlaps_transfers, policy.first_token_target
+            self.workers.append(Worker(view, self.clock, cache, tier, self, overlaps, target))
         self.after_finish: Callable[[Job], object] = lambda _: None
         self._block_size = block_size
         self._policy = policy
@@ -42,15 +53,24 @@ class Cluster:
         self._rng = random.Random(seed)
         self._waiting: deque[Job] = deque()
         self._unprefilled: dict[Job, int] = {}
+        self._promises: dict[Job, Promise] = {}
+        self._next_turns: dict[Job, Job] = {}
 
     def replay(self, requests: Iterable[Request]) -> list[Job]:
         """Serves the requests to their end."""
-        jobs = [self.submit(request) for request in requests]
+        jobs = list(map(_job, requests))
+        last_turns: dict[int | None, Job] = {}
+        for job in jobs:
+            if (conversation := job.request.conversation) is not None and conversation in last_turns:
+                self._next_turns[last_turns[conversation]] = job
+            else:
+                self.clock.call_at(job.request.arrival_seconds, partial(self._arrive, job))
+            last_turns[conversation] = job
         self.clock.run()
         return jobs
 
     def submit(self, request: Request) -> Job:
-        job = Job(request, Demand(request.prompt_tokens, request.output_tokens, request.choices))
+        job = _job(request)
         self.clock.call_at(request.arrival_seconds, partial(self._arrive, job))
         return job
 
@@ -63,6 +83,9 @@ class Cluster:
     def on_prefilled(self, job: Job) -> None:
         plan = _plan(job)
         del self._unprefilled[job]
+        if promise := self._promises.pop(job, None):
+            self.directory.end(promise)
+            self.directory.settle(promise.slot)
         job.first_token_at = self.clock.now
         if job.request.output_tokens == 1:
             self.on_transferred(job)
@@ -87,20 +110,34 @@ class Cluster:
         plan.generation.kv_tokens -= job.demand.room(plan.generation.cache)
         if request.output_tokens > 1 or not plan.context:
             self.workers[plan.generation.slot].release(job, request.prompt_tokens + request.output_tokens - 1)
+        self._send_next_turn(job)
         self.after_finish(job)
         self._admit()
 
+    def _send_next_turn(self, job: Job) -> None:
+        if turn := self._next_turns.pop(job, None):
+            think_seconds = turn.request.arrival_seconds - job.request.arrival_seconds
+            self.clock.call_at(self.clock.now + think_seconds, partial(self._arrive, turn))
+
     def _arrive(self, job: Job) -> None:
+        job.arrived_at = self.clock.now
         if any(job.demand.could_fit(view) for view in self.fleet.generation or self.fleet.context):
             self._waiting.append(job)
             if len(self._waiting) == 1:
                 self._admit()
+        else:
+            self._send_next_turn(job)
 
     def _admit(self) -> None:
         while self._waiting:
             job = self._waiting[0]
             blocks = job.request.blocks[: job.request.prompt_tokens // self._block_size]
-            plan = job.plan = self._placer(job.demand, self.index.match(blocks), self.fleet, self._policy, self._rng)
+            holdings = self.directory.look_up(blocks)
+            if self._disk:  # which is filed under one slot for all
+                holdings = replace(
+                    holdings, stored=Match([(holdings.stored.most_blocks, (1 << len(self.workers)) - 1)])
+                )
+            plan = job.plan = self._placer(job.demand, holdings, self.fleet, self._policy, self._rng)
             if plan is None:
                 return
             self._waiting.popleft()
@@ -111,7 +148,26 @@ class Cluster:
             prefiller = plan.context or plan.generation
             prefiller.prefill_tokens += plan.prefill_tokens
             self._unprefilled[job] = plan.prefill_tokens
-            self.workers[prefiller.slot].prefill(job)
+            if promise := self.directory.promise(prefiller, blocks, plan.prefix.tokens):
+                self._promises[job] = promise
+            if plan.prefix.source and plan.prefix.promise:
+                plan.prefix.promise.on_end.append(partial(self._start, job))
+            else:
+                self._start(job)
+
+    def _start(self, job: Job) -> None:
+        plan = _plan(job)
+        worker = self.workers[(plan.context or plan.generation).slot]
+        if source := plan.prefix.source:
+            lent = self.workers[source.slot].cached_tokens(job)
+            self.workers[source.slot].release(job, lent)
+            self.clock.call_at(self.clock.now + source.step_seconds(), partial(worker.prefill, job, lent))
+        else:
+            worker.prefill(job)
+
+
+def _job(request: Request) -> Job:
+    return Job(request, Demand(request.prompt_tokens, request.output_tokens, request.choices))
 
 
 def _plan(job: Job) -> Plan:

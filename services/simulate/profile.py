@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
-from baton.scheduling.placement import WorkerView
+from baton.scheduling.views import WorkerView
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +14,7 @@ class WorkerProfile:
     block_size: int
     kv_total_tokens: int
     max_streams: int
+    kv_bytes_per_token: int = 0  # 0 if unknown
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,8 @@ class Profile:
     generation: WorkerProfile
     # As with RDMA. Otherwise the generation worker copies the blocks itself, between two steps.
     overlaps_transfers: bool = False
+    ram_tokens: int = 0  # of each worker's tier
+    disk_tokens: int = 0  # of one that all share
 
     def fleet(self, context: int, generation: int, block_size: int | None = None) -> list[WorkerView]:
         """Idle workers. `block_size` replaces theirs, for requests that are hashed by another."""
@@ -52,9 +55,12 @@ def h100_estimate() -> Profile:
         decode_stream=2 * parameters / flops,
         decode_context_token=token_bytes / memory_bytes_per_second,
         transfer_token=token_bytes / link_bytes_per_second,
+        restore_token=token_bytes / 5e9,  # an NVMe disk
     )
     kv_tokens = int((0.9 * 80e9 - weight_bytes) / token_bytes)
-    worker = WorkerProfile(cost, cost.default_gap_target(), block_size=16, kv_total_tokens=kv_tokens, max_streams=256)
+    worker = WorkerProfile(
+        cost, cost.default_gap_target(), 16, kv_tokens, max_streams=256, kv_bytes_per_token=token_bytes
+    )
     return Profile(
         "an estimate, not a measurement: an 8B model in bf16 on one H100", worker, worker, overlaps_transfers=True
     )

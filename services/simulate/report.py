@@ -6,7 +6,10 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
+from baton.common.sizes import format_size
 from baton.simulate.errors import SimulationError
+from baton.simulate.profile import WorkerProfile
+from baton.simulate.sizing import Need
 from baton.simulate.sweep import Split
 
 HEADINGS = (
@@ -35,6 +38,21 @@ def table(splits: Sequence[Split]) -> Table:
             *(f"{share:.0%}" for share in (split.cached_share, split.handed_off_share)),
         )
     return result
+
+
+def sizing_advice(needs: Sequence[Need], worker: WorkerProfile, workers: int) -> str:
+    def size(tokens: float) -> str:
+        return format_size(tokens * worker.kv_bytes_per_token) if worker.kv_bytes_per_token else f"{tokens:,.0f} tokens"
+
+    have = worker.kv_total_tokens * workers
+    if needs[-1].cache_tokens <= have:
+        return f"The engines' caches, {size(have)} in all, hold all that this traffic uses again. It needs no tier."
+    lines = [f"The engines' caches hold {size(have)}. To compute, of what an unbounded cache would, at most:"]
+    for need in needs:
+        tokens = need.cache_tokens
+        tiers = f"a shared --kv-disk of {size(tokens)}, or a --kv-ram of {size(tokens / workers)} on each worker"
+        lines.append(f"  {need.factor:.2f} times: {tiers if tokens > have else 'no tier'}")
+    return "\n".join(lines)
 
 
 def plot(path: Path, splits: Sequence[Split], required_share: float) -> None:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from baton.scheduling.placement import Demand, Plan
+from baton.scheduling.placement import Plan
+from baton.scheduling.views import Demand
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +15,7 @@ class Request:
     blocks: tuple[int, ...] = ()
     choices: int = 1
     priority: int = 0
+    conversation: int | None = None  # as in a trace
 
 
 @dataclass(slots=True, eq=False)
@@ -22,8 +24,11 @@ class Job:
 
     request: Request
     demand: Demand
+    arrived_at: float = 0.0
     plan: Plan | None = None  # stays None if the request can never fit
     cached_tokens: int = 0
+    pulled_tokens: int = 0
+    restored_tokens: int = 0
     transferred_tokens: int = 0
     first_token_at: float | None = None  # None until the client has it
     longest_gap: float = 0.0
@@ -31,4 +36,4 @@ class Job:
 
     @property
     def first_token_seconds(self) -> float | None:
-        return None if self.first_token_at is None else self.first_token_at - self.request.arrival_seconds
+        return None if self.first_token_at is None else self.first_token_at - self.arrived_at

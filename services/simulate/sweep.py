@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from baton.scheduling.placement import Policy
+from baton.scheduling.views import Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile
 from baton.simulate.targets import Targets
@@ -33,6 +33,8 @@ class Split:
     cached_share: float  # of prompt tokens
     handed_off_share: float
     too_large: int
+    pulled_share: float = 0.0  # of prompt tokens, and part of `cached_share`
+    restored_share: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class Experiment:
         cluster = Cluster(self.profile, context, generation, self.policy, block_size=self.workload.block_size)
         jobs = cluster.replay(self.workload.requests)
         served = [job for job in jobs if job.plan]
+        prompt_tokens = sum(job.request.prompt_tokens for job in jobs)
         return Split(
             context,
             generation,
@@ -56,9 +59,11 @@ class Experiment:
             gap_share=fmean(map(self.targets.gap_holds, jobs)),
             first_token_p90_seconds=_p90([job.first_token_seconds or 0.0 for job in served]),
             longest_gap_p90_seconds=_p90([job.longest_gap for job in served]),
-            cached_share=sum(job.cached_tokens for job in jobs) / sum(job.request.prompt_tokens for job in jobs),
+            cached_share=sum(job.cached_tokens for job in jobs) / prompt_tokens,
             handed_off_share=fmean(bool(job.plan and job.plan.context) for job in jobs),
             too_large=len(jobs) - len(served),
+            pulled_share=sum(job.pulled_tokens for job in jobs) / prompt_tokens,
+            restored_share=sum(job.restored_tokens for job in jobs) / prompt_tokens,
         )
 
     def sweep(self, context_counts: Sequence[int], processes: int) -> Iterator[Split]:

@@ -1,13 +1,13 @@
 """A simulated engine: its steps take what the cost model says."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from baton.scheduling.placement import WorkerView
-from baton.scheduling.prefix_index import PrefixIndex
-from baton.scheduling.step_plan import Prefill, allot, in_order
+from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
+from baton.scheduling.views import WorkerView
 from baton.simulate.batch import Batch
 from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock
@@ -43,25 +43,49 @@ class _Run:
 
 class Worker:
     def __init__(
-        self, view: WorkerView, clock: Clock, index: PrefixIndex, listener: Listener, overlaps_transfers: bool
+        self,
+        view: WorkerView,
+        clock: Clock,
+        cache: BlockCache,
+        tier: BlockCache | None,
+        listener: Listener,
+        overlaps_transfers: bool,
+        first_token_target: float | None,
     ) -> None:
         self.view = view
         self.work_seconds = 0.0  # leaves out each step's fixed cost, which one stream pays as much as a hundred
         self._clock = clock
         self._listener = listener
         self._overlaps_transfers = overlaps_transfers
-        self._link_free_at = 0.0
-        self._cache = BlockCache(view.kv_total_tokens // view.block_size, index, view.slot)
+        self._first_token_target = first_token_target
+        self._link_free_at = self._tier_free_at = 0.0
+        self._pause = 0.0  # for the copies that the next step waits for
+        self._cache = cache
+        self._tier = tier
         self._batch = Batch()
+        self._planner = StepPlanner()
         self._prompts: list[_Prompt] = []
         self._hand_offs: list[Job] = []
         self._joining: list[Job] = []
         self._run: _Run | None = None
-        self._awake = self._put_off_prefill = False
+        self._awake = False
 
-    def prefill(self, job: Job) -> None:
-        self._prompts.append(_Prompt(job, self._clock.now, self._cached_tokens(job)))
-        self._wake()
+    def prefill(self, job: Job, lent_tokens: int = 0) -> None:
+        """Starts from what another worker lends, or else from its own cache and tier."""
+        now, cost, cached = self._clock.now, self.view.cost, self.cached_tokens(job)
+        prompt = _Prompt(job, now, max(cached, lent_tokens or self._leading_tokens(self._tier, job)))
+        if prompt.known_tokens == cached:
+            self._queue(prompt)
+            return
+        prompt.started, job.cached_tokens = True, prompt.known_tokens
+        self.release(job, prompt.known_tokens)
+        if lent_tokens:
+            job.pulled_tokens = lent_tokens - cached
+            self._read(job.pulled_tokens, partial(self._queue, prompt))
+        else:
+            job.restored_tokens = prompt.known_tokens - cached
+            self._tier_free_at = max(self._tier_free_at, now) + job.restored_tokens * cost.restore_token
+            self._clock.call_at(self._tier_free_at, partial(self._queue, prompt))
 
     def decode(self, job: Job) -> None:
         self._joining.append(job)
@@ -69,24 +93,41 @@ class Worker:
 
     def receive(self, job: Job) -> None:
         """Fetches the job's blocks from its context worker, then decodes it."""
-        if self._overlaps_transfers:
-            self._link_free_at = max(self._link_free_at, self._clock.now) + self._transfer(job)
-            self._clock.call_at(self._link_free_at, partial(self._land, job))
-        else:
-            self._land(job)
+        job.transferred_tokens = job.request.prompt_tokens - self.cached_tokens(job)
+        self.release(job, job.request.prompt_tokens)
+        self._read(job.transferred_tokens, partial(self._land, job))
 
     def release(self, job: Job, tokens: int) -> None:
         """Leaves the job's first `tokens` in the cache, as its most recent blocks."""
-        self._cache.use(job.request.blocks[: tokens // self.view.block_size])
+        blocks = job.request.blocks[: tokens // self.view.block_size]
+        self._cache.use(blocks)
+        if self._tier:
+            self._tier.use(blocks)
+
+    def cached_tokens(self, job: Job) -> int:
+        return self._leading_tokens(self._cache, job)
+
+    def _leading_tokens(self, cache: BlockCache | None, job: Job) -> int:
+        """The last token is always computed, for its logits."""
+        usable = job.request.blocks[: (job.request.prompt_tokens - 1) // self.view.block_size]
+        return cache.leading_blocks(usable) * self.view.block_size if cache else 0
+
+    def _read(self, tokens: int, then: Callable[[], None]) -> None:
+        seconds = tokens * self.view.cost.transfer_token
+        if self._overlaps_transfers:
+            self._link_free_at = max(self._link_free_at, self._clock.now) + seconds
+            self._clock.call_at(self._link_free_at, then)
+        else:
+            self._pause += seconds
+            then()
+
+    def _queue(self, prompt: _Prompt) -> None:
+        self._prompts.append(prompt)
+        self._wake()
 
     def _land(self, job: Job) -> None:
         self._hand_offs.append(job)
         self._wake()
-
-    def _cached_tokens(self, job: Job) -> int:
-        """The last token is always computed, for its logits."""
-        usable = job.request.blocks[: (job.request.prompt_tokens - 1) // self.view.block_size]
-        return self._cache.leading_blocks(usable) * self.view.block_size
 
     def _wake(self) -> None:
         if not self._awake:
@@ -104,14 +145,13 @@ class Worker:
         batch, cost, now = self._batch, self.view.cost, self._clock.now
         transfers, joining = self._hand_offs, self._hand_offs + self._joining
         self._hand_offs, self._joining = [], []
-        pause = 0.0 if self._overlaps_transfers else sum(map(self._transfer, transfers))
+        pause, self._pause = self._pause, 0.0
         for job in joining:
             batch.add(job)
         if not (batch.streams or self._prompts):
             self._awake = False
             return
-        self._put_off_prefill = bool(transfers) and not self._put_off_prefill
-        chunks = [] if self._put_off_prefill else self._chunks()
+        chunks = self._chunks(Streams(batch.streams, batch.context_tokens, bool(transfers)))
         steps = 1 if chunks or transfers else batch.steps_until_one_ends()
         seconds = cost.decode_seconds(batch.streams, batch.context_tokens + batch.streams * (steps - 1) // 2)
         seconds += sum(cost.prefill_seconds(tokens, prompt.known_tokens) for prompt, tokens in chunks)
@@ -121,34 +161,26 @@ class Worker:
         self._run = _Run(now, pause, seconds, steps, chunks, transfers)
         self._clock.call_at(now + pause + steps * seconds, partial(self._end, self._run))
 
-    def _transfer(self, job: Job) -> float:
-        job.transferred_tokens = job.request.prompt_tokens - self._cached_tokens(job)
-        self.release(job, job.request.prompt_tokens)
-        return job.transferred_tokens * self.view.cost.transfer_token
-
-    def _chunks(self) -> list[tuple[_Prompt, int]]:
-        if not self._prompts:
-            return []
-        cost = self.view.cost
-        budget = cost.prefill_budget(self.view.gap_target, self._batch.streams, self._batch.context_tokens)
+    def _chunks(self, streams: Streams) -> list[tuple[_Prompt, int]]:
+        view = self.view
         while True:
-            chunks = allot(in_order(map(self._as_prefill, self._prompts), cost), cost, budget)
+            prefills = list(map(self._as_prefill, self._prompts))
+            chunks = self._planner.plan(prefills, streams, view.cost, view.gap_target, view.kv_total_tokens)
             # The cache may have changed while a prompt waited, and with it the order.
             surprises = [self._start(prompt) for prompt, _ in chunks if not prompt.started]
             if not any(surprises):
                 return chunks
+            streams = Streams(streams.count, streams.context_tokens)
 
     def _as_prefill(self, prompt: _Prompt) -> Prefill[_Prompt]:
-        request, known = prompt.job.request, prompt.known_tokens
-        return Prefill(
-            prompt, request.priority, known, request.prompt_tokens - known, self._clock.now - prompt.queued_at
-        )
+        request, known, waited = prompt.job.request, prompt.known_tokens, self._clock.now - prompt.queued_at
+        return Prefill(prompt, request.priority, known, request.prompt_tokens - known, waited, self._first_token_target)
 
     def _start(self, prompt: _Prompt) -> bool:
         """Takes the prompt's cache hit. Returns whether it differs from the one expected."""
         expected = prompt.known_tokens
         prompt.started = True
-        prompt.job.cached_tokens = prompt.known_tokens = self._cached_tokens(prompt.job)
+        prompt.job.cached_tokens = prompt.known_tokens = self.cached_tokens(prompt.job)
         self.release(prompt.job, prompt.known_tokens)
         return prompt.known_tokens != expected
 
@@ -172,4 +204,5 @@ class Worker:
         self._listener.on_chunk(prompt.job, request.prompt_tokens - prompt.known_tokens)
         if prompt.known_tokens == request.prompt_tokens:
             self._prompts.remove(prompt)
+            self.release(prompt.job, request.prompt_tokens)
             self._listener.on_prefilled(prompt.job)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.common.trace import BLOCK_TOKENS, TraceRequest
+from baton.common.trace import TraceRequest, shrunk_blocks
 from baton.simulate.errors import SimulationError
 from baton.simulate.request import Request
 
@@ -30,16 +30,15 @@ def from_trace(
     if rate and not span:
         raise SimulationError(f"all {len(trace)} requests of the trace arrive at once, so it has no rate to change")
     stretch = len(trace) / span / rate if rate else 1.0
-    id_tokens = max(1, BLOCK_TOKENS // shrink)
     # The trace says nothing of sharing inside one of its blocks, so smaller ones would only cost time.
-    block_size = max(engine_block_size, id_tokens)
+    block_size = max(engine_block_size, shrunk_blocks(trace[0], shrink)[0])
     requests = []
     for line in trace:
-        whole, tail = divmod(line.input_tokens, BLOCK_TOKENS)
-        tokens = whole * id_tokens + (max(1, tail // shrink) if tail else 0)
+        id_tokens, tokens = shrunk_blocks(line, shrink)
         # Chained like an engine's hashes, so that an id means nothing apart from its prefix.
-        chain = list(itertools.accumulate(line.hash_ids, lambda parent, id_: hash((parent, id_))))
-        blocks = tuple(chain[(end - 1) // id_tokens] for end in range(block_size, tokens + 1, block_size))
-        arrival = (line.arrival_seconds - start) * stretch
-        requests.append(Request(arrival, tokens, max(1, line.output_tokens // shrink), blocks))
+        chain = list(itertools.accumulate(line.hash_ids, lambda parent, id_: hash((parent, id_)), initial=line.scope))
+        ends = range(block_size, min(tokens, len(line.hash_ids) * id_tokens) + 1, block_size)
+        blocks = tuple(chain[(end - 1) // id_tokens + 1] for end in ends)
+        arrival, output = (line.arrival_seconds - start) * stretch, max(1, line.output_tokens // shrink)
+        requests.append(Request(arrival, tokens, output, blocks, conversation=line.conversation))
     return Workload(requests, block_size)

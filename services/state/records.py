@@ -48,6 +48,15 @@ class Step(msgspec.Struct, omit_defaults=True):
     note: str | None = None
 
 
+class Score(msgspec.Struct):
+    """One way to serve a request, as placement saw it."""
+
+    prefiller: str
+    decoder: str
+    missed_targets: int
+    seconds: dict[str, float]
+
+
 class Record(msgspec.Struct):
     id: str
     caller: str
@@ -70,6 +79,9 @@ class Record(msgspec.Struct):
     preemptions: int = 0
     response_id: str | None = None  # the `id` in the reply's body
     client_request_id: str | None = None  # the X-Request-Id that the client sent
+    pulled_tokens: int = 0  # of `cached_tokens`, from another worker
+    restored_tokens: int = 0  # of `cached_tokens`, from a tier
+    scores: list[Score] = []  # of the winner and the runner-up
     version: int = 1
 
     def resumed(self, router: str, epoch: int) -> "Record":

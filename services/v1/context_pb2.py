@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from baton.v1 import types_pb2 as baton_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/context.proto\x12\x08\x62\x61ton.v1\x1a\x14\x62\x61ton/v1/types.proto\",\n\x0ePrefillRequest\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.baton.v1.Job\"\x95\x01\n\x0fPrefillResponse\x12!\n\x07results\x18\x01 \x03(\x0b\x32\x10.baton.v1.Output\x12;\n\x14\x64isaggregated_params\x18\x02 \x01(\x0b\x32\x1d.baton.v1.DisaggregatedParams\x12\"\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x11.baton.v1.Failure\"m\n\x12\x43laimHandleRequest\x12\x1a\n\x12\x63ontext_request_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x63laimant\x18\x03 \x01(\t\x12\x14\n\x0ctoken_digest\x18\x04 \x01(\x0c\",\n\x13\x43laimHandleResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\"D\n\x14ReleaseHandleRequest\x12\x1a\n\x12\x63ontext_request_id\x18\x01 \x01(\t\x12\x10\n\x08\x63laimant\x18\x02 \x01(\t\"\x17\n\x15ReleaseHandleResponse2\xee\x01\n\x0e\x43ontextService\x12>\n\x07Prefill\x12\x18.baton.v1.PrefillRequest\x1a\x19.baton.v1.PrefillResponse\x12J\n\x0b\x43laimHandle\x12\x1c.baton.v1.ClaimHandleRequest\x1a\x1d.baton.v1.ClaimHandleResponse\x12P\n\rReleaseHandle\x12\x1e.baton.v1.ReleaseHandleRequest\x1a\x1f.baton.v1.ReleaseHandleResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x61ton/v1/context.proto\x12\x08\x62\x61ton.v1\x1a\x14\x62\x61ton/v1/types.proto\"[\n\x0ePrefillRequest\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.baton.v1.Job\x12-\n\x06prefix\x18\x02 \x01(\x0b\x32\x1d.baton.v1.DisaggregatedParams\"@\n\nPinRequest\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.baton.v1.Job\x12\x16\n\x0erunning_job_id\x18\x02 \x01(\t\"J\n\x0bPinResponse\x12;\n\x14\x64isaggregated_params\x18\x01 \x01(\x0b\x32\x1d.baton.v1.DisaggregatedParams\"\x95\x01\n\x0fPrefillResponse\x12!\n\x07results\x18\x01 \x03(\x0b\x32\x10.baton.v1.Output\x12;\n\x14\x64isaggregated_params\x18\x02 \x01(\x0b\x32\x1d.baton.v1.DisaggregatedParams\x12\"\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x11.baton.v1.Failure\"m\n\x12\x43laimHandleRequest\x12\x1a\n\x12\x63ontext_request_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x10\n\x08\x63laimant\x18\x03 \x01(\t\x12\x14\n\x0ctoken_digest\x18\x04 \x01(\x0c\",\n\x13\x43laimHandleResponse\x12\x15\n\rlease_seconds\x18\x01 \x01(\x01\"D\n\x14ReleaseHandleRequest\x12\x1a\n\x12\x63ontext_request_id\x18\x01 \x01(\t\x12\x10\n\x08\x63laimant\x18\x02 \x01(\t\"\x17\n\x15ReleaseHandleResponse2\xa2\x02\n\x0e\x43ontextService\x12>\n\x07Prefill\x12\x18.baton.v1.PrefillRequest\x1a\x19.baton.v1.PrefillResponse\x12\x32\n\x03Pin\x12\x14.baton.v1.PinRequest\x1a\x15.baton.v1.PinResponse\x12J\n\x0b\x43laimHandle\x12\x1c.baton.v1.ClaimHandleRequest\x1a\x1d.baton.v1.ClaimHandleResponse\x12P\n\rReleaseHandle\x12\x1e.baton.v1.ReleaseHandleRequest\x1a\x1f.baton.v1.ReleaseHandleResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,17 +33,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.v1.context_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PREFILLREQUEST']._serialized_start=58
-  _globals['_PREFILLREQUEST']._serialized_end=102
-  _globals['_PREFILLRESPONSE']._serialized_start=105
-  _globals['_PREFILLRESPONSE']._serialized_end=254
-  _globals['_CLAIMHANDLEREQUEST']._serialized_start=256
-  _globals['_CLAIMHANDLEREQUEST']._serialized_end=365
-  _globals['_CLAIMHANDLERESPONSE']._serialized_start=367
-  _globals['_CLAIMHANDLERESPONSE']._serialized_end=411
-  _globals['_RELEASEHANDLEREQUEST']._serialized_start=413
-  _globals['_RELEASEHANDLEREQUEST']._serialized_end=481
-  _globals['_RELEASEHANDLERESPONSE']._serialized_start=483
-  _globals['_RELEASEHANDLERESPONSE']._serialized_end=506
-  _globals['_CONTEXTSERVICE']._serialized_start=509
-  _globals['_CONTEXTSERVICE']._serialized_end=747
+  _globals['_PREFILLREQUEST']._serialized_end=149
+  _globals['_PINREQUEST']._serialized_start=151
+  _globals['_PINREQUEST']._serialized_end=215
+  _globals['_PINRESPONSE']._serialized_start=217
+  _globals['_PINRESPONSE']._serialized_end=291
+  _globals['_PREFILLRESPONSE']._serialized_start=294
+  _globals['_PREFILLRESPONSE']._serialized_end=443
+  _globals['_CLAIMHANDLEREQUEST']._serialized_start=445
+  _globals['_CLAIMHANDLEREQUEST']._serialized_end=554
+  _globals['_CLAIMHANDLERESPONSE']._serialized_start=556
+  _globals['_CLAIMHANDLERESPONSE']._serialized_end=600
+  _globals['_RELEASEHANDLEREQUEST']._serialized_start=602
+  _globals['_RELEASEHANDLEREQUEST']._serialized_end=670
+  _globals['_RELEASEHANDLERESPONSE']._serialized_start=672
+  _globals['_RELEASEHANDLERESPONSE']._serialized_end=695
+  _globals['_CONTEXTSERVICE']._serialized_start=698
+  _globals['_CONTEXTSERVICE']._serialized_end=988
 # @@protoc_insertion_point(module_scope)

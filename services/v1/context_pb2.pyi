@@ -24,20 +24,74 @@ class PrefillRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     JOB_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def job(self) -> _types_pb2.Job: ...
+    @_builtins.property
+    def prefix(self) -> _types_pb2.DisaggregatedParams:
+        """A pinned prefix to start from."""
+
     def __init__(
         self,
         *,
         job: _types_pb2.Job | None = ...,
+        prefix: _types_pb2.DisaggregatedParams | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "prefix", b"prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "prefix", b"prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrefillRequest: _TypeAlias = PrefillRequest  # noqa: Y015
+
+@_typing.final
+class PinRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    RUNNING_JOB_ID_FIELD_NUMBER: _builtins.int
+    running_job_id: _builtins.str
+    """A job that runs this log now. With it the handle covers the last, partial block too."""
+    @_builtins.property
+    def job(self) -> _types_pb2.Job:
+        """Its id names the handle."""
+
+    def __init__(
+        self,
+        *,
+        job: _types_pb2.Job | None = ...,
+        running_job_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "running_job_id", b"running_job_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PinRequest: _TypeAlias = PinRequest  # noqa: Y015
+
+@_typing.final
+class PinResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DISAGGREGATED_PARAMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def disaggregated_params(self) -> _types_pb2.DisaggregatedParams:
+        """Absent when the worker has none of it."""
+
+    def __init__(
+        self,
+        *,
+        disaggregated_params: _types_pb2.DisaggregatedParams | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disaggregated_params", b"disaggregated_params"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disaggregated_params", b"disaggregated_params"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PinResponse: _TypeAlias = PinResponse  # noqa: Y015
 
 @_typing.final
 class PrefillResponse(_message.Message):

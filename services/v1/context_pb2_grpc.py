@@ -40,6 +40,11 @@ class ContextServiceStub:
                 request_serializer=baton_dot_v1_dot_context__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_context__pb2.PrefillResponse.FromString,
                 _registered_method=True)
+        self.Pin = channel.unary_unary(
+                '/baton.v1.ContextService/Pin',
+                request_serializer=baton_dot_v1_dot_context__pb2.PinRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_context__pb2.PinResponse.FromString,
+                _registered_method=True)
         self.ClaimHandle = channel.unary_unary(
                 '/baton.v1.ContextService/ClaimHandle',
                 request_serializer=baton_dot_v1_dot_context__pb2.ClaimHandleRequest.SerializeToString,
@@ -58,6 +63,13 @@ class ContextServiceServicer:
 
     def Prefill(self, request, context):
         """Adds one token to each choice.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pin(self, request, context):
+        """Holds as much of a log's KV as the worker has, under a handle. It computes nothing, and works while draining.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +96,11 @@ def add_ContextServiceServicer_to_server(servicer, server):
                     servicer.Prefill,
                     request_deserializer=baton_dot_v1_dot_context__pb2.PrefillRequest.FromString,
                     response_serializer=baton_dot_v1_dot_context__pb2.PrefillResponse.SerializeToString,
+            ),
+            'Pin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pin,
+                    request_deserializer=baton_dot_v1_dot_context__pb2.PinRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_context__pb2.PinResponse.SerializeToString,
             ),
             'ClaimHandle': grpc.unary_unary_rpc_method_handler(
                     servicer.ClaimHandle,
@@ -124,6 +141,33 @@ class ContextService:
             '/baton.v1.ContextService/Prefill',
             baton_dot_v1_dot_context__pb2.PrefillRequest.SerializeToString,
             baton_dot_v1_dot_context__pb2.PrefillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.ContextService/Pin',
+            baton_dot_v1_dot_context__pb2.PinRequest.SerializeToString,
+            baton_dot_v1_dot_context__pb2.PinResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class ContextServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ContextServiceAsyncStub: ...
     Prefill: _grpc.UnaryUnaryMultiCallable[_context_pb2.PrefillRequest, _context_pb2.PrefillResponse]
     """Adds one token to each choice."""
+    Pin: _grpc.UnaryUnaryMultiCallable[_context_pb2.PinRequest, _context_pb2.PinResponse]
+    """Holds as much of a log's KV as the worker has, under a handle. It computes nothing, and works while draining."""
     ClaimHandle: _grpc.UnaryUnaryMultiCallable[_context_pb2.ClaimHandleRequest, _context_pb2.ClaimHandleResponse]
     """Takes a handle for one reader, or renews that reader's lease. FAILED_PRECONDITION says why not."""
     ReleaseHandle: _grpc.UnaryUnaryMultiCallable[_context_pb2.ReleaseHandleRequest, _context_pb2.ReleaseHandleResponse]
@@ -47,6 +49,8 @@ class ContextServiceAsyncStub(ContextServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Prefill: _aio.UnaryUnaryMultiCallable[_context_pb2.PrefillRequest, _context_pb2.PrefillResponse]  # type: ignore[assignment]
     """Adds one token to each choice."""
+    Pin: _aio.UnaryUnaryMultiCallable[_context_pb2.PinRequest, _context_pb2.PinResponse]  # type: ignore[assignment]
+    """Holds as much of a log's KV as the worker has, under a handle. It computes nothing, and works while draining."""
     ClaimHandle: _aio.UnaryUnaryMultiCallable[_context_pb2.ClaimHandleRequest, _context_pb2.ClaimHandleResponse]  # type: ignore[assignment]
     """Takes a handle for one reader, or renews that reader's lease. FAILED_PRECONDITION says why not."""
     ReleaseHandle: _aio.UnaryUnaryMultiCallable[_context_pb2.ReleaseHandleRequest, _context_pb2.ReleaseHandleResponse]  # type: ignore[assignment]
@@ -62,6 +66,14 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_context_pb2.PrefillResponse, _abc.Awaitable[_context_pb2.PrefillResponse]]:
         """Adds one token to each choice."""
+
+    @_abc_1.abstractmethod
+    def Pin(
+        self,
+        request: _context_pb2.PinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_context_pb2.PinResponse, _abc.Awaitable[_context_pb2.PinResponse]]:
+        """Holds as much of a log's KV as the worker has, under a handle. It computes nothing, and works while draining."""
 
     @_abc_1.abstractmethod
     def ClaimHandle(

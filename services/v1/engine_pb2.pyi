@@ -3,6 +3,7 @@
 isort:skip_file
 What a worker and its engine process say to each other, over a socket pair."""
 
+from baton.v1 import context_pb2 as _context_pb2
 from baton.v1 import generation_pb2 as _generation_pb2
 from baton.v1 import types_pb2 as _types_pb2
 from collections import abc as _abc
@@ -124,6 +125,7 @@ class Call(_message.Message):
     LOAD_ADAPTER_FIELD_NUMBER: _builtins.int
     UNLOAD_ADAPTER_FIELD_NUMBER: _builtins.int
     RENDER_METRICS_FIELD_NUMBER: _builtins.int
+    PIN_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
     connect: _builtins.bytes
     render_metrics: _builtins.bool
@@ -131,6 +133,10 @@ class Call(_message.Message):
     def load_adapter(self) -> _types_pb2.Adapter: ...
     @_builtins.property
     def unload_adapter(self) -> _types_pb2.Adapter: ...
+    @_builtins.property
+    def pin(self) -> _context_pb2.PinRequest:
+        """Its value is a KvHandle, or empty."""
+
     def __init__(
         self,
         *,
@@ -139,12 +145,13 @@ class Call(_message.Message):
         load_adapter: _types_pb2.Adapter | None = ...,
         unload_adapter: _types_pb2.Adapter | None = ...,
         render_metrics: _builtins.bool = ...,
+        pin: _context_pb2.PinRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "connect", b"connect", "load_adapter", b"load_adapter", "render_metrics", b"render_metrics", "unload_adapter", b"unload_adapter"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "connect", b"connect", "load_adapter", b"load_adapter", "pin", b"pin", "render_metrics", b"render_metrics", "unload_adapter", b"unload_adapter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "call_id", b"call_id", "connect", b"connect", "load_adapter", b"load_adapter", "render_metrics", b"render_metrics", "unload_adapter", b"unload_adapter"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "call_id", b"call_id", "connect", b"connect", "load_adapter", b"load_adapter", "pin", b"pin", "render_metrics", b"render_metrics", "unload_adapter", b"unload_adapter"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["connect", "load_adapter", "unload_adapter", "render_metrics"]  # noqa: Y015
+    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["connect", "load_adapter", "unload_adapter", "render_metrics", "pin"]  # noqa: Y015
     _WhichOneofArgType_call: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_call) -> _WhichOneofReturnType_call | None: ...
 
@@ -232,6 +239,7 @@ class EngineEvent(_message.Message):
     PREFILLED_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
+    TIER_EVENTS_FIELD_NUMBER: _builtins.int
     start_error: _builtins.str
     """In place of a first event: why the engine cannot start."""
     phase: _builtins.str
@@ -262,6 +270,10 @@ class EngineEvent(_message.Message):
 
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallResult]: ...
+    @_builtins.property
+    def tier_events(self) -> _types_pb2.CacheEvents:
+        """As `cache_events`, for the blocks that the tiers could restore."""
+
     def __init__(
         self,
         *,
@@ -276,10 +288,11 @@ class EngineEvent(_message.Message):
         prefilled: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         results: _abc.Iterable[Global___CallResult] | None = ...,
         phase: _builtins.str = ...,
+        tier_events: _types_pb2.CacheEvents | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "outputs", b"outputs", "phase", b"phase", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "outputs", b"outputs", "phase", b"phase", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,8 @@ class _FailureCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FailureCo
     """The job made no progress on an engine that is alive."""
     FAILURE_CODE_DRAINED: _FailureCode.ValueType  # 9
     """The worker is leaving as planned."""
+    FAILURE_CODE_CROWDED: _FailureCode.ValueType  # 10
+    """The worker's cache is about to overflow, and another has room. Only a router reports this."""
 
 class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper): ...
 
@@ -65,6 +67,8 @@ FAILURE_CODE_STALLED: FailureCode.ValueType  # 8
 """The job made no progress on an engine that is alive."""
 FAILURE_CODE_DRAINED: FailureCode.ValueType  # 9
 """The worker is leaving as planned."""
+FAILURE_CODE_CROWDED: FailureCode.ValueType  # 10
+"""The worker's cache is about to overflow, and another has room. Only a router reports this."""
 Global___FailureCode: _TypeAlias = FailureCode  # noqa: Y015
 
 class _RequestType:
@@ -180,9 +184,12 @@ class Job(_message.Message):
     ROUTER_ID_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_TARGET_SECONDS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     router_id: _builtins.str
     """The router that placed the job, and what it counts the job as. Other routers are told of this load."""
+    first_token_target_seconds: _builtins.float
+    """The router's `--first-token-target`, if it has one."""
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
@@ -194,10 +201,11 @@ class Job(_message.Message):
         router_id: _builtins.str = ...,
         load: Global___Load | None = ...,
         log: Global___TokenLog | None = ...,
+        first_token_target_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "log", b"log"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "load", b"load", "log", b"log", "router_id", b"router_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "router_id", b"router_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -361,6 +369,8 @@ class Usage(_message.Message):
     TRANSFER_SECONDS_FIELD_NUMBER: _builtins.int
     CACHE_WRITTEN_TOKENS_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    PULLED_TOKENS_FIELD_NUMBER: _builtins.int
+    RESTORED_TOKENS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     computed_tokens: _builtins.int
@@ -369,6 +379,9 @@ class Usage(_message.Message):
     """Prompt tokens that this job has added to the cache."""
     first_token_seconds: _builtins.float
     """From leaving the engine's queue to this output."""
+    pulled_tokens: _builtins.int
+    """The parts of `cached_tokens` that came from another worker's cache, and from a tier."""
+    restored_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -378,10 +391,12 @@ class Usage(_message.Message):
         transfer_seconds: _builtins.float = ...,
         cache_written_tokens: _builtins.int = ...,
         first_token_seconds: _builtins.float = ...,
+        pulled_tokens: _builtins.int = ...,
+        restored_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_written_tokens", b"cache_written_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "first_token_seconds", b"first_token_seconds", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_written_tokens", b"cache_written_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "first_token_seconds", b"first_token_seconds", "pulled_tokens", b"pulled_tokens", "restored_tokens", b"restored_tokens", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -600,6 +615,7 @@ class Cost(_message.Message):
     DECODE_STREAM_FIELD_NUMBER: _builtins.int
     DECODE_CONTEXT_TOKEN_FIELD_NUMBER: _builtins.int
     TRANSFER_TOKEN_FIELD_NUMBER: _builtins.int
+    RESTORE_TOKEN_FIELD_NUMBER: _builtins.int
     step: _builtins.float
     prefill_token: _builtins.float
     prefill_attention: _builtins.float
@@ -607,6 +623,7 @@ class Cost(_message.Message):
     decode_stream: _builtins.float
     decode_context_token: _builtins.float
     transfer_token: _builtins.float
+    restore_token: _builtins.float
     def __init__(
         self,
         *,
@@ -616,10 +633,11 @@ class Cost(_message.Message):
         decode_stream: _builtins.float = ...,
         decode_context_token: _builtins.float = ...,
         transfer_token: _builtins.float = ...,
+        restore_token: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_context_token", b"decode_context_token", "decode_stream", b"decode_stream", "prefill_attention", b"prefill_attention", "prefill_token", b"prefill_token", "step", b"step", "transfer_token", b"transfer_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_context_token", b"decode_context_token", "decode_stream", b"decode_stream", "prefill_attention", b"prefill_attention", "prefill_token", b"prefill_token", "restore_token", b"restore_token", "step", b"step", "transfer_token", b"transfer_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -673,6 +691,7 @@ class EngineInfo(_message.Message):
     DEVICE_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
     NO_TRANSFERS_FIELD_NUMBER: _builtins.int
+    CAN_PIN_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     kv_endpoint: _builtins.bytes
     """What another engine needs to connect to this one."""
@@ -691,6 +710,8 @@ class EngineInfo(_message.Message):
     """Equal for engines under one kernel, in any container."""
     no_transfers: _builtins.str
     """Why the engine can neither read nor hold a handle, if so."""
+    can_pin: _builtins.bool
+    """Whether it can pin a cached prefix, and start from another engine's."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     @_builtins.property
@@ -713,10 +734,11 @@ class EngineInfo(_message.Message):
         device: _builtins.str = ...,
         machine: _builtins.str = ...,
         no_transfers: _builtins.str = ...,
+        can_pin: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_streams", b"max_streams", "no_transfers", b"no_transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_streams", b"max_streams", "no_transfers", b"no_transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -764,6 +786,8 @@ class EngineStats(_message.Message):
     KV_TRANSPORT_WITHIN_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_BETWEEN_FIELD_NUMBER: _builtins.int
     PREEMPTED_FIELD_NUMBER: _builtins.int
+    SLOWDOWN_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_used_tokens: _builtins.int
@@ -777,6 +801,10 @@ class EngineStats(_message.Message):
     kv_transport_between: _builtins.str
     preempted: _builtins.int
     """Streams that have lost their blocks, and wait for room."""
+    slowdown: _builtins.float
+    """How many times as long as its Cost says the last steps took."""
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierUse]: ...
     def __init__(
         self,
         *,
@@ -790,14 +818,44 @@ class EngineStats(_message.Message):
         kv_transport_within: _builtins.str = ...,
         kv_transport_between: _builtins.str = ...,
         preempted: _builtins.int = ...,
+        slowdown: _builtins.float = ...,
+        tiers: _abc.Iterable[Global___TierUse] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "preempted", b"preempted", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EngineStats: _TypeAlias = EngineStats  # noqa: Y015
+
+@_typing.final
+class TierUse(_message.Message):
+    """A cache below the engine's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """"ram" or "disk"."""
+    used_bytes: _builtins.int
+    total_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        used_bytes: _builtins.int = ...,
+        total_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "total_bytes", b"total_bytes", "used_bytes", b"used_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierUse: _TypeAlias = TierUse  # noqa: Y015
 
 @_typing.final
 class Adapter(_message.Message):

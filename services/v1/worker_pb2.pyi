@@ -54,6 +54,7 @@ class WatchResponse(_message.Message):
     GROWN_TOKENS_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
     LOADING_SECONDS_FIELD_NUMBER: _builtins.int
+    TIER_EVENTS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     role: _builtins.str
     """"context" or "generation"."""
@@ -82,6 +83,10 @@ class WatchResponse(_message.Message):
 
     @_builtins.property
     def cache_events(self) -> _types_pb2.CacheEvents: ...
+    @_builtins.property
+    def tier_events(self) -> _types_pb2.CacheEvents:
+        """As `cache_events`, for the blocks that the worker's tiers could restore."""
+
     def __init__(
         self,
         *,
@@ -99,10 +104,11 @@ class WatchResponse(_message.Message):
         grown_tokens: _builtins.int = ...,
         phase: _builtins.str = ...,
         loading_seconds: _builtins.float = ...,
+        tier_events: _types_pb2.CacheEvents | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "other_load", b"other_load", "stats", b"stats"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "other_load", b"other_load", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "info", b"info", "loading_seconds", b"loading_seconds", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "info", b"info", "loading_seconds", b"loading_seconds", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,7 +34,7 @@ class EngineHost:
         self, settings: WorkerSettings, new_engine: Callable[[], Engine], metrics: WorkerMetrics, tracer: Tracer
     ) -> None:
         self.jobs = JobTable(metrics, tracer)
-        self.cache = CacheMirror()
+        self.cache, self.tiers = CacheMirror(), CacheMirror()
         self.info: pb.EngineInfo | None = None
         self.stats = pb.EngineStats()
         self.cost = pb.Cost()
@@ -66,6 +66,10 @@ class EngineHost:
     @property
     def is_idle(self) -> bool:
         return not (self.jobs.active or self.held or self._slow_calls)
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.monotonic() - self._last_busy if self.is_idle else 0.0
 
     def accept(self, job: pb.Job, phase: str, on_output: Callable[[pb.Output], None]) -> ActiveJob | None:
         """Counts the job in, ahead of its `submit`. A job that is refused gets its failure as an output."""
@@ -123,6 +127,7 @@ class EngineHost:
 
     def drain(self) -> None:
         self.draining.set()
+        self._last_busy = time.monotonic()
         self._announce()
 
     async def run(self) -> None:
@@ -181,9 +186,7 @@ class EngineHost:
         try:
             while not (await asyncio.wait([reading], timeout=TICK_SECONDS))[0]:
                 self._check_progress(watchdog)
-                if not self.is_idle:
-                    self._last_busy = time.monotonic()
-                elif sleep_after and time.monotonic() - self._last_busy > sleep_after:
+                if sleep_after and self.idle_seconds > sleep_after:
                     return
             reading.result()
             raise EngineFailed("the engine process died")
@@ -208,14 +211,18 @@ class EngineHost:
             self._apply(event)
 
     def _apply(self, event: EngineEvent) -> None:
-        active = self.jobs.active
-        if active or event.outputs or event.freed or event.stats != self.stats:
+        active, was_busy = self.jobs.active, not self.is_idle
+        if was_busy:
+            self._last_busy = time.monotonic()
+        if was_busy or event.HasField("tier_events") or event.stats != self.stats:
             self._announce()
         self.stats = event.stats
         if event.HasField("cost"):
             self.cost = event.cost
         if event.HasField("cache_events"):
             self.cache.apply(event.cache_events)
+        if event.HasField("tier_events"):
+            self.tiers.apply(event.tier_events)
         for job_id, handle in event.held.items():
             self.held.add(job_id)
             if job_id in active:
@@ -237,7 +244,8 @@ class EngineHost:
         self._engine = None
         self.stats = pb.EngineStats()
         self.held.clear()
-        self.cache.apply(pb.CacheEvents(cleared=True))
+        for mirror in (self.cache, self.tiers):
+            mirror.apply(pb.CacheEvents(cleared=True))
         self._announce()
 
     def _announce(self) -> None:

@@ -43,8 +43,8 @@ class WorkerMetrics:
     def count_usage(self, usage: Usage, bytes_per_token: int) -> None:
         self._prefix_queries.inc(usage.cached_tokens + usage.transferred_tokens + usage.computed_tokens)
         self._prefix_hits.inc(usage.cached_tokens)
-        if usage.transferred_tokens:
-            self._transfer_bytes.inc(usage.transferred_tokens * bytes_per_token)
+        if read := usage.transferred_tokens + usage.pulled_tokens:
+            self._transfer_bytes.inc(read * bytes_per_token)
             self._transfer_seconds.observe(usage.transfer_seconds)
 
     @never_fails

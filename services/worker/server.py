@@ -28,6 +28,9 @@ from baton.worker.rpc.service import WorkerService
 
 logger = logging.getLogger(__name__)
 
+# A worker that drains stays this long after its last work, for routers that move its idle cache.
+_LINGER_SECONDS = 0.7
+
 
 class Service(Protocol):
     name: str
@@ -88,7 +91,8 @@ class Worker:
         """The routers see the state, and move the streams to other workers if there are any."""
         await self.host.draining.wait()
         logger.info("Draining")
-        if not await wait_until(lambda: self.host.is_idle, self.settings.drain_seconds):
+        await wait_until(lambda: self.host.idle_seconds > _LINGER_SECONDS, self.settings.drain_seconds)
+        if self.host.jobs.active:
             logger.warning("The drain's time is up, with %d jobs left", len(self.host.jobs.active))
 
     async def _leave(self) -> None:

@@ -12,6 +12,7 @@ from tests.support.world import simulate
 
 FLEET = ("context-0", "generation-0")
 LEASE_SECONDS = 10
+HISTORY = list(range(1000, 1040))
 
 
 def restart(world, node):
@@ -54,13 +55,33 @@ def check(call):
         assert (call.record.state, call.record.error, call.tokens) == ("finished", None, call.expected)
 
 
-def at_every_turn(act, settle_seconds, **settings):
+async def new_request(world):
+    await world.start(*FLEET)
+    return world.call(max_tokens=3, n=2)
+
+
+async def next_turn(world):
+    """Its prefill fetches the last answer from the generation worker."""
+    await world.start(*FLEET, prefill_token=0.01)
+    first = await world.call(HISTORY, max_tokens=40).succeeds()
+    await asyncio.sleep(0.3)
+    return world.call([*HISTORY, *first.tokens[0], 5], max_tokens=3, n=2)
+
+
+async def moving_stream(world):
+    (leaving,) = await world.start("generation-0", step_seconds=0.03, prefill_token=0.01)
+    call = world.call(HISTORY, max_tokens=28)
+    await world.start("generation-1", "generation-2", prefill_token=0.01)
+    leaving.host.drain()
+    return call
+
+
+def at_every_turn(act, settle_seconds, begin=new_request, **settings):
     """Runs one request again and again, acting one turn of the event loop later each time: at every await point."""
 
     async def scenario(world, turn):
-        await world.start(*FLEET)
+        call = await begin(world)
         turns, loop = itertools.count(), asyncio.get_running_loop()
-        call = world.call(max_tokens=3, n=2)
         loop.on_turn = lambda: next(turns) == turn and loop.call_soon(act, world, call)
         check(await call.ended())
         loop.on_turn = lambda: None
@@ -78,12 +99,24 @@ def test_a_cancel_at_any_await_point_frees_everything_at_once(mode):
     at_every_turn(lambda world, call: cancel(call), 0.1, disaggregate=mode)
 
 
-@pytest.mark.parametrize("name", FLEET)
+@pytest.mark.parametrize("begin", [next_turn, moving_stream])
+def test_a_cancel_during_a_fetch_or_a_move_leaves_no_pin(begin):
+    at_every_turn(lambda world, call: cancel(call), 0.2, begin)
+
+
+@pytest.mark.parametrize(
+    ("begin", "name"),
+    [
+        *itertools.product((new_request, next_turn), FLEET),
+        (moving_stream, "generation-0"),
+        (moving_stream, "generation-1"),
+    ],
+)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_at_any_await_point_loses_nothing(fault, name):
+def test_a_fault_at_any_await_point_loses_nothing(fault, begin, name):
     # Only a holder that is out of reach, or whose reader has died, may have to wait for a lease to run out.
     settle_seconds = 0.3 if fault in ("drain", "expire", "break") else LEASE_SECONDS + 8 * (fault == "freeze") + 0.1
-    at_every_turn(lambda world, call: FAULTS[fault](world, world.nodes[name]), settle_seconds)
+    at_every_turn(lambda world, call: FAULTS[fault](world, world.nodes[name]), settle_seconds, begin)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -91,7 +124,8 @@ def test_random_faults_and_cancels_under_load(seed):
     async def scenario(world):
         rng, calls = world.rng, []
         world.add_router()
-        await world.start("context-0", "context-1", "generation-0", "generation-1", max_streams=6)
+        script = {"max_streams": 6, "prefill_token": 0.001, "has_disk": set() if seed % 4 > 1 else None}
+        await world.start("context-0", "context-1", "generation-0", "generation-1", **script)
         for _ in range(60):
             node = rng.choice(list(world.nodes.values()))
             action = rng.choices(["call", "cancel", "fault"], [6, 1, 2])[0]
@@ -103,7 +137,8 @@ def test_random_faults_and_cancels_under_load(seed):
                 cancel(rng.choice(calls[-4:]))
             else:
                 options = {"max_tokens": rng.choice([1, 2, 30]), "stop_after": rng.choice([None, None, 1, 5])}
-                prompt = [ENDS_AT_ONCE] if rng.random() < 0.1 else None
+                shared = [rng.choice([1001, 1002]), *HISTORY * rng.randint(1, 3), rng.randrange(1000, 9000)]
+                prompt = rng.choices([[ENDS_AT_ONCE], shared, None], [1, 5, 4])[0]
                 calls.append(world.call(prompt, router=rng.choice(world.routers), n=rng.choice([1, 3]), **options))
             await asyncio.sleep(rng.choice([0, 0.0003, 0.002, 0.01, 0.3]))
         await asyncio.sleep(8)

@@ -1,20 +1,18 @@
 import copy
 import random
-import re
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.scheduling import placement
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
-from baton.scheduling.placement import Demand, Plan, Policy, Snapshot, WorkerView, place
-from baton.scheduling.prefix_index import PrefixIndex
+from baton.scheduling.holdings import Directory
+from baton.scheduling.placement import Plan, place
+from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
 
 COST = CostModel(step=0.035, prefill_token=2e-3, prefill_attention=4e-7, decode_stream=2e-3, transfer_token=1e-5)
 BLOCK = 128
@@ -35,20 +33,19 @@ def generation(slot: int = 1, **load: Any) -> WorkerView:
     return view(slot, False, **load)
 
 
-def behind_slow_link(worker: WorkerView) -> WorkerView:
-    return replace(worker, cost=replace(COST, transfer_token=2e-4))
+def with_cost(worker: WorkerView, **terms: float) -> WorkerView:
+    return replace(worker, cost=replace(COST, **terms))
 
 
 def decide(
     demand: Demand, workers: list[WorkerView], policy: Policy = AUTO, held: dict[int, int] | None = None, seed: int = 0
 ) -> Plan | None:
     """`held` gives the leading blocks of the prompt that each slot has."""
-    index = PrefixIndex()
+    directory = Directory()
     for slot, blocks in (held or {}).items():
-        index.store(slot, range(blocks))
-    return place(
-        demand, index.match(range(demand.known_tokens // BLOCK)), Snapshot(workers), policy, random.Random(seed)
-    )
+        directory.cached.store(slot, range(blocks))
+    holdings = directory.look_up(range(demand.known_tokens // BLOCK))
+    return place(demand, holdings, Snapshot(workers), policy, random.Random(seed))
 
 
 def planned(demand: Demand, workers: list[WorkerView], *args: Any, **kwargs: Any) -> Plan:
@@ -57,46 +54,68 @@ def planned(demand: Demand, workers: list[WorkerView], *args: Any, **kwargs: Any
     return plan
 
 
-# reason: demand, workers, policy, blocks held, then the slots that prefill and decode
-CASES: dict[str, tuple[Demand, list[WorkerView], Policy, dict[int, int], tuple[int, int]]] = {
-    "generation_idle": (LONG, [context(), generation()], AUTO, {}, (1, 1)),
-    "fits_gap": (TINY, [context(), generation(streams=2)], AUTO, {}, (1, 1)),
-    "cached_on_generation": (LONG, [context(), generation(streams=2)], AUTO, {1: 8}, (1, 1)),
-    "context_busy": (SHORT, [context(prefill_tokens=1200), generation(streams=2)], AUTO, {}, (1, 1)),
-    "context_full": (LONG, [context(kv_tokens=49_500), generation(streams=2)], AUTO, {}, (1, 1)),
-    "no_context_worker": (LONG, [generation(streams=2)], ALWAYS, {}, (1, 1)),
-    "transfers_failing": (LONG, [context(), generation(streams=2, can_transfer=False)], ALWAYS, {}, (1, 1)),
-    "protects_streams": (LONG, [context(), generation(streams=12)], AUTO, {}, (0, 1)),
-    "slow_transfer": (LONG, [context(), behind_slow_link(generation(streams=12))], AUTO, {}, (0, 0)),
-    "always": (TINY, [context(), generation()], ALWAYS, {}, (0, 1)),
-    "short_output": (replace(LONG, max_tokens=3), [context(), generation(streams=12)], AUTO, {}, (0, 0)),
-    "generation_busy": (SHORT, [context(), generation(streams=12)], AUTO, {}, (0, 0)),
-    "context_idle": (LONG, [context(), context(2), generation(streams=2)], AUTO, {0: 1}, (0, 0)),
-    "generation_full": (SHORT, [context(), generation(streams=64)], AUTO, {}, (0, 0)),
-    "no_generation_worker": (LONG, [context()], ALWAYS, {}, (0, 0)),
-}
+def route(plan: Plan) -> tuple[int, int]:
+    return (plan.context or plan.generation).slot, plan.generation.slot
 
 
-@pytest.mark.parametrize("reason", CASES)
-def test_each_reason_has_its_case(reason: str) -> None:
-    demand, workers, policy, held, slots = CASES[reason]
+@pytest.mark.parametrize("streams", [0, 2, 12, 30])
+@pytest.mark.parametrize("demand", [LONG, SHORT, TINY])
+def test_among_like_workers_the_roles_change_nothing_while_prefill_fits_the_gap(demand: Demand, streams: int) -> None:
+    for other in (0, 5, 20):
+        split, plain = ([view(0, role, streams=other), generation(streams=streams)] for role in (True, False))
+        if other != streams:
+            assert route(planned(demand, split)) == route(planned(demand, plain))
 
-    plan = planned(demand, workers, policy, held)
 
-    assert (plan.reason, (plan.context or plan.generation).slot, plan.generation.slot) == (reason, *slots)
+def test_a_worker_whose_gap_has_no_room_for_prefill_gets_its_requests_handed_over() -> None:
+    tight = [replace(each, gap_target=0.06) for each in (context(), generation(streams=2))]
+    slow_decoder = with_cost(tight[0], step=0.1)
+
+    plan = planned(LONG, [slow_decoder, tight[1]])
+
+    assert (route(plan), plan.reason) == ((0, 1), "protects_streams")
 
 
-def test_every_reason_is_tested_and_documented() -> None:
-    in_code = set(re.findall(r'(?<!")"([a-z_]+)"(?!")', Path(placement.__file__).read_text()))
-    manual = (Path(__file__).parents[2] / "docs/placement.md").read_text()
+def test_unlike_workers_each_do_what_they_are_good_at_unless_the_link_is_too_slow() -> None:
+    prefiller, decoder = with_cost(context(), prefill_token=1e-3), with_cost(generation(), step=0.017)
 
-    assert in_code == set(CASES)
-    assert [reason for reason in CASES if f"| `{reason}` |" not in manual] == []
+    assert route(planned(LONG, [prefiller, decoder])) == (0, 1)
+    assert route(planned(LONG, [prefiller, with_cost(decoder, step=0.017, transfer_token=1e-3)])) == (0, 0)
+
+
+def test_always_hands_off_unless_transfers_fail() -> None:
+    assert route(planned(TINY, [context(), generation()], ALWAYS)) == (0, 1)
+    assert planned(TINY, [context(), generation(can_transfer=False)], ALWAYS).reason == "transfers_failing"
+
+
+def test_a_prefix_is_fetched_only_where_that_beats_computing() -> None:
+    full = generation(0, streams=64)
+    plans = [planned(LONG, [full, with_cost(generation(), transfer_token=each)], held={0: 9}) for each in (1e-5, 1e-2)]
+
+    assert [(plan.prefix.source, plan.prefill_tokens) for plan in plans] == [(full, 1200 - 9 * BLOCK), (None, 1200)]
+
+
+def test_a_tight_first_token_target_gives_up_a_cached_prefix() -> None:
+    workers, demand = [generation(0, prefill_tokens=2500), generation(can_pin=False)], Demand(700, 96)
+
+    assert route(planned(demand, workers, held={0: 5})) == (0, 0)
+    assert route(planned(demand, workers, Policy(first_token_target=2), held={0: 5})) == (1, 1)
+
+
+def test_the_winner_and_the_runner_up_are_kept_with_their_terms() -> None:
+    winner, runner_up = planned(LONG, [generation(0), generation(streams=8)]).best
+
+    assert (winner.decoder.slot, runner_up.decoder.slot) == (0, 1)
+    assert winner.score == sum(winner.terms) < runner_up.score
+    assert winner.terms.decode == pytest.approx(96 * 0.037)
 
 
 @pytest.mark.parametrize("fleet_size", [4, 1000])
 def test_a_next_turn_returns_to_its_history(fleet_size: int) -> None:
-    workers = [context(), *(generation(slot, streams=3 * (slot == 2)) for slot in range(1, fleet_size))]
+    workers = [
+        context(can_pin=False),
+        *(generation(slot, streams=3 * (slot == 2), can_pin=False) for slot in range(1, fleet_size)),
+    ]
     held = dict.fromkeys(range(fleet_size), 1) | {2: 9}
 
     plans = [planned(Demand(1400, 96), workers, held=held, seed=seed) for seed in range(5)]
@@ -110,12 +129,6 @@ def test_a_long_queue_outweighs_a_cached_prefix() -> None:
     workers = [generation(0, streams=20, prefill_tokens=20_000), generation(1, streams=1)]
 
     assert planned(LONG, workers, held={0: 9}).generation.slot == 1
-
-
-def test_an_idle_generation_worker_does_not_redo_what_a_context_worker_has() -> None:
-    plan = planned(LONG, [context(), generation()], held={0: 9, 1: 2})
-
-    assert (plan.reason, plan.prefill_tokens) == ("protects_streams", 48)
 
 
 def test_a_wholly_cached_prompt_still_computes_its_last_block() -> None:
@@ -142,7 +155,6 @@ def test_nothing_is_prefilled_that_has_no_room_to_decode() -> None:
     full = generation(kv_tokens=49_900, streams=5)
 
     assert decide(LONG, [context(), full], ALWAYS) is None
-    assert decide(LONG, [context(prefill_tokens=5000), full]) is None
     assert decide(LONG, []) is None
 
 
@@ -188,25 +200,3 @@ def test_a_plan_fits_and_changes_nothing(fleet: list[dict[str, Any]], demand: De
         assert plan.context.is_context and not plan.generation.is_context
         assert demand.may_transfer and plan.context.can_transfer and plan.generation.can_transfer
         assert plan.context.kv_tokens + demand.room(CACHE, decodes=False) <= 50_000
-
-
-def test_a_busy_holder_of_a_common_prefix_leaves_a_request_to_an_idle_context_worker():
-    demand, busy = Demand(612, max_tokens=96), generation(streams=12, prefill_tokens=600)
-    assert planned(demand, [context(), busy], held={1: 4}).generation.is_context
-    assert planned(demand, [context(streams=1), busy], held={1: 4}).reason == "cached_on_generation"
-
-
-def test_a_slow_link_still_carries_what_it_can_in_time():
-    workers = [context(), behind_slow_link(generation(streams=12))]
-    assert planned(Demand(600, max_tokens=96), workers).reason == "protects_streams"
-
-
-def test_a_slow_transfer_is_avoided_on_the_generation_worker_when_the_context_worker_cannot_decode():
-    workers = [context(kv_tokens=48_600), behind_slow_link(generation(streams=12))]
-    plan = planned(Demand(1200, max_tokens=512), workers)
-    assert (plan.reason, plan.context, plan.generation.slot) == ("slow_transfer", None, 1)
-
-
-def test_a_slow_transfer_is_taken_when_no_worker_could_meet_the_first_token_target_alone():
-    workers = [context(kv_tokens=48_600), behind_slow_link(generation(streams=12, prefill_tokens=20_000))]
-    assert planned(Demand(1200, max_tokens=512), workers).reason == "protects_streams"

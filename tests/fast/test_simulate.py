@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from baton.cli import simulate
 from baton.common.trace import TraceRequest
 from baton.scheduling.cost import CostModel
-from baton.scheduling.placement import Policy
+from baton.scheduling.views import Policy
 from baton.simulate.batch import Batch
 from baton.simulate.cluster import Cluster
 from baton.simulate.errors import SimulationError
@@ -96,7 +96,7 @@ def test_all_that_fits_ends_and_gives_its_load_back(
     for job in jobs:
         assert (job.finished_at is not None) == (job.first_token_at is not None) == (job.request.prompt_tokens < 5000)
     assert {(view.streams, view.kv_tokens, view.prefill_tokens) for view in fleet.fleet.by_slot.values()} == {(0, 0, 0)}
-    assert len(fleet.index) <= (context + generation) * 4096 // 128
+    assert len(fleet.directory.cached) <= (context + generation) * 4096 // 128
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -140,7 +140,7 @@ def test_a_client_that_leaves_a_slow_step_does_not_kill_the_worker(leaves_after)
 
 def test_a_joining_worker_may_take_long_over_an_adapter():
     async def scenario(world):
-        world.router.pool.fleet.adapters = [Adapter(engine_name="slow")]
+        world.router.pool.adapters = Mock(loaded={"slow": Adapter(engine_name="slow")})
         with patch.object(ScriptedEngine, "_obey", autospec=True) as obey:
             obey.side_effect = lambda engine, command: setattr(engine.script, "frozen", True)
             (worker,) = await world.start("generation-0")

@@ -42,8 +42,9 @@ def test_consolidated_weights_are_not_counted_again(tmp_path):
 
 
 def test_a_cached_model_needs_no_hub_and_a_dropped_connection_gets_one_line(cache):
-    with patch("huggingface_hub.snapshot_download", side_effect=httpx.ReadError("reset")) as download:
+    with patch("huggingface_hub.HfApi") as hub:
+        hub.return_value.list_repo_files.side_effect = httpx.ReadError("reset")
         assert fetch_model("some/model", None) == 100
         with pytest.raises(StartError, match=r"cannot download .* reset"):
             fetch_model("other/model", None, "token")
-    assert download.call_args.kwargs["token"] == "token"
+    assert hub.call_args.kwargs["token"] == "token"

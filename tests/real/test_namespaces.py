@@ -10,9 +10,9 @@ from pathlib import Path
 
 import httpx
 import pytest
-from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton.cli.download import fetch_model
 from tests.deploy.chart import CPU_TRIAL, render
 from tests.deploy.installation import Installation
 from tests.deploy.kubelet import Pod
@@ -31,7 +31,7 @@ ENDLESS = 8000
 @contextlib.contextmanager
 def installed(logs: Path, family: str) -> Iterator[Installation]:
     release = render(CPU_TRIAL, **VALUES)
-    snapshot_download(release.flag("router", "--model"), allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    fetch_model(release.flag("router", "--model"), None)
     with (
         Network() as network,
         network.add_host().entered(),

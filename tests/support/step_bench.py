@@ -68,6 +68,7 @@ class Bench:
         self.outputs: defaultdict[str, list[pb.Output]] = defaultdict(list)
         self.handles: dict[str, bytes] = {}
         self.index = PrefixIndex()
+        self._results = {}
         self._loop = EngineLoop(self.core, WorkerSettings(gap_target=_GAP_TARGET), self)
         self.step()
 
@@ -78,19 +79,27 @@ class Bench:
             self.info, self.shape = event.info, CacheShape.of(event.info)
         self.stats = event.stats
         self.handles |= event.held
+        self._results |= {result.call_id: result for result in event.results}
         self.index.remove(0, event.cache_events.removed)
         self.index.store(0, event.cache_events.stored)
         for output in event.outputs:
             self.outputs[output.job_id].append(output)
 
     def obey(self, **command) -> None:
-        self._loop._obey(EngineCommand(**command))
+        self._loop.obey(EngineCommand(**command))
 
     def submit(self, log: pb.TokenLog, hold=False, handle=b"", lease_seconds=100.0) -> str:
         job = pb.Job(job_id=uuid.uuid4().hex, log=log)
         lease = Lease(valid_until=time.monotonic() + lease_seconds)
         self.obey(submit=Submit(job=job, hold=hold, handle=handle, lease=lease))
         return job.job_id
+
+    def pin(self, log: pb.TokenLog, running_job_id: str = "") -> tuple[str, pb.KvHandle]:
+        job, call_id = pb.Job(job_id=uuid.uuid4().hex, log=log), len(self._results)
+        self.obey(call={"call_id": call_id, "pin": {"job": job, "running_job_id": running_job_id}})
+        self.step(2)
+        assert not self._results[call_id].error
+        return job.job_id, pb.KvHandle.FromString(self._results[call_id].value)
 
     def step(self, count: int = 1) -> None:
         for _ in range(count):

@@ -19,7 +19,7 @@ from baton.v1.types_pb2 import Choice, TokenLog
 from baton.worker.host import EngineFailed
 from baton.worker.rpc.service import WorkerService
 from baton.worker.server import Worker
-from harness.scripted import Script, ScriptedEngine, expected_tokens
+from harness.scripted import Script, ScriptedEngine, block_hashes, expected_tokens
 from tests.support.virtual import Channel, Endpoint, VirtualLoop
 
 
@@ -126,7 +126,9 @@ class Call:
         self.expected = [expected_tokens(prompt, length, choice) for choice in range(n)]
         choices = [Choice(index=index) for index in range(n)]
         log = TokenLog(prompt_token_ids=prompt, choices=choices, max_tokens=max_tokens, **log_fields)
-        request.spawn(self._read(request.start(Prompt(log, lambda block_size: (), _Decoder(n, stop_after)))))
+        request.spawn(
+            self._read(request.start(Prompt(log, lambda block_size: block_hashes(prompt), _Decoder(n, stop_after))))
+        )
         self.record = request.recorder.record
 
     async def _read(self, outputs) -> None:
@@ -198,6 +200,7 @@ class World:
                 assert not any((*held, node.engine.held)), (node.name, held)
         for router in self.routers:
             assert not (router.requests.live or router.pool.queue.queued)
+            assert all(promise.has_ended for promise in router.pool.fleet.directory._promised.values())
             assert not any(link.load.own.ByteSize() or link._jobs for link in router.pool.fleet.workers.values())
 
     async def close(self) -> None:

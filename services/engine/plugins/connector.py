@@ -16,6 +16,7 @@ from vllm.platforms import current_platform
 from vllm.v1.request import Request
 
 from baton.common.network import listen
+from baton.engine.cache_layout import keeps_every_token
 from baton.engine.choices import shareable_tokens
 from baton.engine.hooks import hook
 from baton.engine.plugins.read_clock import ReadClock, ReadTimes
@@ -37,9 +38,7 @@ class NixlConnector(NixlPullConnector):
             super().__init__(vllm_config, role, kv_cache_config)
         self._released: set[str] = set()
         self._clock = ReadClock()
-        # Other cache layouts have state that a block copy would not carry.
-        groups = kv_cache_config.kv_cache_groups
-        self._can_copy = len(groups) == 1 and type(groups[0].kv_cache_spec).__name__ == "FullAttentionSpec"
+        self._can_copy = keeps_every_token(kv_cache_config)
 
     # In the scheduler's process.
 
@@ -53,6 +52,25 @@ class NixlConnector(NixlPullConnector):
         side, parallel = self.connector_scheduler, self._vllm_config.parallel_config
         sizes = side.transfer_tp_size, parallel.decode_context_parallel_size, parallel.pipeline_parallel_size
         return msgspec.msgpack.encode((self.engine_id, side.side_channel_host, side.side_channel_port, *sizes))
+
+    def handle(self, name: str, block_ids: list[int], tokens: int) -> dict[str, Any]:
+        """For blocks that no request holds, in the form that the parent gives a finished prefill."""
+        side, parallel = self.connector_scheduler, self._vllm_config.parallel_config
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": side.get_exchange_clipped_blocks((block_ids,)),
+            "remote_engine_id": self.engine_id,
+            "remote_request_id": name,
+            "remote_host": side.side_channel_host,
+            "remote_port": side.side_channel_port,
+            "tp_size": side.transfer_tp_size,
+            "dcp_size": parallel.decode_context_parallel_size,
+            "pp_size": parallel.pipeline_parallel_size,
+            "remote_num_tokens": tokens,
+            "remote_blocks_expiry_time": None,
+            "transfer_mode": side._TRANSFER_MODE,
+        }
 
     def release(self, request_id: str) -> None:
         self._released.add(request_id)

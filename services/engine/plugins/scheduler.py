@@ -11,12 +11,12 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from baton.engine.cache_layout import CacheLayout
+from baton.engine.cache_layout import CacheLayout, keeps_every_token
 from baton.engine.choices import shareable_tokens
 from baton.engine.hooks import hook
 from baton.engine.plugins.cache_events import CacheEventCollector
 from baton.scheduling.fit import CostFit, StepWork
-from baton.scheduling.step_plan import Prefill, allot, in_order
+from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 
 
 class BatonScheduler(Scheduler):
@@ -30,6 +30,8 @@ class BatonScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self.layout = CacheLayout(self)
         self.kv_event_publisher = CacheEventCollector(self.layout.cached_groups)
+        self.nixl = self.connector
+        self.can_pin = keeps_every_token(self.kv_cache_config) and self.cache_config.enable_prefix_caching
         self.fit = CostFit()
         self.gap_target: float | None = None  # steps are not cut until calibration sets it
         self._touched_blocks = 1  # the null block
@@ -39,7 +41,8 @@ class BatonScheduler(Scheduler):
         self._can_chunk = config.enable_chunked_prefill and not config.disable_chunked_mm_input
         self._passed_over: set[Request] = set()
         self._allotted: dict[Request, int] | None = None  # None while steps are not cut
-        self._put_off_prefill = False
+        self._planner = StepPlanner()
+        self.steps_ended = 0
         self._steps: deque[tuple[float, StepWork | None]] = deque()
         self._last_step_ended = 0.0
         if self.num_spec_tokens and not (self.use_v2_model_runner or self.dynamic_sd_lookup):
@@ -50,6 +53,10 @@ class BatonScheduler(Scheduler):
     def committed_blocks(self) -> int:
         """What a dynamic cache commits: the blocks that have been used, and as many as two steps could fill."""
         return int(min(self._touched_blocks + 2 * self._blocks_of_a_step, self.kv_cache_config.num_blocks))
+
+    @property
+    def steps_begun(self) -> int:
+        return self.steps_ended + len(self._steps)
 
     def hooks_not_needed(self) -> list[str]:
         return [] if self.need_mamba_block_aligned_split else [BatonScheduler._mamba_block_aligned_split.__qualname__]
@@ -83,6 +90,7 @@ class BatonScheduler(Scheduler):
     @hook
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         began, work = self._steps.popleft()
+        self.steps_ended += 1
         now = time.monotonic()
         if work:
             self.fit.add_step(work, now - max(began, self._last_step_ended))  # steps overlap on a GPU
@@ -116,22 +124,19 @@ class BatonScheduler(Scheduler):
         streams: list[Request] = []
         prefills: list[Prefill[Request]] = []
         for request in (*self.running, *arrived, *others):
-            known = request.num_computed_tokens or max(request.baton.cached_tokens, shareable_tokens(request))
+            state = request.baton
+            known = request.num_computed_tokens or max(state.cached_tokens, shareable_tokens(request))
             if request.num_tokens - known <= 1:
                 streams.append(request)
             else:
-                waited = now - request.baton.queued_at
-                prefills.append(Prefill(request, request.priority, known, request.num_tokens - known, waited))
+                left, waited = request.num_tokens - known, now - state.queued_at
+                prefills.append(Prefill(request, request.priority, known, left, waited, state.first_token_target))
 
-        cost = self.fit.at_present
-        seconds = cost.prefill_budget(self.gap_target, len(streams), sum(stream.num_tokens for stream in streams))
-        # A handed-off stream has waited for a step and a transfer already, so its own step carries no prefill.
-        self._put_off_prefill = not self._put_off_prefill and any(request in streams for request in arrived)
+        batch = Streams(
+            len(streams), sum(each.num_tokens for each in streams), any(each in streams for each in arrived)
+        )
         room = self._most_tokens - len(streams) * (1 + self.num_spec_tokens)
-        for request, tokens in () if self._put_off_prefill else allot(in_order(prefills, cost), cost, seconds):
-            if room > 0:
-                self._allotted[request] = min(tokens, room)
-                room -= tokens
+        self._allotted = dict(self._planner.plan(prefills, batch, self.fit.at_present, self.gap_target, room))
         self._sit_out([prefill.item for prefill in prefills if prefill.item not in self._allotted])
         return first + [request for request in (*streams, *self._allotted) if request in others]
 
@@ -196,8 +201,9 @@ class BatonScheduler(Scheduler):
             request.baton.leader = leader = None
         if leader is None or leader.is_finished():
             return True
-        if leader.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
-            return leader.request_id in self.finished_recving_kv_req_ids
+        is_reading = leader.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+        if is_reading and leader.request_id not in self.finished_recving_kv_req_ids:
+            return False
         return bool(leader.num_computed_tokens and leader.num_computed_tokens >= leader.num_prompt_tokens - 1)
 
     def _can_hurry(self, transfers: list[Request]) -> bool:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -13,10 +13,10 @@ from baton.common.rpc import worker_channel, worker_metadata
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
 from baton.router.fleet.failure import WorkerFailure
-from baton.router.fleet.job import Hook, Job, Outbox, Sink
+from baton.router.fleet.job import Hook, Job, LeaveHook, Outbox, Sink
 from baton.router.fleet.load import WorkerLoad
 from baton.v1 import types_pb2 as pb
-from baton.v1.context_pb2 import PrefillRequest, PrefillResponse, ReleaseHandleRequest
+from baton.v1.context_pb2 import PinRequest, PinResponse, PrefillRequest, PrefillResponse, ReleaseHandleRequest
 from baton.v1.context_pb2_grpc import ContextServiceStub
 from baton.v1.generation_pb2 import Start
 from baton.v1.generation_pb2_grpc import GenerationServiceStub
@@ -57,7 +57,7 @@ class Connection:
         self._tasks = Tasks()
         self._outbox = Outbox()
         self._jobs: dict[str, Job] = {}
-        self._prefills: set[Any] = set()
+        self._calls: set[Any] = set()
         self._silent_ticks = 0
         self._last_problem = ""
         self._loss_code = pb.FAILURE_CODE_WORKER_LOST
@@ -82,7 +82,7 @@ class Connection:
 
     @contextlib.contextmanager
     def handle(self, job_id: str) -> Iterator[Callable[[], None]]:
-        """Releases a Prefill's handle on the way out, unless the yielded function says that its reader has it."""
+        """Releases a handle on the way out, unless the yielded function says that its reader has it."""
         was_read = False
 
         def mark_read() -> None:
@@ -95,20 +95,27 @@ class Connection:
             if not was_read:
                 self._tasks.spawn(self._release(job_id))
 
-    async def prefill(self, job: pb.Job) -> PrefillResponse:
+    async def prefill(self, job: pb.Job, prefix: pb.DisaggregatedParams | None) -> PrefillResponse:
+        request = PrefillRequest(job=job, prefix=prefix)
+        return cast(PrefillResponse, await self._call("Prefill", request, _PREFILL_SECONDS))
+
+    async def pin(self, job: pb.Job, running_job_id: str, seconds: float) -> PinResponse:
+        return cast(PinResponse, await self._call("Pin", PinRequest(job=job, running_job_id=running_job_id), seconds))
+
+    async def _call(self, method: str, request: Any, seconds: float) -> Any:
         self.require_connection()
-        call = self._context.Prefill(PrefillRequest(job=job), timeout=_PREFILL_SECONDS, metadata=self.metadata)
-        self._prefills.add(call)
+        call = getattr(self._context, method)(request, timeout=seconds, metadata=self.metadata)
+        self._calls.add(call)
         try:
             return await call
         except grpc.aio.AioRpcError as error:
-            raise WorkerFailure(self.id, self._loss_code, f"Prefill: {error.code().name}") from None
+            raise WorkerFailure(self.id, self._loss_code, f"{method}: {error.code().name}") from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise WorkerFailure(self.id, self._loss_code, self._last_problem) from None
         finally:
-            self._prefills.discard(call)
+            self._calls.discard(call)
 
     @contextlib.contextmanager
     def generate(
@@ -116,7 +123,7 @@ class Connection:
         start: Start,
         sink: Sink,
         on_start: Hook | None = None,
-        on_leave: Hook | None = None,
+        on_leave: LeaveHook | None = None,
     ) -> Iterator[Job]:
         self.require_connection()
         job_id = start.job.job_id
@@ -130,7 +137,12 @@ class Connection:
 
     def move_jobs(self) -> None:
         for job in list(self._jobs.values()):
-            job.ask_to_leave()
+            job.ask_to_leave(self.load.view, pb.FAILURE_CODE_DRAINED)
+
+    def relieve(self) -> None:
+        """Offers the newest stream, which is the one that vLLM would preempt."""
+        if job := next((job for job in reversed(self._jobs.values()) if job.is_streaming), None):
+            job.ask_to_leave(self.load.view, pb.FAILURE_CODE_CROWDED)
 
     async def run(self) -> None:
         while True:
@@ -190,11 +202,11 @@ class Connection:
         self._last_problem, self._outbox = problem, Outbox()
         old = self.report
         self.report = WatchResponse(worker_id=old.worker_id, role=old.role, pid=old.pid, state="dead")
-        self.report.cache_events.cleared = True
+        self.report.cache_events.cleared = self.report.tier_events.cleared = True
         self._on_report(self)
         for job in self._jobs.values():
             job.fail(self._loss_code, problem)
-        for call in self._prefills:
+        for call in self._calls:
             call.cancel()
 
     def require_connection(self) -> None:

@@ -7,6 +7,7 @@ from baton.v1 import types_pb2 as pb
 _PROGRESS_TOKENS = 16
 _HANDOFF_CODES = (pb.FAILURE_CODE_BAD_HANDLE, pb.FAILURE_CODE_TRANSFER_FAILED, pb.FAILURE_CODE_BAD_REPLY)
 _CRASH_CODES = (pb.FAILURE_CODE_ENGINE_CRASHED, pb.FAILURE_CODE_WORKER_LOST)
+MOVES = {pb.FAILURE_CODE_DRAINED: "it is draining", pb.FAILURE_CODE_CROWDED: "its cache is nearly full"}
 _HANDOFF_ATTEMPTS = 2
 _CAUSES = {code: name.removeprefix("FAILURE_CODE_").lower() for name, code in pb.FailureCode.items()}
 CAUSES = tuple(cause for cause in _CAUSES.values() if cause not in ("unspecified", "invalid"))
@@ -39,6 +40,10 @@ class Retries:
     @property
     def may_transfer(self) -> bool:
         return self._bad_handoffs < _HANDOFF_ATTEMPTS
+
+    @property
+    def may_fetch(self) -> bool:
+        return not self._bad_handoffs
 
     def has_progressed(self, output_tokens: int, choices: int) -> bool:
         return output_tokens - self._tokens_at_failure >= _PROGRESS_TOKENS * choices

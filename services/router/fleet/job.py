@@ -5,12 +5,14 @@ from collections.abc import AsyncIterator, Callable
 
 from baton.router.fleet.failure import WorkerFailure
 from baton.router.fleet.verify import FINISH_REASONS
+from baton.scheduling.views import WorkerView
 from baton.v1 import types_pb2 as pb
 from baton.v1.generation_pb2 import GenerateRequest, Start, Stop
 
 # Takes an output, and returns whether its choice has ended, by the engine's word or by a stop string.
 Sink = Callable[[pb.Output], bool]
 Hook = Callable[["Job"], None]
+LeaveHook = Callable[["Job", WorkerView], None]
 
 _MAX_BATCH_BYTES = 1 << 20
 
@@ -53,26 +55,37 @@ class Job:
     """One attempt at a sequence on a worker. Outputs go straight to the sink, so its owner sleeps until the last.
 
     `on_start` runs just before the first output is passed on, since that output may already end the request.
-    `on_leave` runs once, when the worker wants the job to go elsewhere.
+    `on_leave` runs whenever the job had better leave its worker, for `reason_to_leave`.
     """
 
     def __init__(
-        self, job: pb.Job, worker: str, outbox: Outbox, sink: Sink, on_start: Hook | None, on_leave: Hook | None
+        self, job: pb.Job, worker: str, outbox: Outbox, sink: Sink, on_start: Hook | None, on_leave: LeaveHook | None
     ) -> None:
+        self.reason_to_leave = pb.FAILURE_CODE_DRAINED
         self._on_leave = on_leave
-        self._job_id = job.job_id
+        self.id = job.job_id
         self._worker = worker
         self._sink = sink
         self._outbox = outbox
         self._open = {choice.index for choice in job.log.choices}
         self._on_start = on_start
-        self._ended = asyncio.Event()
+        self._has_ended = False
+        self._wakes = asyncio.Event()
         self._error: Exception | None = None
 
-    async def end(self) -> None:
-        await self._ended.wait()
+    @property
+    def is_streaming(self) -> bool:
+        return not (self._on_start or self._has_ended)
+
+    async def wait(self) -> bool:
+        """Returns true at the job's end, and false if it is woken before. Raises the job's failure."""
+        await self._wakes.wait()
         if self._error:
             raise self._error
+        return self._has_ended
+
+    def wake(self) -> None:
+        self._wakes.set()
 
     def take(self, output: pb.Output) -> None:
         if output.HasField("failure"):
@@ -91,10 +104,10 @@ class Job:
             if ended:
                 self._close_choice(output)
 
-    def ask_to_leave(self) -> None:
-        on_leave, self._on_leave = self._on_leave, None
-        if on_leave:
-            on_leave(self)
+    def ask_to_leave(self, worker: WorkerView, reason: pb.FailureCode.ValueType) -> None:
+        if self._on_leave and not self._has_ended:
+            self.reason_to_leave = reason
+            self._on_leave(self, worker)
 
     def fail(self, code: pb.FailureCode.ValueType, message: str) -> None:
         self._finish(WorkerFailure(self._worker, code, message))
@@ -103,17 +116,17 @@ class Job:
         """Stops whatever still runs. Later outputs are dropped."""
         if self._open:
             self._open = set()
-            self._outbox.stop(Stop(job_id=self._job_id))
+            self._outbox.stop(Stop(job_id=self.id))
 
     def _close_choice(self, output: pb.Output) -> None:
         self._open.remove(output.choice)
         if not output.finish_reason:
-            self._outbox.stop(Stop(job_id=self._job_id, choice=output.choice))
+            self._outbox.stop(Stop(job_id=self.id, choice=output.choice))
         if not self._open:
             self._finish(None)
 
     def _finish(self, error: Exception | None) -> None:
-        if not self._ended.is_set():
-            self._error = error
+        if not self._has_ended:
+            self._has_ended, self._error = True, error
             self.close()
-            self._ended.set()
+            self.wake()

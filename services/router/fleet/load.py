@@ -5,7 +5,7 @@ from collections import deque
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
-from baton.scheduling.placement import WorkerView
+from baton.scheduling.views import WorkerView
 from baton.v1.types_pb2 import Load
 from baton.v1.worker_pb2 import WatchResponse
 
@@ -26,15 +26,25 @@ class WorkerLoad:
         if info.incarnation != self._report.info.incarnation:
             self._handoff_faults.clear()
             self._set_aside_until = 0.0
+            view.can_pin = info.can_pin
             view.cache = CacheShape.of(info)
             view.kv_format = None if info.no_transfers else info.fingerprint.SerializeToString(deterministic=True)
         self._report = report
         view.is_context = report.role == "context"
-        view.cost = CostModel.from_proto(report.cost)
+        view.cost = CostModel.from_proto(report.cost).scaled(report.stats.slowdown or 1.0)
         view.gap_target = report.stats.gap_target_seconds or view.gap_target
         view.kv_total_tokens, view.max_streams = info.kv_total_tokens, info.max_streams
         view.can_transfer = time.monotonic() >= self._set_aside_until
         self._sum()
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether its streams have outgrown their room so far that it will preempt one within a second."""
+        view, stats = self.view, self._report.stats
+        if stats.running < 2 or not (stats.preempted or view.kv_tokens > view.kv_total_tokens):
+            return False
+        ahead = view.block_size + 1 / max(view.step_seconds(), 1e-3)
+        return bool(stats.preempted) or stats.kv_used_tokens + stats.running * ahead > view.kv_total_tokens
 
     def add(self, load: Load, sign: int) -> None:
         self.own.streams += sign * load.streams

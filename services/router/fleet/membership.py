@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
 import grpc
@@ -16,8 +16,8 @@ from baton.common.tasks import Tasks
 from baton.common.token_log import LOG_VERSION
 from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import WorkerFailure
-from baton.scheduling.placement import Snapshot
-from baton.scheduling.prefix_index import Match, PrefixIndex
+from baton.scheduling.holdings import Directory, Holdings
+from baton.scheduling.views import Snapshot
 from baton.v1 import types_pb2 as pb
 from baton.v1.worker_pb2 import ConnectRequest, LoadAdapterRequest, WakeRequest
 
@@ -40,13 +40,16 @@ class Model(Protocol):
 
     def on_report(self) -> None: ...
 
+    def on_leaving(self, worker: Connection) -> None: ...
+
 
 class Fleet:
     def __init__(self, router_id: str, settings: RouterSettings, model: Model) -> None:
         self.workers: dict[str, Connection] = {}  # by address
         self.usable: dict[int, Connection] = {}  # by slot
+        self.leaving: dict[int, Connection] = {}  # by slot: those that drain, and still lend their cache
         self.snapshot = Snapshot(())
-        self.index = PrefixIndex()
+        self.directory = Directory()
         self.refusals: dict[Connection, str] = {}
         self._model = model
         self._router_id = router_id
@@ -65,10 +68,10 @@ class Fleet:
             worker for worker in workers if worker.state in ("sleeping", "loading") and worker.report.HasField("info")
         ]
 
-    def match(self, block_hashes: Callable[[int], Sequence[int]], tokens: int) -> Match:
+    def look_up(self, hashes: Sequence[int], tokens: int) -> Holdings:
         """What the workers hold of a prompt, but for its last token, which is always computed."""
         shape = self.snapshot.usual_cache
-        return self.index.match(block_hashes(shape.block_size)[: (tokens - 1) // shape.block_size], shape.hit_blocks)
+        return self.directory.look_up(hashes[: (tokens - 1) // shape.block_size], shape.hit_blocks)
 
     def set_members(self, addresses: Iterable[str]) -> None:
         """A worker that still answers stays, whatever Redis says."""
@@ -97,7 +100,7 @@ class Fleet:
         for worker, partner in zip(workers, reversed(workers), strict=True):
             if not failure.is_handoff_fault:
                 if failure.worker == worker.id and failure.code != pb.FAILURE_CODE_INVALID:
-                    self._set_usable(worker, False)  # until its next report
+                    self._file(worker, self.leaving if worker.state == "draining" else None)  # until its next report
             elif partner.state != "dead" and worker.load.count_handoff_fault(partner.address):
                 logger.warning("Worker %s is set aside from hand-offs, as they keep failing", worker.id)
 
@@ -107,11 +110,14 @@ class Fleet:
 
     def _on_report(self, worker: Connection) -> None:
         report, slot = worker.report, worker.load.view.slot
-        if report.cache_events.cleared:
-            self.index.clear(slot)
-        self.index.remove(slot, report.cache_events.removed)
-        self.index.store(slot, report.cache_events.stored)
-        report.ClearField("cache_events")
+        for index, name in ((self.directory.cached, "cache_events"), (self.directory.stored, "tier_events")):
+            events = getattr(report, name)
+            if events.cleared:
+                index.clear(slot)
+            index.remove(slot, events.removed)
+            index.store(slot, events.stored)
+            events.Clear()
+        self.directory.settle(slot)
 
         if worker.state == "dead":
             self.refusals.pop(worker, None)
@@ -122,20 +128,27 @@ class Fleet:
         if acceptable and not introduced and worker not in self._introducing:
             self._introducing.add(worker)
             self._tasks.spawn(self._introduce(worker))
-        self._set_usable(worker, acceptable and introduced)
         if worker.state == "draining":
+            is_news = slot not in self.leaving
+            self._file(worker, self.leaving if introduced else None)
             worker.move_jobs()
+            if is_news and introduced:
+                self._model.on_leaving(worker)
+        else:
+            self._file(worker, self.usable if acceptable and introduced else None)
+            if worker.load.is_crowded:
+                worker.relieve()
         self._model.on_report()
 
-    def _set_usable(self, worker: Connection, usable: bool) -> None:
-        slot = worker.load.view.slot
-        if usable == (slot in self.usable):
+    def _file(self, worker: Connection, under: dict[int, Connection] | None) -> None:
+        slot, groups = worker.load.view.slot, (self.usable, self.leaving)
+        if all((slot in group) == (group is under) for group in groups):
             return
-        if usable:
-            self.usable[slot] = worker
-        else:
-            del self.usable[slot]
-        self.snapshot = Snapshot(each.load.view for each in self.usable.values())
+        for group in groups:
+            group.pop(slot, None)
+        if under is not None:
+            under[slot] = worker
+        self.snapshot = Snapshot(*([each.load.view for each in group.values()] for group in groups))
 
     def _is_compatible(self, worker: Connection) -> bool:
         theirs = worker.report.info.fingerprint
@@ -156,8 +169,8 @@ class Fleet:
         """Connects a new engine to its peers and loads its adapters, so that no request pays for that."""
         incarnation = worker.report.info.incarnation
         known = (*self._introducing, *self.usable.values())
-        peers = [peer for peer in known if peer.state == "ready" and peer.report.role != worker.report.role]
-        pairs = [(worker, peer) if worker.report.role == "generation" else (peer, worker) for peer in peers]
+        peers = [peer for peer in known if peer.state == "ready" and peer is not worker]
+        pairs = [pair for peer in peers for pair in ((worker, peer), (peer, worker))]
         connections = [
             reader.control.Connect(
                 ConnectRequest(worker_address=holder.address, kv_endpoint=holder.report.info.kv_endpoint),
@@ -165,7 +178,7 @@ class Fleet:
                 metadata=reader.metadata,
             )
             for reader, holder in pairs
-            if reader.load.view.can_read(holder.load.view)
+            if reader.load.view.may_ever_read(holder.load.view)
         ]
         loads = [
             worker.control.LoadAdapter(

@@ -6,7 +6,7 @@ from baton.common.fingerprint import kv_difference
 from baton.common.token_log import leading_tokens, token_digest
 from baton.router.fleet.failure import WorkerFailure
 from baton.v1 import types_pb2 as pb
-from baton.v1.context_pb2 import PrefillResponse
+from baton.v1.context_pb2 import PinResponse, PrefillResponse
 
 FINISH_REASONS = ("", "stop", "length", "repetition")
 
@@ -32,13 +32,14 @@ def checked_results(reply: PrefillResponse, job: pb.Job, worker: str) -> Sequenc
 
 
 def verified_params(
-    reply: PrefillResponse, job: pb.Job, worker: str, sender: pb.EngineInfo, reader: pb.EngineInfo
+    reply: PrefillResponse | PinResponse, job: pb.Job, worker: str, sender: pb.EngineInfo, reader: pb.EngineInfo
 ) -> pb.DisaggregatedParams:
     """The params to hand on. That the handle is unused is for its holder to say, when the reader claims it."""
+    method = "Prefill" if isinstance(reply, PrefillResponse) else "Pin"
 
     def require(condition: bool, problem: str, code: pb.FailureCode.ValueType = pb.FAILURE_CODE_BAD_REPLY) -> None:
         if not condition:
-            raise WorkerFailure(worker, code, f"Prefill's disaggregated_params{problem}")
+            raise WorkerFailure(worker, code, f"{method}'s disaggregated_params{problem}")
 
     require(reply.HasField("disaggregated_params"), " is missing")
     params, log, bad_handle = reply.disaggregated_params, job.log, pb.FAILURE_CODE_BAD_HANDLE
@@ -46,11 +47,15 @@ def verified_params(
     require(params.request_type == pb.REQUEST_TYPE_CONTEXT_ONLY, ".request_type is not CONTEXT_ONLY")
     require(params.context_request_id == job.job_id, ".context_request_id is missing or another job's")
     require(params.disaggregated_request_id == log.request_id, ".disaggregated_request_id is missing or another's")
-    require(params.first_token.token_ids == reply.results[0].token_ids, ".first_token differs from results[0]")
+    if isinstance(reply, PrefillResponse):
+        require(params.first_token.token_ids == reply.results[0].token_ids, ".first_token differs from results[0]")
+        fits = handle.token_count == leading_tokens(log)
+    else:
+        fits = 0 < handle.token_count < leading_tokens(log)
     require(bool(handle.opaque), ".handle is missing")
     require(handle.expires_in_seconds > 0, ".handle has expired", bad_handle)
     require(params.incarnation == sender.incarnation, ".incarnation is not the worker's present one", bad_handle)
-    bound = handle.token_count == leading_tokens(log) and handle.token_digest == token_digest(log, handle.token_count)
+    bound = fits and handle.token_digest == token_digest(log, handle.token_count)
     require(bound, ".handle is bound to another prompt", bad_handle)
     mismatch = kv_difference(params.fingerprint, reader.fingerprint)
     require(mismatch is None, f".fingerprint.{mismatch}", bad_handle)

@@ -75,11 +75,11 @@ async def _transfer(router: Router, context: Connection, generation: Connection,
         return True
 
     with context.handle(job.job_id):
-        reply = await context.prefill(job)
+        reply = await context.prefill(job, None)
         (first,) = checked_results(reply, job, context.id)
         params = verified_params(reply, job, context.id, context.report.info, generation.report.info)
         params.worker_address = context.address
         job.log.choices[0].output_token_ids.extend(first.token_ids)
         with generation.generate(Start(job=job, disaggregated_params=params), keep) as decoding:
-            await decoding.end()
+            await decoding.wait()
     return outputs[0].usage

@@ -4,8 +4,10 @@ from collections.abc import Collection
 
 from baton.common.settings import RouterSettings
 from baton.frontend.interface import ApiLayer
+from baton.router.fleet.connection import Connection
 from baton.router.fleet.membership import Fleet
 from baton.router.pool.adapters import Adapters
+from baton.router.pool.idle import IdleConversations
 from baton.router.pool.queue import Queue
 from baton.router.pool.suspects import Suspects
 from baton.state.quarantine import Quarantine
@@ -24,6 +26,7 @@ class Pool:
         self.suspects = Suspects(settings.max_crashes, self._quarantine)
         self.fleet = Fleet(router_id, settings, self)
         self.queue = Queue(self.fleet, settings, self.suspects)
+        self.idle = IdleConversations(router_id, self.fleet, self.queue)
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -38,6 +41,13 @@ class Pool:
 
     def on_report(self) -> None:
         self.queue.advance()
+
+    def on_leaving(self, worker: Connection) -> None:
+        self.idle.move_from(worker)
+
+    async def close(self) -> None:
+        await self.idle.close()
+        await self.fleet.close()
 
     async def sync(self) -> None:
         """Takes up what other routers have put in Redis."""

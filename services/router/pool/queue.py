@@ -10,61 +10,14 @@ from dataclasses import dataclass, field
 
 from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
-from baton.router.fleet.connection import Connection
 from baton.router.fleet.membership import Fleet
+from baton.router.pool.reservation import Reservation
 from baton.router.pool.suspects import Suspects, Suspicion
-from baton.scheduling.placement import Demand, Plan, Policy, Snapshot, first_group, place
-from baton.v1.types_pb2 import Load
+from baton.scheduling.placement import Plan, first_group, place
+from baton.scheduling.views import Demand, Policy, Snapshot
 
 _RECOVERING = ""  # the queue of requests that had been admitted before; it goes first
 _MOST_RETRY_SECONDS = 60
-
-
-class Reservation:
-    """A plan, and the load that it holds on its workers until `release`."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        demand: Demand,
-        fleet: Fleet,
-        on_prefill_end: Callable[[], None],
-        on_release: Callable[[], None],
-    ) -> None:
-        self.reason = plan.reason
-        self.demand = demand
-        self._on_prefill_end = on_prefill_end
-        self.generation = fleet.usable[plan.generation.slot]
-        self.context = fleet.usable[plan.context.slot] if plan.context else None
-        self.workers = [self.context, self.generation] if self.context else [self.generation]
-        self.engines = {worker.id: worker.incarnation for worker in self.workers}
-        cache = plan.generation.cache
-        self.decode_load = Load(
-            streams=demand.choices, kv_tokens=demand.room(cache), growth_tokens=demand.growth(cache)
-        )
-        room = demand.room(plan.context.cache, decodes=False) if plan.context else 0
-        self.prefill_load = Load(prefill_tokens=plan.prefill_tokens, kv_tokens=room)
-        self._on_release = on_release
-        self._held: list[tuple[Connection, Load]] = [
-            (self.generation, self.decode_load),
-            (self.context or self.generation, self.prefill_load),
-        ]
-        for worker, load in self._held:
-            worker.load.add(load, 1)
-
-    def prefill_done(self) -> None:
-        self._release_down_to(1)
-
-    def release(self) -> None:
-        self._release_down_to(0)
-
-    def _release_down_to(self, count: int) -> None:
-        if len(self._held) == 2:
-            self._on_prefill_end()
-        while len(self._held) > count:
-            worker, load = self._held.pop()
-            worker.load.add(load, -1)
-        self._on_release()
 
 
 @dataclass(eq=False, slots=True)
@@ -174,7 +127,8 @@ class Queue:
         if not fleet.usable:
             return False
         demand = first_group(ticket.demand(), fleet.snapshot, self._policy)
-        if (plan := self._plan(ticket, demand)) is None:
+        hashes = ticket.block_hashes(fleet.snapshot.usual_cache.block_size)
+        if (plan := self._plan(ticket, demand, hashes)) is None:
             return False
         prefiller, decoder = (fleet.usable[view.slot] for view in (plan.context or plan.generation, plan.generation))
         if not suspects.may_prefill(suspicion, prefiller.incarnation):
@@ -183,19 +137,21 @@ class Queue:
         lacks_role = not (fleet.snapshot.context and fleet.snapshot.generation)
         if plan.generation.streams or (lacks_role and self._policy.always_disaggregate):
             fleet.wake()
-        on_prefill_end = suspects.begin(suspicion, prefiller.incarnation, decoder.incarnation)
-        self._decide(ticket, Reservation(plan, demand, fleet, on_prefill_end, self.advance))
+        reservation = Reservation(plan, demand, hashes, fleet, self.advance)
+        reservation.for_prefill.callback(suspects.begin(suspicion, prefiller.incarnation, decoder.incarnation))
+        self._decide(ticket, reservation)
         return True
 
-    def _plan(self, ticket: Ticket, demand: Demand) -> Plan | None:
+    def _plan(self, ticket: Ticket, demand: Demand, hashes: Sequence[int]) -> Plan | None:
         fleet = self._fleet
-        match, plan = fleet.match(ticket.block_hashes, demand.known_tokens), None
+        holdings, plan = fleet.look_up(hashes, demand.known_tokens), None
         on_trial = self._suspects.to_avoid(self._suspects.shared(ticket.suspicion))
         if ticket.avoided or on_trial:
             workers = (worker for worker in fleet.usable.values() if worker.incarnation not in on_trial)
-            others = Snapshot(worker.load.view for worker in workers if worker.id not in ticket.avoided)
-            plan = place(demand, match, others, self._policy, self._rng)
-        return plan or place(demand, match, fleet.snapshot, self._policy, self._rng)
+            views = [worker.load.view for worker in workers if worker.id not in ticket.avoided]
+            others = Snapshot(views, fleet.snapshot.lenders.values())
+            plan = place(demand, holdings, others, self._policy, self._rng)
+        return plan or place(demand, holdings, fleet.snapshot, self._policy, self._rng)
 
     def _refuse_one(self, newcomer: Ticket) -> None:
         """The caller with the longest queue loses its last place, so nobody can fill the queue for the others."""

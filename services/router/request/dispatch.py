@@ -4,19 +4,22 @@ import contextlib
 
 from baton.common.settings import RouterSettings
 from baton.router.fleet.connection import Connection
-from baton.router.fleet.failure import Retries, WorkerFailure
+from baton.router.fleet.failure import MOVES, Retries, WorkerFailure
 from baton.router.fleet.job import Job
 from baton.router.fleet.verify import checked_results, verified_params
+from baton.router.pool.loan import borrow
 from baton.router.pool.pool import Pool
-from baton.router.pool.queue import Reservation, Ticket
+from baton.router.pool.queue import Ticket
+from baton.router.pool.reservation import Reservation
 from baton.router.pool.suspects import Suspicion
 from baton.router.request.sequence import Sequence
+from baton.scheduling.views import WorkerView
 from baton.v1.generation_pb2 import Start
-from baton.v1.types_pb2 import FAILURE_CODE_DRAINED
+from baton.v1.types_pb2 import FAILURE_CODE_CROWDED, DisaggregatedParams
 
 
 class Dispatch:
-    """One sequence's way through the fleet: a job for each group of choices, and one more for each failure."""
+    """One sequence's way through the fleet: a job for each group of choices, and one more for each failure or move."""
 
     def __init__(
         self, pool: Pool, settings: RouterSettings, sequence: Sequence, caller: str, suspicion: Suspicion
@@ -26,58 +29,50 @@ class Dispatch:
         self._caller = caller
         self._suspicion = suspicion
         self._retries = Retries(settings.max_retries)
-        self._early_ticket: Ticket | None = None
+        self._next_ticket: Ticket | None = None  # of a job that is about to move
+        self._next_prefix: DisaggregatedParams | None = None
 
     async def serve(self) -> None:
         """Returns when every choice has ended. Cancelling it frees all that the sequence holds."""
         sequence, queue, recovering = self._sequence, self._pool.queue, False
         try:
             while not sequence.is_finished:
-                ticket, self._early_ticket = self._early_ticket or self._ticket(recovering), None
+                ticket, self._next_ticket = self._next_ticket or self._ticket(recovering), None
                 is_new = not (ticket.recovering or sequence.position or sequence.output_tokens)
                 async with queue.admit(ticket, bounded=is_new) as reservation:
                     sequence.recorder.note_placement(reservation)
                     recovering = not await self._attempt(reservation)
             self._pool.suspects.shared(self._suspicion).clear(sequence)
         finally:
-            if self._early_ticket:
-                queue.leave(self._early_ticket)
-
-    def _ticket(self, recovering: bool) -> Ticket:
-        sequence, retries = self._sequence, self._retries
-        return Ticket(
-            lambda: sequence.demand(may_transfer=retries.may_transfer),
-            sequence.block_hashes,
-            self._caller,
-            sequence.priority,
-            recovering,
-            self._suspicion,
-            retries.avoided,
-        )
+            if self._next_ticket:
+                queue.leave(self._next_ticket)
 
     async def _attempt(self, reservation: Reservation) -> bool:
-        group = self._sequence.open_choices[: reservation.demand.choices]
+        prefix, self._next_prefix = self._next_prefix, None
         try:
             if self._pool.suspects.shared(self._suspicion).crashes:
                 # Workers that died together, or a cut network, must not count against the request again.
                 for worker in reservation.workers:
                     await worker.confirm_alive()
+            prefix = prefix or await self._borrow(reservation)
             if reservation.context:
-                await self._hand_off(reservation, reservation.context, group)
+                await self._hand_off(reservation, reservation.context, prefix)
             else:
-                await self._serve_whole(reservation, group)
+                await self._serve_whole(reservation, prefix)
         except WorkerFailure as failure:
             self._count(reservation, failure)
             return False
         return True
 
-    async def _hand_off(self, reservation: Reservation, context: Connection, group: list[int]) -> None:
-        sequence, generation = self._sequence, reservation.generation
+    async def _hand_off(
+        self, reservation: Reservation, context: Connection, prefix: DisaggregatedParams | None
+    ) -> None:
+        sequence, generation, group = self._sequence, reservation.generation, self._group(reservation)
         job = sequence.job(group, reservation.prefill_load)
         with contextlib.ExitStack() as held:
             mark_read = held.enter_context(context.handle(job.job_id))
             sequence.recorder.enter("prefilling", context.id)
-            reply = await context.prefill(job)
+            reply = await context.prefill(job, prefix)
             results = checked_results(reply, job, context.id)
             reservation.prefill_done()
             if sum(map(sequence.accept, results)) == len(group):
@@ -97,32 +92,78 @@ class Dispatch:
             start = Start(job=sequence.job(group, reservation.decode_load), disaggregated_params=params)
             decoding = held.enter_context(generation.generate(start, sequence.accept, handed_off, self._find_room))
             del job, start, reply, results, params  # copies of the prompt, which a long stream should not keep
-            await decoding.end()
+            await self._stream(decoding, generation)
 
-    async def _serve_whole(self, reservation: Reservation, group: list[int]) -> None:
+    async def _serve_whole(self, reservation: Reservation, prefix: DisaggregatedParams | None) -> None:
         sequence, worker = self._sequence, reservation.generation
         sequence.recorder.enter("prefilling", worker.id)
 
         def prefilled(job: Job) -> None:
             reservation.prefill_done()
+            if prefix and reservation.source:
+                reservation.source.load.clear_handoff_faults()
+                worker.load.clear_handoff_faults()
             sequence.recorder.enter("generating", worker.id)
 
         loads = reservation.decode_load, reservation.prefill_load
-        with worker.generate(
-            Start(job=sequence.job(group, *loads)), sequence.accept, prefilled, self._find_room
-        ) as job:
-            await job.end()
+        start = Start(job=sequence.job(self._group(reservation), *loads), disaggregated_params=prefix)
+        with worker.generate(start, sequence.accept, prefilled, self._find_room) as job:
+            del start
+            await self._stream(job, worker)
 
-    def _find_room(self, job: Job) -> None:
-        """A job goes on where it is until another worker has room for it."""
-        self._early_ticket = ticket = self._ticket(recovering=True)
-        ticket.on_decided = lambda: job.fail(FAILURE_CODE_DRAINED, "it is draining")
+    async def _stream(self, job: Job, worker: Connection) -> None:
+        """A job that moves goes on where it is until another worker has room for it, and its KV is pinned."""
+        if await job.wait():
+            self._pool.idle.remember(worker, self._sequence.conversation())
+            return
+        assert self._next_ticket, "only its ticket wakes a job"
+        if isinstance(reservation := self._next_ticket.outcome, Reservation):
+            self._next_prefix = await self._borrow(reservation, job.id)
+        job.fail(job.reason_to_leave, MOVES[job.reason_to_leave])
+        await job.wait()
+        self._next_prefix = None  # it has ended by itself meanwhile
+
+    def _find_room(self, job: Job, worker: WorkerView) -> None:
+        if self._next_ticket:
+            return
+        ticket = self._next_ticket = self._ticket(recovering=True, leaves=worker)
         self._pool.queue.enter(ticket)
+        if ticket.outcome:
+            job.wake()
+        elif job.reason_to_leave == FAILURE_CODE_CROWDED:  # waiting for room would hold up the queue
+            self._next_ticket = None
+            self._pool.queue.leave(ticket)
+        else:
+            ticket.on_decided = job.wake
+
+    async def _borrow(self, reservation: Reservation, running_job_id: str = "") -> DisaggregatedParams | None:
+        if reservation.source is None:
+            return None
+        job = self._sequence.job(self._group(reservation)[:1])
+        return await borrow(reservation, job, self._pool.fleet.directory, running_job_id) if job.log.choices else None
+
+    def _group(self, reservation: Reservation) -> list[int]:
+        return self._sequence.open_choices[: reservation.demand.choices]
+
+    def _ticket(self, recovering: bool, leaves: WorkerView | None = None) -> Ticket:
+        sequence, retries = self._sequence, self._retries
+        return Ticket(
+            lambda: sequence.demand(may_transfer=retries.may_transfer, may_fetch=retries.may_fetch, leaves=leaves),
+            sequence.block_hashes,
+            self._caller,
+            sequence.priority,
+            recovering,
+            self._suspicion,
+            retries.avoided,
+        )
 
     def _count(self, reservation: Reservation, failure: WorkerFailure) -> None:
         """Raises RequestError when the request may not try again."""
         sequence, suspects = self._sequence, self._pool.suspects
-        self._pool.fleet.blame(reservation.workers, failure)
+        # With a prefix from elsewhere, a fault before the first token lies between its holder and the prefiller.
+        was_fetching = failure.is_handoff_fault and sequence.recorder.record.state == "prefilling"
+        source = reservation.source if was_fetching else None
+        self._pool.fleet.blame([source, reservation.prefiller] if source else reservation.workers, failure)
         sequence.recorder.note_failure(failure)
         if had_progressed := self._retries.has_progressed(sequence.output_tokens, reservation.demand.choices):
             suspects.shared(self._suspicion).clear(sequence)

@@ -3,19 +3,18 @@
 import asyncio
 import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
 
 from baton.common.errors import RequestError
 from baton.common.metrics import never_fails
 from baton.common.tracing import Tracer
-from baton.router.fleet.failure import WorkerFailure
-from baton.router.metrics import RouterMetrics
-from baton.router.pool.queue import Reservation
-from baton.scheduling.cost import FIRST_TOKEN_FACTOR
-from baton.state.records import FINAL_STATES, Record, Records, State, Step
-from baton.v1.types_pb2 import FAILURE_CODE_DRAINED, FAILURE_CODE_INVALID, Output, Usage
+from baton.router.fleet.failure import MOVES, WorkerFailure
+from baton.router.metrics import KV_SOURCES, RouterMetrics
+from baton.router.pool.reservation import Reservation
+from baton.state.records import FINAL_STATES, Record, Records, Score, State, Step
+from baton.v1.types_pb2 import FAILURE_CODE_INVALID, Output, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +33,7 @@ class Telemetry:
     requests: int = 0
     output_tokens: int = 0
     recoveries: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=10))
+    prompt_sources: Counter[str] = field(default_factory=Counter)
     _published_tokens: int = 0
 
     def publish_tokens(self) -> None:
@@ -47,6 +47,7 @@ class Recorder:
         self.record = record
         self.placed = asyncio.Event()
         self.span = telemetry.tracer.start("request", traceparent, record.id)
+        self.fixed_first_token_target = telemetry.first_token_target
         self._telemetry = telemetry
         self._metrics = telemetry.metrics
         self._arrived = arrived
@@ -58,20 +59,24 @@ class Recorder:
 
     @never_fails
     def note_placement(self, reservation: Reservation) -> None:
-        record, prefiller = self.record, reservation.context or reservation.generation
+        record, plan = self.record, reservation.plan
         if not self.placed.is_set():
             self.placed.set()
-            cost = prefiller.load.view.cost
-            unloaded = cost.step + cost.prefill_seconds(reservation.demand.prompt_tokens)
-            self._first_token_target = self._telemetry.first_token_target or FIRST_TOKEN_FACTOR * unloaded
+            default = reservation.prefiller.load.view.cost.default_first_token_target(reservation.demand.prompt_tokens)
+            self._first_token_target = self.fixed_first_token_target or default
             record.timings["admission_seconds"] = time.monotonic() - self._arrived
         if not record.output_tokens:
             record.placement = "disaggregated" if reservation.context else "local"
-            record.placement_reason = reservation.reason
+            record.placement_reason = plan.reason
+            names = reservation.names
+            record.scores = [
+                Score(names[each.prefiller.slot], names[each.decoder.slot], each.misses, each.terms._asdict())
+                for each in plan.best
+            ]
         if reservation.context:
             record.context_worker = reservation.context.id
         self._gap_target = reservation.generation.load.view.gap_target
-        self._metrics.placements.labels(reservation.reason).inc()
+        self._metrics.placements.labels(plan.reason).inc()
 
     def enter(self, state: State, worker: str) -> None:
         workers = self.record.generation_workers
@@ -83,7 +88,7 @@ class Recorder:
     def note_failure(self, failure: WorkerFailure) -> None:
         if failure.code == FAILURE_CODE_INVALID:  # the client's mistake, which ends the request
             return
-        level = logging.INFO if failure.code == FAILURE_CODE_DRAINED else logging.WARNING
+        level = logging.INFO if failure.code in MOVES else logging.WARNING
         logger.log(level, "Moving the request from %s", failure, extra={"request_id": self.record.id})
         self._metrics.recoveries.labels(failure.cause).inc()
         self._telemetry.recoveries.append(
@@ -93,13 +98,23 @@ class Recorder:
 
     @never_fails
     def count_usage(self, usage: Usage, *, again: bool) -> None:
-        self.record.transferred_tokens += usage.transferred_tokens
+        record = self.record
+        record.transferred_tokens += usage.transferred_tokens
         if again:
-            self.record.recomputed_tokens += usage.computed_tokens
+            record.transferred_tokens += usage.pulled_tokens
+            record.recomputed_tokens += usage.computed_tokens
             self._metrics.recomputed_tokens.inc(usage.computed_tokens)
-        else:
-            self.record.cached_tokens += usage.cached_tokens
-            self._metrics.prompt_tokens.inc(usage.cached_tokens + usage.computed_tokens)
+            return
+        record.cached_tokens += usage.cached_tokens
+        record.pulled_tokens += usage.pulled_tokens
+        record.restored_tokens += usage.restored_tokens
+        self._metrics.prompt_tokens.inc(usage.cached_tokens + usage.computed_tokens)
+        local = usage.cached_tokens - usage.pulled_tokens - usage.restored_tokens
+        counts = local, usage.pulled_tokens, usage.restored_tokens, usage.computed_tokens
+        for source, tokens in zip(KV_SOURCES, counts, strict=True):
+            if tokens:
+                self._telemetry.prompt_sources[source] += tokens
+                self._metrics.prompt_sources.labels(source).inc(tokens)
 
     @never_fails
     def count_output(self, output: Output) -> None:

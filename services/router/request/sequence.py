@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Callable
 
 from baton.frontend.interface import Decoded, Prompt
+from baton.router.pool.idle import Conversation
 from baton.router.request.recorder import Recorder
-from baton.scheduling.placement import Demand
+from baton.scheduling.views import Demand, WorkerView
 from baton.v1 import types_pb2 as pb
 
 
@@ -23,6 +24,7 @@ class Sequence:
         self._log.request_id = f"{recorder.record.id}.{position}"
         self._log.traceparent = recorder.span.traceparent
         self._open: dict[int, list[int]] = {choice.index: [] for choice in prompt.log.choices}
+        self._first_output = next(iter(self._open.values()))
         self._was_prefilled = False
 
     @property
@@ -37,13 +39,18 @@ class Sequence:
     def priority(self) -> int:
         return self._log.priority
 
-    def demand(self, *, may_transfer: bool) -> Demand:
-        earlier = len(next(iter(self._open.values()), ()))
-        return Demand(len(self._log.prompt_token_ids), self._log.max_tokens, len(self._open), earlier, may_transfer)
+    def demand(self, *, may_transfer: bool, may_fetch: bool, leaves: WorkerView | None) -> Demand:
+        log, earlier = self._log, len(next(iter(self._open.values()), ()))
+        choices = len(self._open) or 1  # it may end while it waits to move
+        return Demand(len(log.prompt_token_ids), log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves)
+
+    def conversation(self) -> Conversation:
+        return Conversation(self._log, self._first_output, self.block_hashes)
 
     def job(self, group: list[int], *loads: pb.Load) -> pb.Job:
         """The log of the group's open choices as it stands now, under a job id that no other attempt has."""
         job = pb.Job(job_id=secrets.token_hex(8), router_id=self.recorder.record.router, log=self._log)
+        job.first_token_target_seconds = self.recorder.fixed_first_token_target or 0.0
         for load in loads:
             job.load.streams += load.streams
             job.load.kv_tokens += load.kv_tokens

@@ -33,7 +33,7 @@ class WorkerService(WorkerServiceServicer):
         host, news = self._host, asyncio.Event()
         host.listeners.add(news)
         try:
-            with host.cache.feed() as feed:
+            with host.cache.feed() as cache, host.tiers.feed() as tiers:
                 while True:
                     news.clear()
                     yield pb.WatchResponse(
@@ -47,7 +47,8 @@ class WorkerService(WorkerServiceServicer):
                         held_handles=len(host.held),
                         other_load=host.jobs.load_of_others(request.router_id),
                         prefilled_tokens=host.jobs.prefilled_for(request.router_id),
-                        cache_events=feed.take(),
+                        cache_events=cache.take(),
+                        tier_events=tiers.take(),
                         grown_tokens=host.jobs.grown_tokens(),
                         phase=host.loading_phase,
                         loading_seconds=host.loading_seconds,

@@ -12,7 +12,6 @@ from baton.common.token_log import token_digest
 from baton.v1 import types_pb2 as pb
 from baton.v1.context_pb2 import ClaimHandleRequest, ReleaseHandleRequest
 from baton.v1.engine_pb2 import EngineCommand, Lease, Submit
-from baton.v1.generation_pb2 import Start
 from baton.worker.host import EngineHost
 from baton.worker.kv.peers import Peers
 
@@ -21,14 +20,15 @@ _CALL_SECONDS = 3.0
 _TRUSTED_SHARE = 0.9
 
 
-async def start_from_handle(start: Start, host: EngineHost, peers: Peers, done: asyncio.Event) -> None:
+async def start_from_handle(
+    submit: Submit, params: pb.DisaggregatedParams, host: EngineHost, peers: Peers, done: asyncio.Event
+) -> None:
     """Submits an accepted job once its handle is ours, and keeps the lease until `done`.
 
     Set `done` only after the job's first output or after telling the engine to stop it: the release lets the holder
     overwrite the blocks.
     """
-    job, params = start.job, start.disaggregated_params
-    holder = peers.stub(params.worker_address)
+    job, holder = submit.job, peers.stub(params.worker_address)
     claim = ClaimHandleRequest(
         context_request_id=params.context_request_id,
         incarnation=params.incarnation,
@@ -52,7 +52,7 @@ async def start_from_handle(start: Start, host: EngineHost, peers: Peers, done: 
             return
         if job.job_id not in host.jobs.active:
             return
-        host.submit(Submit(job=job, handle=params.handle.opaque, lease=lease))
+        host.submit(Submit(job=job, hold=submit.hold, handle=params.handle.opaque, lease=lease))
         while not await wait_at_most(done, seconds / 4):
             # If the blocks are still unread when the lease runs out, the engine fails the job.
             with contextlib.suppress(grpc.aio.AioRpcError):

@@ -1,0 +1,65 @@
+"""Where the fleet has the KV of a prompt: in engines' caches, in tiers, or on its way."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from baton.scheduling.prefix_index import Match, PrefixIndex
+from baton.scheduling.views import WorkerView
+
+
+@dataclass(slots=True, eq=False)
+class Promise:
+    """Blocks that a prefill under way will leave in its worker's cache."""
+
+    slot: int
+    hashes: Sequence[int]
+    has_ended: bool = False
+    on_end: list[Callable[[], object]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    """Of one prompt, in leading blocks."""
+
+    cached: Match = field(default_factory=Match)
+    stored: Match = field(default_factory=Match)
+    promise: Promise | None = None
+    promised_blocks: int = 0
+
+
+class Directory:
+    """Of the whole fleet. Its size is bounded by the fleet's blocks and the prompts that have room."""
+
+    def __init__(self) -> None:
+        self.cached = PrefixIndex()
+        self.stored = PrefixIndex()
+        self._promised: dict[int, Promise] = {}
+        self._ended: dict[int, list[Promise]] = {}
+
+    def look_up(self, hashes: Sequence[int], hit_blocks: int = 0) -> Holdings:
+        cached, stored = self.cached.match(hashes, hit_blocks), self.stored.match(hashes, hit_blocks)
+        promise, depth = None, max(cached.most_blocks, stored.most_blocks)
+        while depth < len(hashes) and (deeper := self._promised.get(hashes[depth])):
+            promise, depth = deeper, depth + 1
+        return Holdings(cached, stored, promise, depth)
+
+    def promise(self, worker: WorkerView, hashes: Sequence[int], known_tokens: int) -> Promise | None:
+        """Of the blocks that the worker will compute, after `known_tokens`. A block keeps its first promise."""
+        fresh = [block for block in hashes[known_tokens // worker.block_size :] if block not in self._promised]
+        if not (fresh and worker.can_pin):
+            return None
+        promise = Promise(worker.slot, fresh)
+        self._promised.update(dict.fromkeys(promise.hashes, promise))
+        return promise
+
+    def end(self, promise: Promise) -> None:
+        """The promise stands until `settle`, since its blocks are in the cache before the worker reports them."""
+        promise.has_ended = True
+        self._ended.setdefault(promise.slot, []).append(promise)
+        while promise.on_end:
+            promise.on_end.pop(0)()
+
+    def settle(self, slot: int) -> None:
+        for promise in self._ended.pop(slot, ()):
+            for block in promise.hashes:
+                del self._promised[block]
