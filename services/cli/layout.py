@@ -143,7 +143,9 @@ def _share_cores(args: argparse.Namespace, plans: Sequence[_WorkerPlan], weights
         weights *= 2
     # Besides its ranks, a parallel worker has a process that schedules.
     others = args.routers * args.processes + sum(plan.ranks for plan in plans if plan.ranks > 1)
-    room = machine.cache_room(machine.free_memory(), weights, len(plans), others, args.kv_cache_size)
+    room = machine.cache_room(
+        machine.free_memory(), weights + (args.kv_ram or 0), len(plans), others, args.kv_cache_size
+    )
     cores = machine.usable_cores()
     for index, plan in enumerate(plans):
         own = share(cores, len(plans), max(plan.ranks, len(cores) // len(plans)))[index]

@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from collections import Counter
 from typing import Any
 
 from rich import box
@@ -13,6 +14,7 @@ from rich.text import Text
 
 from baton.cli.admin import add_router_arguments, call_router
 from baton.common.errors import StartError
+from baton.common.metrics import KV_SOURCES
 from baton.common.sizes import format_size
 
 _COLOURS = {"ready": "green", "loading": "yellow", "draining": "yellow", "sleeping": "blue", "dead": "red"}
@@ -63,6 +65,10 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         routers.add_row(Text(router["id"]), Text(router["url"]), str(router["active"]), str(router["queued"]), *rates)
     parts: list[RenderableType] = [Text(f"{cluster['model']}, Redis {cluster['redis']}", "bold"), workers, routers]
 
+    sources = sum((Counter(router.get("prompt_tokens")) for router in cluster["routers"]), Counter[str]())
+    if total := sources.total():
+        shares = ", ".join(f"{sources[name] / total:.0%} {name}" for name in KV_SOURCES)
+        parts.append(Text(f" Of {total:,} prompt tokens: {shares}"))
     recent = sorted((each for router in cluster["routers"] for each in router["recoveries"]), key=lambda x: -x["time"])
     if recent:
         recoveries = plain_table("Recovered", "Request", "From", "Cause")
@@ -85,6 +91,8 @@ def _cache(worker: dict[str, Any]) -> Text:
     size = f"{share:.1%} of {format_size(worker['kv_total_bytes'])}"
     if worker["kv_mode"] == "dynamic":
         size = f"dynamic {format_size(worker['kv_committed_bytes'])}"
+    for name, tier in worker.get("kv_tiers", {}).items():
+        size += f", {name} {tier['used_bytes'] / tier['total_bytes']:.0%} of {format_size(tier['total_bytes'])}"
     return Text.assemble(
         ("█" * filled, "red" if share > 0.9 else "green"), ("░" * (_BAR_WIDTH - filled), "dim"), " ", size
     )

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from baton.common.errors import StartError
+
 Role = Literal["context", "generation"]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_KV_DISK_SIZE = 20 << 30
 
 
 def setting(default: Any, help: str, **hints: Any) -> Any:
@@ -46,6 +49,11 @@ class WorkerSettings(ServiceSettings):
         size=True,
     )
     kv_cache_cap: int = setting(4 << 30, "most memory that a dynamic cache commits", size=True, minimum=1)
+    kv_ram: int | None = setting(
+        None, "size of a cache tier in RAM, for each worker (default: none, or two windows with --kv-disk)", size=True
+    )
+    kv_disk: str | None = setting(None, "folder for a cache tier on disk, which workers may share")
+    kv_disk_size: int | None = setting(None, "most that this folder holds (default: 20.0 GB)", size=True, minimum=1)
     cpus: str | None = setting(None, "cores to run on, such as 0-3,8 (default: all)")
     load_locks: tuple[str, ...] = setting((), "files to lock while loading; give workers that share a GPU the same one")
     gap_target: float | None = setting(
@@ -54,6 +62,14 @@ class WorkerSettings(ServiceSettings):
     lease_seconds: float = setting(10.0, "how long a handle's blocks stay after its last renewal", minimum=1.0)
     sleep_idle_seconds: float | None = setting(None, "give back model and cache memory after this long idle")
     status_seconds: float = setting(10.0, "interval of a busy worker's status line", minimum=0.1)
+
+    def __post_init__(self) -> None:
+        if self.kv_disk_size and not self.kv_disk:
+            raise StartError("--kv-disk-size needs --kv-disk")
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.kv_ram or self.kv_disk)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
 """Sizes in bytes, as people read and type them. A KB is 1,024 bytes."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.v1.types_pb2 import EngineInfo, EngineStats
+from baton.v1.types_pb2 import EngineInfo, EngineStats, TierUse
 
 _UNITS = ("B", "KB", "MB", "GB", "TB")
 
@@ -30,13 +31,19 @@ class CacheBytes:
     held: int
     committed: int
     total: int
+    tiers: Sequence[TierUse]
 
     @classmethod
     def of(cls, info: EngineInfo, stats: EngineStats) -> "CacheBytes":
         tokens = (stats.kv_used_tokens, stats.kv_held_tokens, stats.kv_committed_tokens, info.kv_total_tokens)
-        return cls(info.kv_dynamic, *(count * info.kv_bytes_per_token for count in tokens))
+        used, held, committed, total = (count * info.kv_bytes_per_token for count in tokens)
+        return cls(info.kv_dynamic, used, held, committed, total, stats.tiers)
 
     def describe(self) -> str:
-        if self.dynamic:
-            return f"Cache usage dynamic {format_size(self.committed)}"
-        return f"Cache usage static {self.used / max(self.total, 1):.1%} of {format_size(self.total)}"
+        own = f"dynamic {format_size(self.committed)}" if self.dynamic else f"static {_share(self.used, self.total)}"
+        tiers = "".join(f", {tier.name} {_share(tier.used_bytes, tier.total_bytes)}" for tier in self.tiers)
+        return f"Cache usage {own}{tiers}"
+
+
+def _share(used: int, total: int) -> str:
+    return f"{used / max(total, 1):.1%} of {format_size(total)}"

@@ -40,7 +40,8 @@ def revision_of(model: str, revision: str | None) -> str:
 
 def _digest(folder: Path) -> str:
     """Of the config and of samples from all through the weights, since reading them whole could take minutes."""
-    digest = hashlib.sha256(b"".join((folder / name).read_bytes() for name in CONFIGS if (folder / name).exists()))
+    configs = (folder / name for name in (*CONFIGS, "adapter_config.json"))
+    digest = hashlib.sha256(b"".join(config.read_bytes() for config in configs if config.exists()))
     for path in weight_files(folder):
         size = path.stat().st_size
         with path.open("rb") as file:

@@ -37,6 +37,8 @@ class ChoiceState:
     cached_tokens: int = 0
     transferred_tokens: int = 0
     restored_tokens: int = 0
+    restore_deadline: float | None = None  # while it waits for the disk
+    adapter_revision: str = ""
     lost_tokens: int = 0  # what it had computed when it was preempted, until it runs again
     recomputed_tokens: int = 0
     reported_preemptions: int = 0
@@ -45,6 +47,10 @@ class ChoiceState:
     started_at: float | None = None
     transfer_seconds: float | None = None
     first_output_at: float | None = None
+
+    @property
+    def has_given_up_restore(self) -> bool:
+        return self.restore_deadline is not None and time.monotonic() > self.restore_deadline
 
     def usage(self, tokens: int) -> Usage:
         """Of the log's first `tokens`."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 import psutil
-from vllm.config import KVEventsConfig, KVTransferConfig, VllmConfig
+from vllm.config import KVEventsConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -17,12 +17,10 @@ from baton.common.errors import StartError
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
 from baton.engine.calibration import calibrate
+from baton.engine.connectors import transfer_config
 from baton.engine.hooks import hooks_by_call, require_hooks
 from baton.engine.refusals import refuse_what_is_wrong
 from baton.vllm_forms.arguments import parse_vllm_arguments
-
-# The worker's own leases decide when held blocks go, so the connector's must never run out first.
-_ENDLESS_LEASE_SECONDS = 10**8
 
 
 def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) -> EngineCore:
@@ -36,7 +34,10 @@ def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) ->
         calibrate(core)
     scheduler = core.scheduler
     require_hooks(
-        [hooks_by_call(scheduler, scheduler.connector, scheduler.kv_event_publisher), *core.collective_rpc("hooks")],
+        [
+            hooks_by_call(scheduler, scheduler.nixl, scheduler.tiers, scheduler.kv_event_publisher),
+            *core.collective_rpc("hooks"),
+        ],
         scheduler.hooks_not_needed(),
     )
     # From here on its lines take Baton's format, which may be JSON.
@@ -56,22 +57,11 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
     worker = "cpu_worker.CpuWorker" if on_cpu else "model_worker.ContinuingWorker"
     arguments.worker_cls = f"baton.engine.plugins.{worker}"
     arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
-    arguments.kv_transfer_config = KVTransferConfig(
-        kv_connector="NixlConnector",
-        kv_connector_module_path="baton.engine.plugins.connector",
-        kv_role="kv_both",
-        kv_buffer_device=current_platform.device_type,
-        kv_load_failure_policy="fail",  # the router chooses where to recompute
-        kv_connector_extra_config={
-            "kv_lease_duration": _ENDLESS_LEASE_SECONDS,
-            "dynamic_cache": dynamic,
-            **({"num_threads": 0} if on_cpu else {}),
-        },
-    )
+    arguments.kv_transfer_config = transfer_config(settings, dynamic_cache=dynamic)
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
     scheduler = "AsyncBatonScheduler" if config.scheduler_config.async_scheduling else "BatonScheduler"
     config.scheduler_config.scheduler_cls = f"baton.engine.plugins.scheduler.{scheduler}"
-    refuse_what_is_wrong(config)
+    refuse_what_is_wrong(config, has_tiers=settings.has_tiers)
     if on_cpu and config.model_config.use_mla:
         config.compilation_config.custom_ops = ["none"]  # as when compiled: its eager kernels give MLA wrong answers
     if on_cpu and config.parallel_config.world_size > 1:

@@ -9,6 +9,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from baton.common.errors import one_line
+from baton.common.weights import revision_of
 from baton.engine import first_release
 from baton.engine.choices import EARLIER_TOKENS, ChoiceState, continue_log, engine_requests
 from baton.engine.pins import Pins
@@ -18,6 +19,7 @@ from baton.v1 import types_pb2 as pb
 from baton.v1.context_pb2 import PinRequest
 from baton.v1.engine_pb2 import EngineEvent, Lease, Submit
 from baton.vllm_forms.arrays import write_logprobs
+from baton.vllm_forms.params import lora_request
 
 
 @dataclass(slots=True)
@@ -45,6 +47,7 @@ class EngineJobs:
         self._held: dict[str, _Held] = {}
         self._transfers: dict[str, _Transfer] = {}
         self._pins = Pins(core)
+        self._adapter_revisions: dict[int, str] = {}
 
     def submit(self, submit: Submit) -> None:
         job_id, log = submit.job.job_id, submit.job.log
@@ -56,10 +59,8 @@ class EngineJobs:
             self._fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))
             return
         try:
-            adapter = drafts[0].lora_request
-            # Loaded here, since a failure inside a step would kill the engine.
-            if adapter and adapter.lora_int_id not in self._core.list_loras():
-                self._core.add_lora(adapter)
+            if log.HasField("adapter"):
+                self.load_adapter(log.adapter)  # here, since a failure inside a step would kill the engine
         except Exception as error:  # no fault of the client's, and another worker may have the files
             self._fail(job_id, pb.FAILURE_CODE_REFUSED, f"it cannot load the adapter: {one_line(error)}")
             return
@@ -69,6 +70,7 @@ class EngineJobs:
             state = ChoiceState(job_id, choice.index, log.max_tokens, submit.hold, leader, not leader)
             state.is_first_release = bool(log.engine_params)
             state.first_token_target = submit.job.first_token_target_seconds or None
+            state.adapter_revision = self._adapter_revisions.get(log.adapter.engine_id, "")
             continue_log(request, state)
             self._jobs[job_id][choice.index] = request
             self._core.add_request(request)
@@ -108,6 +110,15 @@ class EngineJobs:
 
     def held_blocks(self) -> int:
         return sum(held.blocks for held in self._held.values()) + self._pins.block_count
+
+    def load_adapter(self, adapter: pb.Adapter) -> None:
+        if adapter.engine_id not in self._core.list_loras():
+            self._core.add_lora(lora_request(adapter))
+            self._adapter_revisions[adapter.engine_id] = revision_of(adapter.path, None)
+
+    def unload_adapter(self, engine_id: int) -> None:
+        self._core.remove_lora(engine_id)
+        self._adapter_revisions.pop(engine_id, None)
 
     def uses_adapter(self, engine_id: int) -> bool:
         adapters = (request.lora_request for job in self._jobs.values() for request in job.values())

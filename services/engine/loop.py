@@ -14,7 +14,6 @@ from baton.engine.jobs import EngineJobs
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent
 from baton.v1.types_pb2 import EngineStats
-from baton.vllm_forms.params import lora_request
 
 _HEARTBEAT_SECONDS = 0.5
 _REFIT_SECONDS = 0.5
@@ -36,6 +35,9 @@ class EngineLoop:
         self._next_refit = 0.0
         self._has_computed = False
         self._jobs.event.info.CopyFrom(describe(self._core))
+        if tiers := self._scheduler.tiers:
+            info, model = self._jobs.event.info, core.vllm_config.model_config
+            tiers.open(info.fingerprint.SerializeToString(deterministic=True) + model.compute_hash().encode())
         self._dynamic = self._jobs.event.info.kv_dynamic
         self._refit()
 
@@ -103,11 +105,9 @@ class EngineLoop:
             case "connect":
                 self._core.collective_rpc("connect_peer", args=(call.connect,))
             case "load_adapter":
-                adapter = call.load_adapter
                 if not self._core.vllm_config.lora_config:
                     raise ValueError("this worker was started without --enable-lora")
-                if adapter.engine_id not in self._core.list_loras():
-                    self._core.add_lora(lora_request(adapter))
+                self._jobs.load_adapter(call.load_adapter)
             case "unload_adapter" if self._core.vllm_config.lora_config:
                 self._unloading.add(call.unload_adapter.engine_id)
         return b""
@@ -115,7 +115,7 @@ class EngineLoop:
     def _unload_unused_adapters(self) -> None:
         for engine_id in [engine_id for engine_id in self._unloading if not self._jobs.uses_adapter(engine_id)]:
             self._unloading.remove(engine_id)
-            self._core.remove_lora(engine_id)
+            self._jobs.unload_adapter(engine_id)
 
     def _refit(self) -> None:
         fit = self._scheduler.fit
@@ -128,8 +128,12 @@ class EngineLoop:
         self._jobs.note_progress()
         event, self._jobs.event = self._jobs.event, EngineEvent()
         event.stats.CopyFrom(self._stats())
-        if cache_events := self._scheduler.kv_event_publisher.take():
+        if cache_events := self._scheduler.kv_event_publisher.blocks.take():
             event.cache_events.CopyFrom(cache_events)
+        if tiers := self._scheduler.tiers:
+            event.stats.tiers.extend(tiers.use())
+            if tier_events := tiers.take_changes():
+                event.tier_events.CopyFrom(tier_events)
         self._channel.send(event.SerializeToString())
 
     def _stats(self) -> EngineStats:

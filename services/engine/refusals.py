@@ -5,8 +5,12 @@ from typing import Any
 from baton.common.errors import StartError
 
 
-def refuse_what_is_wrong(config: Any) -> None:
-    model = config.model_config
+def refuse_what_is_wrong(config: Any, *, has_tiers: bool = False) -> None:
+    model, parallel = config.model_config, config.parallel_config
+    if has_tiers and not config.cache_config.enable_prefix_caching:
+        raise StartError("--kv-ram and --kv-disk need prefix caching, which is off")
+    if has_tiers and (parallel.pipeline_parallel_size > 1 or parallel.nnodes > 1):
+        raise StartError("--kv-ram and --kv-disk do not work with pipeline stages, or with a worker on several nodes")
     if config.num_prefill_lookahead_tokens > 1:
         raise StartError(
             "multi-module MTP is not supported: a handle would carry KV of unverified drafts. "

@@ -2,11 +2,9 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from baton.common.metrics import SECONDS_BUCKETS
+from baton.common.metrics import KV_SOURCES, SECONDS_BUCKETS
 from baton.router.fleet.failure import CAUSES
 from baton.state.records import FINAL_STATES, LIVE_STATES
-
-KV_SOURCES = ("local", "pulled", "restored", "computed")
 
 
 class RouterMetrics:

@@ -37,6 +37,9 @@ class WorkerMetrics:
         self._transfer_seconds = Histogram(
             "baton_kv_transfer_seconds", "Time of one KV read", ["role"], buckets=SECONDS_BUCKETS, registry=registry
         ).labels(role)
+        labels = ["role", "tier"]
+        self.tier_used = Gauge("baton_kv_tier_used_bytes", "What a cache tier holds", labels, registry=registry)
+        self.tier_total = Gauge("baton_kv_tier_total_bytes", "Size of a cache tier", labels, registry=registry)
         self._jobs = Counter("baton_jobs", "Jobs by how they ended", ["role", "phase", "outcome"], registry=registry)
 
     @never_fails

@@ -54,6 +54,9 @@ class Observer:
         metrics.kv_committed.set(cache.committed)
         metrics.kv_held.set(cache.held)
         metrics.kv_dynamic.set(cache.dynamic)
+        for tier in cache.tiers:
+            metrics.tier_used.labels(metrics.role, tier.name).set(tier.used_bytes)
+            metrics.tier_total.labels(metrics.role, tier.name).set(tier.total_bytes)
         metrics.held_handles.set(len(host.held))
         metrics.running.set(host.stats.running)
         metrics.waiting.set(host.stats.waiting)

@@ -1,5 +1,6 @@
 """Takes the place of vLLM's model workers. Its KV is a digest of each prefix, so a wrong block is always noticed."""
 
+import pickle
 import time
 import zlib
 from concurrent.futures import Future
@@ -8,6 +9,8 @@ from typing import ClassVar
 
 import numpy as np
 import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiKVConnectorWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWindowSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, LogprobsLists, ModelRunnerOutput
 
@@ -64,6 +67,7 @@ class MadeUpModel:
     read_polls: int = 0
     steps: list[dict[str, int]] = field(default_factory=list)  # each request's tokens, in the steps that had any
     drafts_checked: int = 0
+    ram: object = None  # the RAM tier's rows, if there are tiers
 
     def __post_init__(self):
         self.by_engine[self.config.kv_transfer_config.engine_id] = self
@@ -107,7 +111,7 @@ class MadeUpModel:
         self._output = Future()
         self._output.set_result(
             ModelRunnerOutput(
-                names, rows, sampled, logprobs, kv_connector_output=self._transfer(step.kv_connector_metadata)
+                names, rows, sampled, logprobs, kv_connector_output=self._move_kv(step.kv_connector_metadata)
             )
         )
         return self._output
@@ -164,6 +168,25 @@ class MadeUpModel:
                     position
                 ]
         return sampled
+
+    def _move_kv(self, metadata):
+        if self.ram is None:
+            return self._transfer(metadata)
+        nixl, tiers = metadata.metadata
+        output, copied = self._transfer(nixl), OffloadingWorkerMetadata()
+        for job_id, job in tiers.store_jobs.items():
+            for block, row in zip(job.src_spec.block_ids, job.dst_spec.block_ids, strict=True):
+                content = pickle.dumps(self._memory[block])
+                self.ram[row, : len(content)] = list(content)
+            copied.mark_completed(job_id)
+        for job_id, job in tiers.load_jobs.items():
+            for row, block in zip(job.src_spec.block_ids, job.dst_spec.block_ids, strict=True):
+                self._memory[block] = pickle.loads(self.ram[row].tobytes())
+            copied.mark_completed(job_id)
+            copied.transfer_stats.load.record(1, 0.001)
+            output.finished_recving.add(job.req_id)
+        output.kv_connector_worker_meta = MultiKVConnectorWorkerMetadata((output.kv_connector_worker_meta, copied))
+        return output
 
     def _transfer(self, metadata):
         self._held.update(metadata.reqs_to_send)

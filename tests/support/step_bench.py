@@ -10,10 +10,12 @@ from collections import defaultdict
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 from vllm.v1.engine.core import EngineCore
 
 from baton.common.settings import WorkerSettings
 from baton.engine.config import engine_config
+from baton.engine.connectors import transfer_config
 from baton.engine.loop import EngineLoop
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
@@ -48,10 +50,10 @@ def log_of(prompt, max_tokens=4, n=1, earlier=None, **sampling) -> pb.TokenLog:
 
 
 class Bench:
-    def __init__(self, layers="dense", mode="plain", blocks=400) -> None:
-        """`mode` is "plain", "async" or "ngram"."""
+    def __init__(self, layers="dense", mode="plain", blocks=400, **tiers) -> None:
+        """`mode` is "plain", "async" or "ngram". `tiers` are a worker's settings."""
         config = copy.deepcopy(config_for(*[NGRAM] * (mode == "ngram")))
-        config.kv_transfer_config.engine_id = uuid.uuid4().hex
+        config.kv_transfer_config = transfer_config(WorkerSettings(**tiers), dynamic_cache=True)
         config.cache_config.num_gpu_blocks_override = blocks
         if mode == "async":
             config.scheduler_config.async_scheduling = True
@@ -63,11 +65,13 @@ class Bench:
         with patch("vllm.v1.engine.core.enable_envs_cache"), patch("vllm.v1.engine.core.freeze_gc_heap"):
             self.core = EngineCore(config, lambda config: self.model, log_stats=True)
         self.scheduler = self.core.scheduler
+        if tiers:
+            self.model.ram = np.asarray(self.scheduler.tiers._ram.get_kv_memoryview()).view(np.uint8)
         fit = self.scheduler.fit
         fit.model, fit.refit, fit.add_step = _COST, lambda: None, lambda work, seconds: None
         self.outputs: defaultdict[str, list[pb.Output]] = defaultdict(list)
         self.handles: dict[str, bytes] = {}
-        self.index = PrefixIndex()
+        self.index, self.tier_index = PrefixIndex(), PrefixIndex()
         self._results = {}
         self._loop = EngineLoop(self.core, WorkerSettings(gap_target=_GAP_TARGET), self)
         self.step()
@@ -80,8 +84,9 @@ class Bench:
         self.stats = event.stats
         self.handles |= event.held
         self._results |= {result.call_id: result for result in event.results}
-        self.index.remove(0, event.cache_events.removed)
-        self.index.store(0, event.cache_events.stored)
+        for index, events in ((self.index, event.cache_events), (self.tier_index, event.tier_events)):
+            index.remove(0, events.removed)
+            index.store(0, events.stored)
         for output in event.outputs:
             self.outputs[output.job_id].append(output)
 
@@ -105,12 +110,17 @@ class Bench:
         for _ in range(count):
             self._loop.step()
 
-    def finish(self) -> None:
-        for _ in range(3000):
+    def finish(self, wait_for_disk=True) -> None:
+        deadline = time.monotonic() + 20
+        while time.monotonic() < deadline:
             self.step()
-            if self._loop.idle_seconds() and not self.scheduler.has_unfinished_requests():
+            is_busy = self.scheduler.has_unfinished_requests() or (wait_for_disk and self._has_unwritten())
+            if self._loop.idle_seconds() and not is_busy:
                 return
         raise AssertionError("the engine does not finish its jobs")
+
+    def _has_unwritten(self) -> bool:
+        return self.scheduler.connector.has_pending_push_work()
 
     def run(self, log: pb.TokenLog, **options) -> str:
         job_id = self.submit(log, **options)

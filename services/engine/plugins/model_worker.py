@@ -10,6 +10,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.worker.gpu_worker import Worker
 
 from baton.engine.choices import EARLIER_TOKENS
+from baton.engine.connectors import nixl_and_tiers
 from baton.engine.hooks import hook, hooks_by_call
 
 
@@ -46,14 +47,18 @@ class ContinuingWorker(Worker):
             generators.update(withheld)
 
     def connect_peer(self, endpoint: bytes) -> None:
-        get_kv_transfer_group().connect(endpoint)
+        _nixl().connect(endpoint)
 
     def attention_backend(self) -> str:
-        return str(get_kv_transfer_group().connector_worker.backend_name)
+        return str(_nixl().connector_worker.backend_name)
 
     def hooks(self) -> dict[str, bool]:
         states = [] if self.use_v2_model_runner else [self.model_runner.requests]
-        return hooks_by_call(self, get_kv_transfer_group(), *states)
+        return hooks_by_call(self, _nixl(), *states)
+
+
+def _nixl() -> Any:
+    return nixl_and_tiers(get_kv_transfer_group())[0]
 
 
 class _ContinuingStates(dict[str, Any]):

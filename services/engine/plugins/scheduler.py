@@ -13,6 +13,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from baton.engine.cache_layout import CacheLayout, keeps_every_token
 from baton.engine.choices import shareable_tokens
+from baton.engine.connectors import nixl_and_tiers
 from baton.engine.hooks import hook
 from baton.engine.plugins.cache_events import CacheEventCollector
 from baton.scheduling.fit import CostFit, StepWork
@@ -30,7 +31,7 @@ class BatonScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self.layout = CacheLayout(self)
         self.kv_event_publisher = CacheEventCollector(self.layout.cached_groups)
-        self.nixl = self.connector
+        self.nixl, self.tiers = nixl_and_tiers(self.connector)
         self.can_pin = keeps_every_token(self.kv_cache_config) and self.cache_config.enable_prefix_caching
         self.fit = CostFit()
         self.gap_target: float | None = None  # steps are not cut until calibration sets it
@@ -96,6 +97,10 @@ class BatonScheduler(Scheduler):
             self.fit.add_step(work, now - max(began, self._last_step_ended))  # steps overlap on a GPU
         self._last_step_ended = now
         reads = getattr(model_runner_output.kv_connector_output, "kv_connector_worker_meta", None)
+        if reads and self.tiers:
+            reads = reads.metadata[0]
+        if self.tiers and (restores := self.tiers.take_restores()):
+            self.fit.add_restore(*restores)
         for request_id, bounds in reads.bounds.items() if reads else ():
             self.fit.add_transfer(self.requests[request_id].baton.transferred_tokens, *bounds)
         return super().update_from_output(scheduler_output, model_runner_output)
@@ -110,6 +115,11 @@ class BatonScheduler(Scheduler):
         self._allotted = None
         ready = [request for request in waiting if self._is_ready(request)]
         transfers = [request for request in ready if (request.kv_transfer_params or {}).get("do_remote_prefill")]
+        for request in [request for request in ready if request not in transfers] if self.tiers else ():
+            if (tokens := self._restorable_tokens(request, now)) is None:
+                ready.remove(request)
+            elif tokens:
+                transfers.append(request)
         if self.gap_target is None or not self._can_chunk:
             return ready
         self._allotted = {}
@@ -139,6 +149,18 @@ class BatonScheduler(Scheduler):
         self._allotted = dict(self._planner.plan(prefills, batch, self.fit.at_present, self.gap_target, room))
         self._sit_out([prefill.item for prefill in prefills if prefill.item not in self._allotted])
         return first + [request for request in (*streams, *self._allotted) if request in others]
+
+    def _restorable_tokens(self, request: Request, now: float) -> int | None:
+        """None while it waits for the disk, which it does for no longer than computing would take."""
+        state = request.baton
+        if state.leader:
+            return 0
+        cached = self.kv_cache_manager.get_computed_blocks(request)[1]
+        tokens: int | None = self.tiers.look_up(request, cached - cached % self.block_size)
+        if tokens is None and state.restore_deadline is None:
+            work = self.fit.at_present.prefill_seconds(request.num_tokens - cached, cached)
+            state.restore_deadline = now + work + (self.gap_target or 0.0)  # a read begins and ends with a step
+        return tokens
 
     def _cut(self, request: Request, tokens: int) -> int:
         """Never below a stream's step with its drafts, which vLLM schedules whole or not at all."""
@@ -189,7 +211,9 @@ class BatonScheduler(Scheduler):
         known = request.num_computed_tokens - output.num_scheduled_tokens.get(request.request_id, 0)
         if state.started_at is None:
             state.started_at = now
-            state.cached_tokens = max(0, known - state.transferred_tokens - len(state.copy_tokens))
+            state.cached_tokens = max(
+                0, known - state.transferred_tokens - state.restored_tokens - len(state.copy_tokens)
+            )
         state.recomputed_tokens += max(0, state.lost_tokens - known)
         state.lost_tokens = 0
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from baton.common.errors import RequestError
-from baton.common.metrics import never_fails
+from baton.common.metrics import KV_SOURCES, never_fails
 from baton.common.tracing import Tracer
 from baton.router.fleet.failure import MOVES, WorkerFailure
-from baton.router.metrics import KV_SOURCES, RouterMetrics
+from baton.router.metrics import RouterMetrics
 from baton.router.pool.reservation import Reservation
 from baton.state.records import FINAL_STATES, Record, Records, Score, State, Step
 from baton.v1.types_pb2 import FAILURE_CODE_INVALID, Output, Usage

@@ -159,6 +159,9 @@ def _describe(router: Router, worker: Connection) -> dict[str, Any]:
         "kv_committed_bytes": cache.committed,
         "kv_total_bytes": cache.total,
         "kv_total_tokens": report.info.kv_total_tokens,
+        "kv_tiers": {
+            tier.name: {"used_bytes": tier.used_bytes, "total_bytes": tier.total_bytes} for tier in cache.tiers
+        },
         "block_size": report.info.fingerprint.block_size,
         "max_streams": report.info.max_streams,
         "gap_target_seconds": report.stats.gap_target_seconds,

@@ -1,0 +1,60 @@
+"""The KV connectors of an engine: NIXL's, and beside it the tiers' if there are any."""
+
+from typing import Any
+
+from vllm.config import KVTransferConfig
+from vllm.platforms import current_platform
+
+from baton.common.settings import DEFAULT_KV_DISK_SIZE, WorkerSettings
+
+_PLUGINS = "baton.engine.plugins"
+# The worker's own leases decide when held blocks go, so the connector's must never run out first.
+_ENDLESS_LEASE_SECONDS = 10**8
+
+
+def transfer_config(settings: WorkerSettings, *, dynamic_cache: bool) -> KVTransferConfig:
+    common = {
+        "kv_role": "kv_both",
+        "kv_buffer_device": current_platform.device_type,
+        "kv_load_failure_policy": "fail",  # the router chooses where to recompute
+    }
+    config: dict[str, Any] = {
+        "kv_connector": "NixlConnector",
+        "kv_connector_module_path": f"{_PLUGINS}.connector",
+        "kv_connector_extra_config": {
+            "kv_lease_duration": _ENDLESS_LEASE_SECONDS,
+            **({"num_threads": 0} if current_platform.is_cpu() else {}),
+        },
+    }
+    if settings.has_tiers:
+        connectors = [config | common, _tiers(settings) | common]
+        config = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": connectors}}
+    config["kv_connector_extra_config"]["dynamic_cache"] = dynamic_cache
+    return KVTransferConfig(**config, **common)
+
+
+def nixl_and_tiers(connector: Any) -> tuple[Any, Any]:
+    """The second is None without tiers."""
+    nixl, tiers = getattr(connector, "sub_connectors", (connector, None))
+    return nixl, tiers
+
+
+def _tiers(settings: WorkerSettings) -> dict[str, Any]:
+    disk = {
+        "type": "DiskTier",
+        "module_path": f"{_PLUGINS}.disk_tier",
+        "root_dir": settings.kv_disk,
+        "most_bytes": settings.kv_disk_size or DEFAULT_KV_DISK_SIZE,
+    }
+    return {
+        "kv_connector": "OffloadingConnector",
+        "kv_connector_module_path": f"{_PLUGINS}.tiers",
+        "kv_connector_extra_config": {
+            "spec_name": "RamTierSpec",
+            "spec_module_path": f"{_PLUGINS}.ram_tier",
+            "cpu_bytes_to_use": 1,  # the spec sizes itself, by `ram_bytes`
+            "ram_bytes": settings.kv_ram,
+            "offload_prompt_only": False,  # an answer is part of the next turn's prompt
+            "secondary_tiers": [disk] if settings.kv_disk else [],
+        },
+    }
