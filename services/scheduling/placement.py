@@ -135,7 +135,7 @@ def _pairs(
     ]
     if not readers:
         return
-    prefills = sorted(map(scorer.whole, senders), key=lambda each: (each.misses, each.score - each.terms.decode))
+    prefills = sorted(map(scorer.prefill, senders), key=lambda each: (each.misses, each.score - each.terms.decode))
     for reader in readers:
         if prefill := next((each for each in prefills if reader.can_transfer_from(each.prefiller)), None):
             yield scorer.handed_off(prefill, reader)

@@ -67,7 +67,13 @@ class Scorer:
         ]
 
     def whole(self, worker: WorkerView) -> Option:
-        """The worker prefills and decodes, from the cheapest prefix that it can get."""
+        """The worker prefills and decodes. Where prefill and streams cannot mix, a context worker is for prefill."""
+        option = self.prefill(worker)
+        will_stall = worker.is_context and not worker.can_mix(self._demand.choices)
+        return option._replace(misses=option.misses + 1) if will_stall else option
+
+    def prefill(self, worker: WorkerView) -> Option:
+        """From the cheapest prefix that the worker can get."""
         cost, known = worker.cost, self._known
         step = worker.step_seconds()
         stretch = 1 + step / max(worker.prefill_budget(), MIN_CHUNK_TOKENS * cost.prefill_token, 1e-9)
@@ -90,7 +96,7 @@ class Scorer:
         return best
 
     def handed_off(self, prefill: Option, decoder: WorkerView) -> Option:
-        """The prefill of a `whole` option, with another decoder."""
+        """A `prefill` option, with another decoder."""
         copy = (self._known - self._cached(decoder)) * decoder.cost.transfer_token
         move = copy + 2 * decoder.step_seconds()  # it waits for the step under way, and for its own
         terms = prefill.terms._replace(

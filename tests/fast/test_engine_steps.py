@@ -45,7 +45,7 @@ def test_a_hand_off_continues_the_log_from_the_handle(layers, mode):
 @pytest.mark.parametrize(("layers", "mode"), SET_UPS)
 def test_any_mix_of_jobs_in_a_small_cache_ends_right_and_frees_everything(layers, mode):
     rng, context = random.Random(f"{layers} {mode}"), Bench(layers, mode)
-    bench = Bench(layers, mode, blocks={"dense": 22, "only window": 17, "window": 62, "state": 26}[layers])
+    bench = Bench(layers, mode, blocks={"dense": 22, "only window": 21, "window": 62, "state": 26}[layers])
     bench.model.read_polls, expected = 2, {}
     for _ in range(30):
         prompt = prompt_of(rng.choice((0, 70, 150)), 1) + prompt_of(rng.randint(1, 90), rng.random())

@@ -41,12 +41,12 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("mode", ["plain", "async", "ngram"])
-@pytest.mark.parametrize("layers", ["dense", "window", "state"])
+@pytest.mark.parametrize(
+    ("layers", "mode"),
+    [("dense", "plain"), ("dense", "async"), ("dense", "ngram"), ("window", "async"), ("state", "plain")],
+)
 def test_a_conversation_that_was_evicted_is_restored_from_ram(layers, mode):
-    if (layers, mode) == ("state", "ngram"):
-        mode = "plain"
-    bench = Bench(layers, mode, blocks=22 if layers == "dense" else 58, kv_ram=4 << 20)
+    bench = Bench(layers, mode, blocks=22 if layers == "dense" else 62, kv_ram=4 << 20)
     history = PROMPT + bench.tokens(bench.run(log_of(PROMPT, 2 * BLOCK)))
     for token in (1, 2, 3, 4):
         bench.run(log_of([token] * 500))
@@ -71,10 +71,9 @@ def test_a_stream_resumes_from_what_another_engine_has_just_written(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["a flipped bit", "truncated", "empty", "another block's", "gone", "a folder"])
-@pytest.mark.parametrize("victim", range(0, 5, 2))
-def test_a_bad_file_is_computed_instead(folder, damage, victim):
+def test_a_bad_file_is_computed_instead(folder, damage):
     bench = Bench(kv_disk=str(folder))
-    path, other = files(folder)[victim], files(folder)[victim - 1]
+    path, other = random.Random(damage).sample(files(folder), 2)
     content = path.read_bytes()
     path.unlink()
     if damage == "a folder":

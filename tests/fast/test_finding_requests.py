@@ -77,7 +77,7 @@ async def test_poison_is_not_retried_by_sdks_or_at_another_router(stack):
 
 async def test_a_full_queue_is_no_failure(stack):
     front = await stack.start(max_queued=0)
-    front.router.pool.queue._plan = lambda ticket, demand: None
+    front.router.pool.queue._plan = lambda *_: None
     reply = await front.http.post("/v1/completions", json=completion())
     assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
     metrics = (await front.http.get("/metrics")).text

@@ -130,7 +130,8 @@ def test_a_replayed_handle_is_never_read():
         tamper(context, lambda reply: seen.append(reply.disaggregated_params.handle), times=1)
         await world.call().succeeds()
         tamper(context, lambda reply: reply.disaggregated_params.handle.CopyFrom(seen[0]), times=1)
-        assert (await world.call().succeeds()).record.recomputed_tokens == 20
+        record = (await world.call().succeeds()).record
+        assert sum("another prompt" in (step.note or "") for step in record.timeline) == 1
 
     simulate(scenario)
 
@@ -188,7 +189,7 @@ def test_with_no_worker_a_request_waits_until_its_deadline():
 
 
 @pytest.mark.parametrize(("fault", "most_seconds"), [("kill", 0.05), ("freeze", 5.5), ("hang", 5.5), ("drain", 0.15)])
-def test_a_lost_stream_is_recomputed_on_a_context_worker(fault, most_seconds):
+def test_a_lost_stream_goes_on_elsewhere_and_only_a_drain_brings_its_kv(fault, most_seconds):
     async def scenario(world):
         await world.start(*FLEET, "generation-1")
         call = world.call(max_tokens=200)
@@ -198,7 +199,8 @@ def test_a_lost_stream_is_recomputed_on_a_context_worker(fault, most_seconds):
         {"kill": node.kill, "freeze": lambda: node.freeze(60), "drain": node.host.drain}.get(fault, int)()
         record = (await call.succeeds()).record
         assert len(set(record.generation_workers)) == 2
-        assert [step.worker for step in record.timeline if step.state == "prefilling"] == ["context-0"] * 2
+        prefillers = [step.worker for step in record.timeline if step.state == "prefilling"]
+        assert prefillers == ["context-0", record.generation_workers[1] if fault == "drain" else "context-0"]
         assert record.timings["longest_gap_seconds"] < most_seconds  # of virtual time
 
     simulate(scenario)

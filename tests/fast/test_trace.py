@@ -1,4 +1,6 @@
 import codecs
+import json
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,8 @@ SECOND = b'{"timestamp": 1500, "input_length": 513, "output_length": 1, "hash_id
         pytest.param(FIRST + b"\r\n" + SECOND + b"\r\n", id="CRLF"),
         pytest.param(b"\n" + FIRST + b"\n \t\n" + SECOND + b"\n\n", id="blank lines"),
         pytest.param(SECOND + b"\n" + FIRST, id="out of order"),
+        pytest.param(b"[\n" + FIRST + b",\n" + SECOND + b"\n]", id="array"),
+        pytest.param(FIRST.replace(b"512", b"512.0") + b"\n" + SECOND.replace(b"513", b'"513"'), id="floats and text"),
     ],
 )
 def test_the_form_of_the_file_does_not_change_the_requests(tmp_path: Path, content: bytes) -> None:
@@ -28,7 +32,6 @@ def test_the_form_of_the_file_does_not_change_the_requests(tmp_path: Path, conte
     ("line", "cause"),
     [
         (FIRST[:20], "truncated"),
-        (b"\xff\xfe", "malformed"),
         (b"[]", "object"),
         (b'{"timestamp": 0}', "input_length"),
         (FIRST.replace(b": 0", b": -1"), "timestamp"),
@@ -48,3 +51,39 @@ def test_a_missing_or_empty_file_is_an_error(tmp_path: Path) -> None:
     (tmp_path / "trace").write_text("\n")
     with pytest.raises(TraceError, match="holds no requests"):
         read_trace(tmp_path / "trace")
+
+
+def test_bytes_that_are_not_text_are_an_error(tmp_path):
+    (tmp_path / "trace").write_bytes(b"\xff\xfe")
+    with pytest.raises(TraceError, match="can't decode"):
+        read_trace(tmp_path / "trace")
+
+
+def test_a_trace_needs_no_hash_ids(tmp_path):
+    (tmp_path / "trace").write_text('{"timestamp": 0, "input_length": 700, "output_length": 5}')
+    assert read_trace(tmp_path / "trace") == [TraceRequest(0.0, 700, 5)]
+
+
+@pytest.mark.parametrize("comma", [",", ";", ", "])
+def test_azures_csv(tmp_path, comma):
+    rows = (
+        "TIMESTAMP,ContextTokens,GeneratedTokens\r\n2023-11-16 18:15:46.5,374,44\r\n2023-11-16 18:15:48,396.0,9\r\n,,"
+    )
+    (tmp_path / "trace.csv").write_bytes(codecs.BOM_UTF8 + rows.replace(",", comma).encode())
+    first, second = read_trace(tmp_path / "trace.csv")
+    assert (second.arrival_seconds - first.arrival_seconds, second.input_tokens, second.output_tokens) == (1.5, 396, 9)
+
+
+def test_conversations_from_a_folder_or_an_archive_keep_their_turns_and_ids_apart(tmp_path):
+    turns = [{"in": 64, "out": 3, "hash_ids": [1]}, {"in": 130, "out": 4, "hash_ids": [1, 2], "think_time": 7200}]
+    (tmp_path / "agents").mkdir()
+    for name in ("a", "b"):
+        (tmp_path / "agents" / f"{name}.json").write_text(json.dumps({"requests": turns, "block_size": 64}))
+    with tarfile.open(tmp_path / "agents.tar.xz", "w:xz") as archive:
+        archive.add(tmp_path / "agents", "agents")
+
+    requests = read_trace(tmp_path / "agents")
+
+    assert requests == read_trace(tmp_path / "agents.tar.xz")
+    seen = [(each.arrival_seconds, each.conversation, each.scope, each.hash_ids) for each in requests]
+    assert seen == [(0, 0, 0, (1,)), (30, 1, 1, (1,)), (60, 0, 0, (1, 2)), (90, 1, 1, (1, 2))]

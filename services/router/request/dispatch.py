@@ -113,9 +113,12 @@ class Dispatch:
 
     async def _stream(self, job: Job, worker: Connection) -> None:
         """A job that moves goes on where it is until another worker has room for it, and its KV is pinned."""
-        if await job.wait():
-            self._pool.idle.remember(worker, self._sequence.conversation())
-            return
+        try:
+            if await job.wait():
+                return
+        finally:
+            if self._sequence.is_finished:  # its reader may have ended the request first
+                self._pool.idle.remember(worker, self._sequence.conversation())
         assert self._next_ticket, "only its ticket wakes a job"
         if isinstance(reservation := self._next_ticket.outcome, Reservation):
             self._next_prefix = await self._borrow(reservation, job.id)
