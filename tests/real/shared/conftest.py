@@ -21,10 +21,15 @@ def collector():
 
 
 @pytest.fixture(scope="package")
-def shared_cluster(tmp_path_factory, collector):
+def kv_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("kv")
+
+
+@pytest.fixture(scope="package")
+def shared_cluster(tmp_path_factory, collector, kv_folder):
     flags = ["--generation=2", "--routers=2", "--disaggregate=always", "--status-seconds=0.5", "--kv-cache-cap=1GB"]
     flags += [f"--otlp-traces-endpoint={collector.address}", "--lease-seconds=4", *VLLM_FLAGS]
-    with baton_up(tmp_path_factory.mktemp("shared"), *flags) as cluster:
+    with baton_up(tmp_path_factory.mktemp("shared"), f"--kv-disk={kv_folder}", *flags) as cluster:
         yield cluster
 
 

@@ -24,6 +24,21 @@ def test_a_next_turn_returns_to_its_history_and_moves_only_what_is_new(cluster):
         assert record["transferred_tokens"] == 10 + extra
 
 
+def test_a_next_turn_fetches_the_last_answer_and_says_the_same(cluster):
+    prompt, long = random_tokens(100), {"ignore_eos": True, "return_token_ids": True}
+    history = prompt + cluster.post(complete(prompt, max_tokens=40, **long)).json()["choices"][0]["token_ids"]
+    cluster.wait_until_nothing_is_held()
+    body = complete(history + random_tokens(20), **SEEDED, **long)
+
+    warm, cold = cluster.post(body), cluster.post(body | {"cache_salt": "cold"})
+
+    record = cluster.record(warm)
+    assert record["cached_tokens"] == record["pulled_tokens"] + record["restored_tokens"] == BLOCK
+    assert warm.json()["choices"] == cold.json()["choices"]
+    assert cluster.metrics()["baton_prompt_kv_tokens_total"] >= 2 * 160
+    cluster.wait_until_nothing_is_held()
+
+
 def test_a_salt_keeps_caches_apart(cluster):
     prompt = random_tokens(BLOCK + 1)
     records = [cluster.record(cluster.post(complete(prompt, cache_salt=salt, max_tokens=2))) for salt in "aba"]

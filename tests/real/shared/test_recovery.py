@@ -95,21 +95,35 @@ def test_a_draining_worker_passes_its_streams_on_and_exits(cluster, undisturbed)
         cluster.signal(busiest["id"], signal.SIGTERM)
 
     records = disturb(cluster, undisturbed, fault)
+    moved = [each for each in records if len(each["generation_workers"]) == 2]
+    assert max(each["recomputed_tokens"] for each in moved) < 16, "their KV comes along"
     (drained,) = {each["generation_workers"][0] for each in records if len(each["generation_workers"]) == 2}
     cluster.wait_until(lambda: f"{drained} exited (status 0)" in cluster.server.log.read_text(), "it has exited", 30)
     cluster.wait_until_whole()
     assert cluster.workers()[drained]["pid"] != before[drained]["pid"]
 
 
-def test_a_long_prefill_is_no_hang_and_outlives_its_worker(cluster):
+def test_a_long_prefill_outlives_its_worker_which_comes_back_warm_from_the_disk(cluster, kv_folder):
     body = complete(random_tokens(1900), **SEEDED, max_tokens=5)
+    earlier_files = set(kv_folder.rglob("*.bin"))
     expected = cluster.post(body | {"cache_salt": "undisturbed"})
+    cluster.wait_until(lambda: len(set(kv_folder.rglob("*.bin")) - earlier_files) == 14, "its blocks are on disk", 10)
+    *_, last_block = sorted(set(kv_folder.rglob("*.bin")) - earlier_files, key=lambda file: file.stat().st_ctime_ns)
     assert len(cluster.record(expected)["timeline"]) == 5
     with cluster.stream(body) as (reply, events):
         cluster.wait_until(lambda: cluster.workers()["context-0"]["running"], "the prefill has begun")
         cluster.signal("context-0", signal.SIGKILL)
         assert joined(list(events))[0]["text"] == expected.json()["choices"][0]["text"]
     assert cluster.record(reply)["placement_reason"] == "no_context_worker"
+
+    cluster.wait_until_whole()
+    with last_block.open("r+b") as file:
+        file.write(b"damaged")
+    cluster.wait_until(lambda: cluster.workers()["context-0"]["kv_tiers"]["disk"]["used_bytes"], "it has looked", 10)
+    again = cluster.post(body | {"cache_salt": "undisturbed"})
+    record = cluster.record(again)
+    assert again.json()["choices"] == expected.json()["choices"]
+    assert record["cached_tokens"] == record["restored_tokens"] + record["pulled_tokens"] >= 13 * 128
 
 
 def test_a_handle_whose_holder_dies_is_recomputed(cluster):
