@@ -10,7 +10,11 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from baton.common.tasks import wait_at_most
+
 IDLE_SECONDS = 75  # above the idle time of common clients and load balancers
+# In a scope: adds a chunk to a reply that is being streamed, or returns false if that would have to wait.
+WRITE_NOW = "baton.write_now"
 _MAX_HEAD_BYTES = 1 << 18
 _UNREAD_SECONDS = 300
 
@@ -43,12 +47,19 @@ class _Protocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         self._stop_expecting()
+        self.scope[WRITE_NOW] = self._write_now  # type: ignore[literal-required]
         super().on_headers_complete()
 
     def on_response_complete(self) -> None:
         if not (self.pipeline or self.transport.is_closing()):
             self._expect_head()
         super().on_response_complete()
+
+    def _write_now(self, chunk: bytes) -> bool:
+        if self.flow.write_paused or self.transport.is_closing():
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        return True
 
     def _expect_head(self) -> None:
         self._stop_expecting()
@@ -60,6 +71,14 @@ class _Protocol(HttpToolsProtocol):
 
 
 class _Server(uvicorn.Server):
+    stop: asyncio.Event
+
+    async def main_loop(self) -> None:
+        """The parent wakes ten times a second. The Date header needs one."""
+        await self.on_tick(0)
+        while not await wait_at_most(self.stop, 1):
+            await self.on_tick(0)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -85,9 +104,10 @@ async def serving_http(app: ASGIApp, listener: socket.socket, **options: Any) ->
     )
     config.load()
     server = _Server(config)
+    server.stop = asyncio.Event()
     task = asyncio.create_task(server.serve([listener]))
     try:
         yield
     finally:
-        server.should_exit = True
+        server.stop.set()
         await task

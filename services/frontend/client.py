@@ -22,6 +22,7 @@ from baton.common.errors import RequestError
 from baton.common.settings import Limits
 from baton.frontend.decoder import VllmDecoder
 from baton.frontend.interface import Decoded, Prompt, current_request
+from baton.frontend.shortcut import current_shortcut
 from baton.v1.types_pb2 import Adapter, Choice, TokenLog
 from baton.vllm_forms.params import lora_request, params_message
 
@@ -57,12 +58,10 @@ class RouterEngineClient:
         request = current_request.get()
         try:
             prepared = self.prepare(prompt, sampling_params, request_id, options, request.budget)
-            outputs = request.start(prepared)
-            return (
-                cast(VllmDecoder, prepared.decoder).with_prompt_logprobs(outputs)
-                if prepared.has_heavy_outputs
-                else outputs
-            )
+            decoder, outputs = cast(VllmDecoder, prepared.decoder), request.start(prepared)
+            if prepared.has_heavy_outputs:
+                return decoder.with_prompt_logprobs(outputs)
+            return decoder.with_shortcut(shortcut, outputs) if (shortcut := current_shortcut.get()) else outputs
         except RequestError as error:
             request.end(error)
             raise

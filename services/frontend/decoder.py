@@ -16,6 +16,7 @@ from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 
 from baton.common.budget import Budget
 from baton.frontend.interface import Decoded
+from baton.frontend.shortcut import Shortcut
 from baton.v1.types_pb2 import Output
 from baton.vllm_forms.arrays import logprob_columns
 
@@ -57,15 +58,38 @@ class VllmDecoder:
             self._processor.add_request(child, prompt_text, parent, index)
             state = self._processor.request_states[child.request_id]
             state.prompt_token_ids, state.prompt_len = request.prompt_token_ids, len(request.prompt_token_ids)
-        is_bare = (
-            params.num_logprobs is None and params.prompt_logprobs is None and not (params.stop or timed or parent)
-        )
+        is_bare = params.num_logprobs is None and params.prompt_logprobs is None and not (timed or parent)
         self._plain = state if is_bare and self._is_delta and state.stream_interval == 1 else None
+        self._shortcut: Shortcut | None = None
 
-    def decode(self, output: Output) -> tuple[Decoded | None, bool]:
-        if self._plain and not (self._unstarted or output.finish_reason):
-            return _plain_delta(self._plain, output.token_ids[:]), False
-        step = EngineCoreOutput(self._ids[output.choice], output.token_ids[:])
+    def with_shortcut(self, shortcut: Shortcut, outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        if not self._plain:
+            return outputs
+        self._shortcut = shortcut
+        return shortcut.follow_deltas(outputs)
+
+    def decode(self, output: Output, token_ids: list[int]) -> tuple[Decoded | None, bool]:
+        state, shortcut = self._plain, self._shortcut
+        if not state or self._unstarted or output.finish_reason:
+            delta, stopped = self._process(output, token_ids)
+        else:
+            # What the output processor does in the middle of a stream of bare text, by a shorter way.
+            detokenizer = state.detokenizer
+            earlier_tokens = len(detokenizer.token_ids)
+            if stop := detokenizer.update(token_ids, False):
+                kept = token_ids[: len(detokenizer.token_ids) - earlier_tokens]
+                delta, stopped = state.make_request_output(kept, None, FinishReason.STOP, stop), True
+            else:
+                text = detokenizer.get_next_output_text(False, True)
+                if shortcut and shortcut.write(text, token_ids):
+                    return None, False
+                delta, stopped = _plain_delta(state, text, token_ids), False
+        if shortcut:
+            shortcut.leave_to_handler(delta)
+        return delta, stopped
+
+    def _process(self, output: Output, token_ids: list[int]) -> tuple[Decoded | None, bool]:
+        step = EngineCoreOutput(self._ids[output.choice], token_ids)
         if not self._is_delta:
             self._budget.spend_on_reply(len(step.new_token_ids))
         if output.HasField("output_logprobs"):
@@ -115,10 +139,8 @@ class VllmDecoder:
         )
 
 
-def _plain_delta(state: RequestState, token_ids: list[int]) -> RequestOutput:
-    """What the output processor gives in the middle of a stream of bare text, by a shorter way."""
-    state.detokenizer.update(token_ids, False)
-    choice = CompletionOutput(0, state.detokenizer.get_next_output_text(False, True), token_ids, None, None)
+def _plain_delta(state: RequestState, text: str, token_ids: list[int]) -> RequestOutput:
+    choice = CompletionOutput(0, text, token_ids, None, None)
     # Given None for the prompt's text, which only a first output needs, a handler would look for it at every token.
     delta = RequestOutput(state.external_req_id, state.prompt or "", state.prompt_token_ids, None, [choice], False)
     delta.lora_request = state.lora_request

@@ -18,8 +18,10 @@ from vllm.entrypoints.openai.responses import api_router as responses
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
+from baton.common.http import WRITE_NOW
 from baton.frontend.interface import BODY, Body
 from baton.frontend.lanes import Lanes
+from baton.frontend.shortcut import Shortcut, current_shortcut
 from baton.frontend.validation import validator
 
 ENDPOINTS = {
@@ -44,6 +46,10 @@ class DirectEndpoints:
     def __init__(self, app: FastAPI) -> None:
         self._app = app
         self._lanes = Lanes()
+        # A parser, or a log of outputs, must see every delta.
+        chats = app.state.openai_serving_chat
+        is_chat_plain = not (chats.parser_cls or chats.enable_log_outputs)
+        self._plain_paths = {"/v1/completions", *["/v1/chat/completions"] * is_chat_plain}
         for module in (chat, completions, responses, messages, tokenize):
             module.JSONResponse = _QuickJSONResponse
         # Their decorators watch for a disconnect, which is done here, and count load, which Baton leaves off.
@@ -57,6 +63,9 @@ class DirectEndpoints:
         body: Body = scope.pop(BODY)
         call = Request({**scope, "app": self._app}, receive)
         fields = body.fields if (await receive())["body"] else None
+        write_now = scope.get(WRITE_NOW) if scope["path"] in self._plain_paths else None
+        shortcut = Shortcut(write_now) if write_now else None
+        current_shortcut.set(shortcut)
         async with _until_disconnect(receive):
             heavy = await self._lanes.take() if body.is_heavy else None
             response, fault = await (
@@ -65,6 +74,8 @@ class DirectEndpoints:
             if isinstance(response, StreamingResponse):
                 if heavy:
                     response.body_iterator = heavy.stream(aiter(response.body_iterator))
+                if shortcut:
+                    response.body_iterator = shortcut.follow_events(aiter(response.body_iterator))
                 await response.stream_response(send)
             else:
                 await response(scope, receive, send)

@@ -21,8 +21,8 @@ class Decoded(Protocol):
 class Decoder(Protocol):
     """Detokenizes one prompt's outputs."""
 
-    def decode(self, output: Output) -> tuple[Decoded | None, bool]:
-        """What to pass on, if anything, and whether a stop string has ended the choice."""
+    def decode(self, output: Output, token_ids: list[int]) -> tuple[Decoded | None, bool]:
+        """What to pass on, if anything, and whether a stop string has ended the choice. The tokens are the output's."""
 
     def merge(self, earlier: Decoded, later: Decoded) -> None:
         """Adds `later` to `earlier`, for a client that reads more slowly than the model writes."""

@@ -71,9 +71,9 @@ class VllmApiLayer:
         for module in (chat, completions, responses, messages, models, tokenize):
             app.include_router(module.router)
         init_exception_handler(app)
-        self.app, self._state = DirectEndpoints(app), app.state
         asyncio.run(init_app_state(self._client, app.state, arguments, ("generate",)))
         app.state.openai_serving_responses = SharedResponses(app.state.openai_serving_responses)
+        self.app, self._state = DirectEndpoints(app), app.state
         vllm.utils.uuid = types.SimpleNamespace(uuid4=_uuid4)
 
     def probe_log(self, prompt_tokens: int) -> TokenLog:

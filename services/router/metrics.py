@@ -1,8 +1,8 @@
 """The router's Prometheus series."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
-from baton.common.metrics import KV_SOURCES, SECONDS_BUCKETS
+from baton.common.metrics import KV_SOURCES, SecondsHistogram
 from baton.router.fleet.failure import CAUSES
 from baton.state.records import FINAL_STATES, LIVE_STATES
 
@@ -18,8 +18,9 @@ class RouterMetrics:
         def gauge(name: str, help: str, *labels: str) -> Gauge:
             return Gauge(name, help, labels, registry=registry)
 
-        def seconds(name: str, help: str) -> Histogram:
-            return Histogram(name, help, buckets=SECONDS_BUCKETS, registry=registry)
+        def seconds(name: str, help: str) -> SecondsHistogram:
+            registry.register(histogram := SecondsHistogram(name, help))
+            return histogram
 
         self.requests = counter("baton_requests", "Requests by how and in which phase they ended", "outcome", "phase")
         self.rejected = counter("baton_rejected_requests", "Requests refused before any work", "status")

@@ -105,7 +105,7 @@ class _Decoder:
     def __init__(self, choices: int, stop_after: int | None) -> None:
         self._lengths, self._stop_after = dict.fromkeys(range(choices), 0), stop_after
 
-    def decode(self, output):
+    def decode(self, output, token_ids):
         self._lengths[output.choice] += len(output.token_ids)
         stopped = self._lengths[output.choice] == self._stop_after
         if stopped or output.finish_reason:

@@ -41,7 +41,8 @@ class Journal:
     async def replay(self, sequence: Sequence) -> None:
         """Brings a new sequence up to what is stored."""
         for count, entry in enumerate(self._unreplayed.pop(sequence.position, ()), 1):
-            self._unread[sequence.position].append(sequence.append(entry.read())[0])
+            output = entry.read()
+            self._unread[sequence.position].append(sequence.append(output, output.token_ids[:])[0])
             if count % _REPLAYED_AT_ONCE == 0:
                 await asyncio.sleep(0)
         self._call_next()

@@ -116,17 +116,22 @@ class Recorder:
                 self._telemetry.prompt_sources[source] += tokens
                 self._metrics.prompt_sources.labels(source).inc(tokens)
 
-    @never_fails
-    def count_output(self, output: Output) -> None:
+    def count_output(self, output: Output, tokens: int) -> None:
         now = time.monotonic()
         if self._last_output_at is None:
             self.record.timings.setdefault("first_token_seconds", now - self._began)
             self._metrics.first_token.observe(now - self._arrived)
         elif (gap := now - self._last_output_at) > 1e-3 or not output.choice:  # not between choices of one step
             self._metrics.token_gap.observe(gap)
-            self._longest_gap = max(self._longest_gap, gap)
+            if gap > self._longest_gap:
+                self._longest_gap = gap
         self._last_output_at = now
-        self._telemetry.output_tokens += len(output.token_ids)
+        self._telemetry.output_tokens += tokens
+        if output.preemptions or output.HasField("timings"):
+            self._count_rare_figures(output)
+
+    @never_fails
+    def _count_rare_figures(self, output: Output) -> None:
         if output.preemptions:
             self.record.preemptions += output.preemptions
             self.record.recomputed_tokens += output.recomputed_tokens

@@ -65,19 +65,19 @@ class Sequence:
         """Adds a worker's output to the log and passes it on. Returns whether its choice has ended."""
         if output.HasField("usage"):
             self.recorder.count_usage(output.usage, again=self._was_prefilled)
-        self.recorder.count_output(output)
-        decoded, ended = self.append(output)
+        tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
+        self.recorder.count_output(output, len(tokens))
+        decoded, ended = self.append(output, tokens)
         self._deliver(output, decoded)
         return ended
 
-    def append(self, output: pb.Output) -> tuple[Decoded | None, bool]:
+    def append(self, output: pb.Output, tokens: list[int]) -> tuple[Decoded | None, bool]:
         """Alone, this is for an output that an earlier owner of the request has counted."""
         self._was_prefilled = True
-        tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
         self.output_tokens += len(tokens)
         self.recorder.record.output_tokens += len(tokens)
         self._open[output.choice] += tokens
-        decoded, stopped = self._decoder.decode(output)
+        decoded, stopped = self._decoder.decode(output, tokens)
         ended = stopped or bool(output.finish_reason)
         if ended:
             del self._open[output.choice]

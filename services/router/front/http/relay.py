@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.common.errors import RequestError
+from baton.common.http import WRITE_NOW
 from baton.common.logs import holding_vllms_lines
 from baton.frontend.interface import current_request
 from baton.router.front.http.errors import error_event, error_response
@@ -28,6 +29,9 @@ class Relay:
         # Below ASGI 2.4, Starlette ends a stream as soon as `receive` tells of a disconnect.
         scope["asgi"] = {"version": "3.0", "spec_version": "2.3"}
         self._scope = scope
+        self._write_to_client: Callable[[bytes], bool] = scope.pop(WRITE_NOW, None)
+        if self._write_to_client is not None and not resuming:
+            scope[WRITE_NOW] = self._write_now
         self._body: bytes | None = body
         self._client = send
         self._resuming = resuming
@@ -47,6 +51,7 @@ class Relay:
                     logger.exception("A handler failed", extra={"request_id": request.id})
             finally:
                 current_request.reset(token)
+                self._scope.pop(WRITE_NOW, None)  # a circle, which would keep the request until a collection
                 request.end(RequestError(500, "the router failed; its log has the cause"))
             if request.error and request.error.status < 500:
                 lines.clear()
@@ -78,11 +83,15 @@ class Relay:
             await asyncio.Future()
         return {"type": "http.disconnect"}
 
+    def _write_now(self, event: bytes) -> bool:
+        self._is_quiet = False
+        return not self._request.error and self._write_to_client(event)
+
     def _send(self, message: Message) -> Awaitable[None]:
         request = self._request
         if self._is_named and message.get("more_body") and not (request.owned_log or request.error):
             self._is_quiet = False
-            return self._client(message)  # nearly every token's path
+            return self._client(message)
         return self._send_with_care(message)
 
     async def _send_with_care(self, message: Message) -> None:
