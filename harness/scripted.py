@@ -30,7 +30,7 @@ FINGERPRINT = pb.Fingerprint(
 ENDS_AT_ONCE, POISON = 101, 102
 _HEARTBEAT_SECONDS = 0.25
 BLOCK = FINGERPRINT.block_size
-_CACHE_BLOCKS = 4096
+_CACHE_BLOCKS = 1024
 
 
 def _absorb(state: int, tokens: Sequence[int]) -> int:
@@ -159,7 +159,7 @@ class ScriptedEngine:
         event, self._event = self._event, EngineEvent()
         event.stats.running, event.stats.gap_target_seconds = len(self.jobs), 8 * self.script.step_seconds
         event.stats.kv_used_tokens = self.script.kv_used_tokens or len(self.jobs) + len(self.held)
-        if (disk := self.script.has_disk) is not None and disk != self._on_disk:
+        if (disk := self.script.has_disk) is not None and len(disk) != len(self._on_disk):
             event.tier_events.CopyFrom(pb.CacheEvents(stored=disk - self._on_disk, removed=self._on_disk - disk))
             self._on_disk = set(disk)
         event.stats.preempted = self.script.preempted

@@ -1,6 +1,7 @@
 """The real model's streams under kills, a freeze and a drain. Exits with 1 if any is lost or wrong.
 
-The recomputation is timed on its own, as the first token of the same prompts and outputs, sent together and uncached.
+The recomputation is timed on its own, as the first token of the same prompts and outputs, sent uncached.
+Flags, such as `--kv-disk FOLDER`, go to `baton up`.
 """
 
 import asyncio
@@ -19,7 +20,8 @@ from harness.requests import complete, random_tokens
 
 FAULT_AT_TOKENS = 30
 BODIES = [
-    complete(random_tokens(80, seed), max_tokens=70, ignore_eos=True, temperature=1, seed=seed) for seed in range(3)
+    complete(random_tokens(size, seed), max_tokens=70, ignore_eos=True, temperature=1, seed=seed)
+    for seed, size in enumerate((1400, 80, 80))
 ]
 FAULTS = (
     ("kill the worker", signal.SIGKILL, False),
@@ -33,7 +35,10 @@ async def stream_all(cluster: Cluster, bodies: list[dict], fault: tuple[int, boo
     replies = [Reply() for _ in bodies]
     async with asyncio.timeout(300), aiohttp.ClientSession() as session, asyncio.TaskGroup() as group:
         for body, reply in zip(bodies, replies, strict=True):
-            group.create_task(ask(session, cluster.url, body | {"cache_salt": uuid.uuid4().hex}, reply))
+            asking = group.create_task(ask(session, cluster.url, body | {"cache_salt": uuid.uuid4().hex}, reply))
+            # One after another, or the short ones would end during the long one's prefill.
+            while not (reply.tokens or asking.done()):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
         if fault:
             while min(len(reply.tokens) for reply in replies) < FAULT_AT_TOKENS:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
@@ -49,7 +54,7 @@ async def recomputation_seconds(cluster: Cluster, replies: list[Reply]) -> float
 
 
 async def main() -> bool:
-    flags, all_right = ("--dtype=float32", "--max-model-len=2048", "--disaggregate=always"), True
+    flags, all_right = ("--dtype=float32", "--max-model-len=2048", "--disaggregate=always", *sys.argv[1:]), True
     with tempfile.TemporaryDirectory() as folder, baton_up(Path(folder), *flags) as cluster:
         expected = await stream_all(cluster, BODIES)
         print(f"Recomputing the {len(BODIES)} streams takes {await recomputation_seconds(cluster, expected):.2f} s\n")

@@ -1,7 +1,8 @@
 """Scripted requests under kills, freezes, drains and Redis restarts. Exits with 1 if any is lost or wrong.
 
 Requests without a key go to a router that stays up, and are never retried. Every fifth has a key, and starts on a
-router that gets killed. Redis keeps an append-only file, as the token logs would otherwise go with it.
+router that gets killed. Every second one is a later turn, whose history is fetched or restored.
+Redis keeps an append-only file, as the token logs would otherwise go with it.
 """
 
 import argparse
@@ -25,9 +26,11 @@ from harness.scripted import expected_tokens
 
 WORKERS = ("context-0", "context-1", "generation-0", "generation-1")
 FLAGS = ("--hang-seconds=1",)
+WORKER_FLAGS = (*FLAGS, "--lease-seconds=2", "--kv-ram=1")
 STEP_SECONDS, OUTPUT_TOKENS, FREEZE_SECONDS = 0.02, 24, 1.5
 FAULTS = ("kill",) * 5 + ("freeze",) * 2 + ("redis restart",) * 2 + ("drain",)
 ROUTER_KILL_EVERY = 30
+LONGEST_PROMPT = 300
 HELD = ("running", "waiting", "held_handles", "reserved_streams", "kv_used_bytes")
 
 
@@ -40,8 +43,7 @@ class Chaos:
             for name in ("steady", "doomed")
         )
         self.workers = [
-            stack.enter_context(processes.worker(name, self.redis.url, STEP_SECONDS, "--lease-seconds=2", *FLAGS))
-            for name in WORKERS
+            stack.enter_context(processes.worker(name, self.redis.url, STEP_SECONDS, *WORKER_FLAGS)) for name in WORKERS
         ]
         self.faults: list[tuple[str, float]] = []
         self.megabytes: list[float] = []
@@ -82,6 +84,8 @@ class Chaos:
                 due += self.rng.expovariate(rate)
                 await asyncio.sleep(due - time.monotonic())
                 prompt, reply, has_key = self.rng.choices(range(1000, 9000), k=40), Reply(), number % 5 == 0
+                if number % 2 and len(earlier := self.rng.choice(requests[-40:])[0]) < LONGEST_PROMPT:
+                    prompt = [*earlier, *expected_tokens(earlier, OUTPUT_TOKENS), *prompt]
                 body, urls = {"prompt": prompt, "max_tokens": OUTPUT_TOKENS}, [self.doomed.url, self.steady.url]
                 requests.append((prompt, reply, has_key))
                 group.create_task(
@@ -104,6 +108,13 @@ class Chaos:
                     await router.wait_for("/admin/cluster", is_free)
                 return True
         return False
+
+
+def print_sources(cluster: dict) -> bool:
+    print(
+        "Prompt tokens by source:", next(each for each in cluster["routers"] if each["id"] == "steady")["prompt_tokens"]
+    )
+    return True
 
 
 def report(chaos: Chaos, requests: list[tuple[list[int], Reply, bool]], is_free: bool) -> bool:
@@ -139,6 +150,7 @@ async def main(args: argparse.Namespace) -> bool:
         faults.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await faults
+        await chaos.steady.wait_for("/admin/cluster", print_sources)
         return report(chaos, requests, await chaos.is_all_free())
 
 

@@ -19,7 +19,7 @@ from benchmarks.goodput.systems import SYSTEMS
 from benchmarks.tools import RESULTS
 
 # The three strongest take turns with each other.
-SYSTEMS_COMPARED = ("vllm", "replicas", "baton", "pd-fixed", "pd-shipped")
+SYSTEMS_COMPARED = ("vllm", "replicas", "baton", "baton-unsplit", "pd-fixed", "pd-shipped")
 # In the order of trying, and `scaled`. A rate above one that failed, or below one that held, is left out.
 LOADS_COMPARED = (
     "mixed=0.87,1.15,1.45,1.8,2.2,0.6,0.35/36x3",
@@ -60,6 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--burst-requests", type=positive_int, default=48)
     add("--rounds", type=positive_int, default=Plan.rounds, help="turns at the lone requests and at each burst")
     add("--together", type=positive_int, default=Plan.together, help="systems that take turns; each needs 6 GB")
+    add("--confirm", type=natural_int, default=300, help="requests in one run that must confirm a goodput; 0 for none")
     add("--append", action="store_true", help="add to the stage's results instead of replacing them")
     add("--results", type=Path, default=RESULTS, help="folder of all results")
     add_setup_arguments(parser)
@@ -101,6 +102,7 @@ def _comparison_plan(args: argparse.Namespace, calibration: Calibration) -> Plan
         burst_requests=args.burst_requests,
         rounds=args.rounds,
         together=args.together,
+        confirm_requests=args.confirm,
     )
 
 

@@ -12,7 +12,7 @@ from baton.bench.client import Client, connect
 from baton.bench.display import showing_progress
 from baton.bench.errors import BenchError
 from baton.bench.goodput import Targets
-from baton.bench.load import run_load, warm_up
+from baton.bench.load import Run, run_load, warm_up
 from baton.bench.schedule import Arrival, Schedule, poisson_schedule
 from baton.bench.summary import good_share
 from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
@@ -72,9 +72,22 @@ class Contest:
                     for seed in load.seeds:
                         schedule = poisson_schedule(load.workload, load.requests, rate, seed)
                         self._take_turns(undecided, partial(self._offer, schedule))
+                for contestant in contestants if self.plan.confirm_requests else ():
+                    self._confirm(contestant, load)
             for measurement in measurements:
                 measurement.foreign_cpu_share = meter.share()
         self.save()
+
+    def _confirm(self, contestant: Contestant, load: Load) -> None:
+        """Goes down from the highest rate that held. A long run takes the place of its rate's short ones."""
+        runs = contestant.measurement.runs
+        held = [rate for rate, share in self._shares(runs, load).items() if share >= self.targets.good_share]
+        for rate in sorted((rate for rate in load.rates if rate <= max(held, default=0)), reverse=True):
+            runs[:] = [run for run in runs if (run.workload, run.rate) != (load.workload, rate)]
+            schedule = poisson_schedule(load.workload, self.plan.confirm_requests, rate, len(load.seeds))
+            self._take_turns([contestant], partial(self._offer, schedule))
+            if self._shares(runs, load).get(rate, 1.0) >= self.targets.good_share:
+                return
 
     def _start(self, measurement: Measurement, stack: ExitStack) -> Contestant | None:
         print(f"starting {measurement.system} with {measurement.settings}", file=sys.stderr)
@@ -117,12 +130,14 @@ class Contest:
             into.runs.append(await run_load(client, schedule, advance, self.plan.skip_idle))
 
     def _is_decided(self, measurement: Measurement, load: Load, rate: float) -> bool:
-        runs = [run for run in measurement.runs if run.workload == load.workload]
-        share_by_rate = {
+        return self.plan.bisect and is_decided(rate, self._shares(measurement.runs, load), self.targets.good_share)
+
+    def _shares(self, runs: Sequence[Run], load: Load) -> dict[float, float]:
+        runs = [run for run in runs if run.workload == load.workload]
+        return {
             tried: good_share([each for run in runs if run.rate == tried for each in run.outcomes], self.targets)
             for tried in {run.rate for run in runs}
         }
-        return self.plan.bisect and is_decided(rate, share_by_rate, self.targets.good_share)
 
 
 def _fail(measurement: Measurement, error: Exception) -> None:

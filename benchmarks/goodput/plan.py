@@ -41,6 +41,8 @@ class Plan:
     rounds: int = 3
     # How many systems are in memory together, and take turns.
     together: int = 3
+    # A goodput must hold in one run of this many requests, as short runs let a queue grow unseen.
+    confirm_requests: int = 0
 
 
 def scaled(load: Load, calibration: Calibration) -> Load:

@@ -20,6 +20,7 @@ class Setup:
     max_model_len: int
     cores: tuple[int, ...]
     logs: Path
+    cache_bytes_per_core: int = 1 << 30
 
 
 def add_setup_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -12,13 +13,13 @@ from typing import Any
 
 from baton.common.network import free_ports
 from baton.common.settings import DEFAULT_MODEL
+from baton.worker.engine_process import MALLOC_TUNABLES
 from benchmarks.goodput.processes import Server, serving
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import DEFAULT_DTYPE, Setup
 from benchmarks.tools import install_tool
 
 VLLM_ROUTER_VERSION = "0.1.17"
-CACHE_GIB_PER_CORE = 1
 LOOPBACK = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -47,18 +48,29 @@ class Launcher:
         self.servers.append(self.stack.enter_context(serving(command, environment, log)))
         return self.servers[-1]
 
-    def vllm(self, part: str, cores: Sequence[int], flags: Sequence[str]) -> Server:
-        environment = LOOPBACK | {
-            "VLLM_CPU_KVCACHE_SPACE": str(CACHE_GIB_PER_CORE * len(cores)),
-            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
-            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_ports(1)[0]),
-        }
+    def new_folder(self) -> str:
+        """Beside the logs, as the system's temporary folder may be in memory."""
+        self.setup.logs.mkdir(parents=True, exist_ok=True)
+        return self.stack.enter_context(tempfile.TemporaryDirectory(dir=self.setup.logs))
+
+    def vllm(self, part: str, cores: Sequence[int], flags: Sequence[str], **variables: str) -> Server:
+        environment = (
+            LOOPBACK
+            | variables
+            | {
+                "GLIBC_TUNABLES": MALLOC_TUNABLES,  # as Baton's engines have
+                "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
+                "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_ports(1)[0]),
+            }
+        )
         if self.settings.in_process:
             environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(len(cores))}
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1", "--enforce-eager"]
         command += [
             f"--model={self.setup.model}",
             f"--dtype={self.setup.dtype}",
+            f"--kv-cache-memory-bytes={self.setup.cache_bytes_per_core * len(cores)}",
+            "--enable-prompt-tokens-details",
             f"--max-model-len={self.setup.max_model_len}",
         ]
         return self.start(part, [*command, "--disable-uvicorn-access-log", *flags], environment)
@@ -94,10 +106,14 @@ def _prefill_decode(launcher: Launcher, connector: dict[str, Any]) -> Server:
     return launcher.router([prefill, decode], flags)
 
 
-def _baton(launcher: Launcher, flags: Sequence[str]) -> Server:
+def baton(launcher: Launcher, flags: Sequence[str]) -> Server:
     return launcher.start(
         "up", [str(Path(sys.executable).with_name("baton")), *up_arguments(launcher.setup), *flags], {}
     )
+
+
+def _baton_with_disk(launcher: Launcher) -> Server:
+    return baton(launcher, [f"--kv-disk={launcher.new_folder()}"])
 
 
 def up_arguments(setup: Setup) -> list[str]:
@@ -106,15 +122,18 @@ def up_arguments(setup: Setup) -> list[str]:
     return ["up", *model, *([] if setup.dtype == DEFAULT_DTYPE and not model else ["--dtype", setup.dtype])]
 
 
-SYSTEMS: dict[str, Callable[[Launcher], Server]] = {
+Systems = dict[str, Callable[[Launcher], Server]]
+SYSTEMS: Systems = {
     "vllm-one-core": partial(_single, core_count=1),
     "vllm": partial(_single, core_count=2),
     "replicas": _replicas,
     "pd-shipped": partial(_prefill_decode, connector=SHIPPED_CONNECTOR),
     "pd-fixed": partial(_prefill_decode, connector=QUIET_CONNECTOR),
-    "baton": partial(_baton, flags=[]),
-    "baton-static": partial(_baton, flags=["--kv-cache-size", f"{CACHE_GIB_PER_CORE}GB"]),
-    "baton-always": partial(_baton, flags=["--disaggregate", "always"]),
+    "baton": partial(baton, flags=[]),
+    "baton-static": partial(baton, flags=[f"--kv-cache-size={Setup.cache_bytes_per_core}"]),
+    "baton-unsplit": partial(baton, flags=["--context=0", "--generation=2"]),
+    "baton-disk": _baton_with_disk,
+    "baton-always": partial(baton, flags=["--disaggregate", "always"]),
 }
 # A ratio is against the best of these: never against half the cores, or the connector that spins.
 PEERS = ("vllm", "replicas", "pd-fixed")
@@ -151,11 +170,11 @@ class System:
 
 
 @contextmanager
-def running(name: str, settings: Settings, setup: Setup) -> Iterator[System]:
+def running(name: str, settings: Settings, setup: Setup, systems: Systems = SYSTEMS) -> Iterator[System]:
     """Yields the system once it is healthy, and stops all its processes afterwards."""
     with ExitStack() as stack:
         launcher = Launcher(setup, name, settings, stack)
-        system = System(SYSTEMS[name](launcher), launcher.servers)
+        system = System(systems[name](launcher), launcher.servers)
         stack.callback(system.resume)  # a paused process cannot end in order
         system.front.wait_until_healthy()
         yield system

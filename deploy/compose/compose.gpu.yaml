@@ -24,7 +24,7 @@ services:
     entrypoint: [sleep, infinity]
     init: true
     ipc: shareable
-    shm_size: 4gb
+    shm_size: ${SHM_SIZE:-4gb}
     network_mode: none
     restart: unless-stopped
 

@@ -12,11 +12,15 @@ x-baton: &baton
     BATON_REDIS: redis://redis:6379
     BATON_MODEL:
     BATON_API_KEY:
+    BATON_KV_RAM:
+    BATON_KV_DISK:
+    BATON_KV_DISK_SIZE:
     HF_TOKEN:
 
 x-worker: &worker
   <<: *baton
-  shm_size: 2gb
+  shm_size: ${SHM_SIZE:-2gb}
+  volumes: [models:/models, kv:/kv]
   # Each replica advertises its own address, which only the running container knows.
   entrypoint: [sh, -c, 'exec baton "$$@" --advertise-host "$$(hostname -i | cut -d " " -f 1)"', baton]
   healthcheck:
@@ -73,3 +77,4 @@ services:
 
 volumes:
   models:
+  kv:

@@ -33,13 +33,14 @@ def showing_progress(schedule: Schedule, targets: Targets) -> Iterator[Callable[
 
 
 def print_summary(summary: Summary) -> None:
-    headers = ("req/s", "good", "first token ms\np50/p90/p99", "gap ms\np50/p90/p99/max", "tokens/s")
+    headers = ("req/s\n(achieved)", "good", "first token ms\np50/p90/p99", "gap ms\np50/p90/p99/max", "tokens/s")
     table = Table(*headers, box=box.SIMPLE_HEAD)
     for row in summary.rates:
         gap = row.gap_seconds
         gaps = f"{_milliseconds(gap)}/{gap.max * 1000:.0f}" if gap else "-"
         speed = f"{row.output_tokens_per_second:.0f}"
-        table.add_row(f"{row.rate:.3g}", share_with_spread(row), _milliseconds(row.first_token_seconds), gaps, speed)
+        rates = f"{row.rate:.3g} ({row.achieved_rate:.3g})"
+        table.add_row(rates, share_with_spread(row), _milliseconds(row.first_token_seconds), gaps, speed)
     console = Console(markup=False, highlight=False)
     console.print(table)
     for row in summary.rates:

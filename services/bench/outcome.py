@@ -17,6 +17,7 @@ class Outcome(msgspec.Struct, omit_defaults=True):
     output_tokens: int = 0
     server_prompt_tokens: int | None = None
     error: str | None = None
+    cached_tokens: int | None = None  # if the server says
 
     @property
     def all_gaps_seconds(self) -> list[float]:

@@ -25,9 +25,14 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
 
 
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
 class _Usage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
+    prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Chunk(msgspec.Struct):
@@ -84,6 +89,7 @@ class TokenStream:
             raise BrokenStreamError(f"{self.output_tokens} of {expected} tokens; the server must honour ignore_eos")
 
     def outcome(self, total_seconds: float, error: str | None) -> Outcome:
+        details = self._usage.prompt_tokens_details if self._usage else None
         return Outcome(
             prompt_tokens=self._request.prompt_tokens,
             first_token_seconds=round(max(times[0] for times in self._times), 5) if all(self._times) else None,
@@ -91,5 +97,6 @@ class TokenStream:
             gaps_seconds=[[round(after - before, 5) for before, after in pairwise(times)] for times in self._times],
             output_tokens=self.output_tokens,
             server_prompt_tokens=self._usage.prompt_tokens if self._usage else None,
+            cached_tokens=details.cached_tokens if details else None,
             error=error,
         )

@@ -32,6 +32,9 @@ class RateSummary(msgspec.Struct, frozen=True):
     first_gap_seconds: Percentiles | None
     output_tokens_per_second: float
     max_late_seconds: float
+    # Below `rate` where turns wait for slow replies.
+    achieved_rate: float
+    computed_prompt_tokens: int
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -53,7 +56,11 @@ def good_share(outcomes: Sequence[Outcome], targets: Targets) -> float:
 def output_tokens_per_second(runs: Sequence[Run]) -> float:
     """Counts whole replies only, over the time from each run's first arrival to its last token."""
     tokens = sum(outcome.output_tokens for run in runs for outcome in run.outcomes if outcome.error is None)
-    return tokens / sum(max(outcome.sent_seconds + outcome.total_seconds for outcome in run.outcomes) for run in runs)
+    return tokens / _seconds(runs)
+
+
+def _seconds(runs: Sequence[Run]) -> float:
+    return sum(max(outcome.sent_seconds + outcome.total_seconds for outcome in run.outcomes) for run in runs)
 
 
 def _summarize_rate(runs: Sequence[Run], targets: Targets) -> RateSummary:
@@ -71,6 +78,8 @@ def _summarize_rate(runs: Sequence[Run], targets: Targets) -> RateSummary:
         first_gap_seconds=_percentiles([gaps[0] for outcome in outcomes for gaps in outcome.gaps_seconds if gaps]),
         output_tokens_per_second=output_tokens_per_second(runs),
         max_late_seconds=max(outcome.late_seconds for outcome in outcomes),
+        achieved_rate=len(outcomes) / _seconds(runs),
+        computed_prompt_tokens=sum((each.server_prompt_tokens or 0) - (each.cached_tokens or 0) for each in outcomes),
     )
 
 

@@ -18,7 +18,7 @@ from baton.v1.engine_pb2 import EngineCommand, EngineEvent
 from baton.worker.transports import PRINT_READ_PROTOCOLS, Transports
 
 # Weights on huge pages, and activations that are reused instead of being faulted in again at every step.
-_MALLOC_TUNABLES = (
+MALLOC_TUNABLES = (
     f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={128 << 20}"
 )
 
@@ -101,7 +101,7 @@ class EngineProcess:
     def _environment(self) -> dict[str, str]:
         settings = self._settings
         defaults = {
-            "GLIBC_TUNABLES": _MALLOC_TUNABLES,
+            "GLIBC_TUNABLES": MALLOC_TUNABLES,
             "VLLM_HOST_IP": self._host,
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a CPU engine starts one more process
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",

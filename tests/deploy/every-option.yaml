@@ -21,6 +21,7 @@ generation:
     limits: {memory: 64Gi}
 autoscaler: {kind: hpa}
 modelCache: {createClaim: true, storageClass: shared}
+kvCache: {ram: 1Gi, existingClaim: kv, diskSize: 50Gi}
 rdma:
   resources: {rdma/ib: 1}
 service: {type: LoadBalancer, annotations: {example.com/internal: "true"}}

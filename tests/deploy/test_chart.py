@@ -7,6 +7,7 @@ import shutil
 import pytest
 import yaml
 
+from baton.common.sizes import parse_size
 from harness.programs import DEPLOY, ROOT, ProgramFailed, run
 from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, GPU_8B, SERVICES, Release, render, selects
 
@@ -94,6 +95,15 @@ def test_flags_reach_their_services():
     assert [service for service in SERVICES if "--enable-auto-tool-choice" in release.container(service)["args"]] == [
         "router"
     ]
+
+
+def test_workers_alone_get_the_tiers_and_their_claim(release):
+    for role in ("context", "generation"):
+        flags = [release.flag(role, flag) for flag in ("--kv-ram", "--kv-disk", "--kv-disk-size")]
+        assert (parse_size(flags[0]), parse_size(flags[2])) == (1 << 30, 50 << 30)
+        assert {"name": "kv", "mountPath": flags[1]} in release.container(role)["volumeMounts"]
+        assert {"name": "kv", "persistentVolumeClaim": {"claimName": "kv"}} in release.pod(role)["spec"]["volumes"]
+    assert "kv" not in [volume["name"] for volume in release.pod("router")["spec"]["volumes"]]
 
 
 def test_a_services_own_variable_wins(release):

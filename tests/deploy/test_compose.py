@@ -44,6 +44,14 @@ def test_gpu_workers_have_what_cuda_ipc_needs():
     assert [worker["environment"]["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["0", "2,3"]
 
 
+@pytest.mark.parametrize("files", [CPU, GPU])
+def test_workers_share_a_volume_for_the_disk_tier(files):
+    config = services(files, BATON_KV_DISK="/kv")
+    for worker in (config["context"], config["generation"]):
+        sources = {mount["target"]: mount["source"] for mount in worker["volumes"]}
+        assert sources[worker["environment"]["BATON_KV_DISK"]] == "kv"
+
+
 def test_mounted_files_exist_and_ports_stay_on_loopback():
     config = services(CPU).values()
     assert {path.is_file() for service in config for path in bind_mounts(service).values()} == {True}

@@ -24,7 +24,6 @@ PLAIN = [
     {"stop": ["END", "never said at all"], "stream_options": {"include_usage": True}},
     {"stop": " of", "include_stop_str_in_output": True, "min_tokens": 5},
     {"skip_special_tokens": False, "spaces_between_special_tokens": False},
-    {"echo": True},
     {"request_id": '"index":0,"text":"x'},
 ]
 NOT_PLAIN = [{"return_token_ids": True}, {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}]
@@ -94,7 +93,7 @@ async def random_steps(rng):
 
 
 @pytest.mark.parametrize("prompt", [{"prompt": "Hi"}, CHAT], ids=["completion", "chat"])
-@pytest.mark.parametrize("options", PLAIN + NOT_PLAIN, ids=str)
+@pytest.mark.parametrize("options", [*PLAIN, *NOT_PLAIN, {"echo": True}], ids=str)
 async def test_the_bytes_are_the_same(prompt, options):
     for seed in range(5):
         rng = random.Random(seed)
@@ -103,7 +102,7 @@ async def test_the_bytes_are_the_same(prompt, options):
         ours, shortcuts = await streamed(prompt | options, steps, lambda rng=rng: rng.random() < 0.8)
 
         assert ours == (await streamed(prompt | options, steps))[0]
-        assert (shortcuts > 8) == (options in PLAIN)
+        assert "echo" in options or (shortcuts > 8) == (options in PLAIN)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -22,6 +22,7 @@ from baton.simulate.errors import SimulationError
 from baton.simulate.measured import load_profile
 from baton.simulate.profile import Profile, WorkerProfile
 from baton.simulate.request import Request
+from baton.simulate.sizing import cache_needs
 from baton.simulate.sweep import Experiment, advise, context_counts
 from baton.simulate.targets import Targets
 from baton.simulate.workload import Workload, from_trace
@@ -213,3 +214,33 @@ def test_bad_input_names_its_cause(
 ) -> None:
     assert run_command(tmp_path, *flags, **inputs) == 1
     assert cause in capsys.readouterr().err
+
+
+def conversations(count: int, turns: int) -> list[Request]:
+    """Each turn adds a block to its conversation."""
+    return [
+        Request(
+            40.0 * turn + 5 * each, 128 * (8 + turn) + 1, 2, tuple(100 * each + b for b in range(8 + turn)), 1, 0, each
+        )
+        for turn in range(turns)
+        for each in range(count)
+    ]
+
+
+def test_a_tier_of_the_advised_size_keeps_what_the_engines_cannot():
+    requests = conversations(8, 6)
+    (need,) = cache_needs(Workload(requests, 128), [1.0])
+
+    def computed(**tiers) -> int:
+        jobs = cluster(0, 2, profile=replace(PROFILE, **tiers)).replay(requests)
+        return sum(job.request.prompt_tokens - job.cached_tokens for job in jobs)
+
+    least = 8 * (13 * 128 + 6)
+    assert 8 * 12 * 128 <= need.cache_tokens <= 8 * 13 * 128
+    assert computed() > 2 * least
+    assert computed(disk_tokens=need.cache_tokens + 128) == least
+
+
+def test_a_turn_waits_for_the_reply_before_it():
+    first, second = cluster(0, 1).replay([Request(0, 1000, 50, conversation=0), Request(2, 10, 2, conversation=0)])
+    assert second.arrived_at == pytest.approx(first.finished_at + 2)

@@ -116,6 +116,15 @@ modelCache:
   storageClass: ""
   accessModes: [ReadWriteMany]
 
+# Tiers below each worker's own KV cache.
+kvCache:
+  # For each worker, such as 32Gi. It lies in /dev/shm, so add it to ROLE.sharedMemory and to the memory request.
+  ram: ""
+  # A claim for the disk tier. With ReadWriteMany, workers on all nodes share what it holds.
+  existingClaim: ""
+  # The most that the tier holds. Leave the claim a tenth more.
+  diskSize: 100Gi
+
 rdma:
   # Added to every worker's limits, such as {rdma/ib: 1}.
   resources: {}

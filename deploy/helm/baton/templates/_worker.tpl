@@ -9,6 +9,14 @@ args:
   - --http-port=9001
   - --kv-port=9002
   - --tensor-parallel-size={{ int $worker.tensorParallelSize }}
+{{- $tiers := $values.kvCache | default dict }}
+{{- with $tiers.ram }}
+  - --kv-ram={{ . }}
+{{- end }}
+{{- if $tiers.existingClaim }}
+  - --kv-disk=/kv
+  - --kv-disk-size={{ $tiers.diskSize }}
+{{- end }}
 {{- if eq $values.device "cpu" }}
 env:
   # A thread for every core of the node would spend the pod's share on waiting.

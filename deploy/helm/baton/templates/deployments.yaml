@@ -7,6 +7,7 @@
 {{- else }}
 {{- $own = include "baton.workerContainer" (list $ $role) | fromYaml }}
 {{- end }}
+{{- $kvClaim := $isRouter | ternary "" ($.Values.kvCache | default dict).existingClaim }}
 {{- $preStopSeconds := $isRouter | ternary 5 0 }}
 ---
 apiVersion: apps/v1
@@ -98,6 +99,9 @@ spec:
             - {name: models, mountPath: /models}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
+            {{- if $kvClaim }}
+            - {name: kv, mountPath: /kv}
+            {{- end }}
             {{- with $.Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -107,6 +111,10 @@ spec:
           emptyDir: {}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $service.sharedMemory | default "64Mi" }}}
+        {{- with $kvClaim }}
+        - name: kv
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
         {{- with $.Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

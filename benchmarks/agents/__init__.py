@@ -1,0 +1,1 @@
+"""Agent conversations that are larger than the engines' caches."""
