@@ -18,6 +18,7 @@ from baton.v1.types_pb2 import Fingerprint
 _UNSUPPORTED = (
     "kv_transfer_config",
     "kv_events_config",
+    "kv_offloading_size",
     "scheduler_cls",
     "worker_cls",
     "data_parallel_size",
