@@ -41,7 +41,8 @@ async def throughput(redis: str, servers: dict[str, Service]) -> None:
     print("| load | server | a second, median (range) | of the peer's | events for a token | its core's load |")
     print("|---|---|---|---|---|---|")
     for load_name, unit, count, request, step in (
-        ("tokens of 256 streams", "tokens", 256, completion(PROMPT_TOKENS, 1000), 0.009),
+        ("tokens of 256 streams", "tokens", 256, completion(PROMPT_TOKENS, 1000), 0.001),
+        ("the same, chats with a stop string", "tokens", 256, chat(1000, stop="\x00 never"), 0.001),
         ("chats of 16 tokens", "requests", 64, chat(16), 0.002),
         ("completions of 2 tokens", "requests", 64, completion(PROMPT_TOKENS, 2), 0.002),
     ):

@@ -25,10 +25,10 @@ def completion(prompt_tokens: int, max_tokens: int) -> Request:
     return make
 
 
-def chat(max_tokens: int) -> Request:
+def chat(max_tokens: int, **fields: object) -> Request:
     def make() -> tuple[str, bytes]:
         messages = [{"role": "user", "content": f"{random.random()}{' word' * 50}"}]
-        body = {"messages": messages, "max_tokens": max_tokens, "stream": True}
+        body = {"messages": messages, "max_tokens": max_tokens, "stream": True, **fields}
         return "/v1/chat/completions", msgspec.json.encode(body)
 
     return make

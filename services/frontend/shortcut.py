@@ -23,13 +23,13 @@ class Shortcut:
 
     def __init__(self, write_now: Callable[[bytes], bool]) -> None:
         self._write_now = write_now
-        self._prefix = self._suffix = b""
+        self._event = b""  # with %b for the text
         self._prompts = 0
         self._unsent_tokens = 0  # on their way through the handler, and so not to be overtaken
         self._bypassed: list[int] = []
 
     def write(self, text: str, token_ids: list[int]) -> bool:
-        if self._prefix and not self._unsent_tokens and self._write_now(self._prefix + _encode(text) + self._suffix):
+        if self._event and not self._unsent_tokens and self._write_now(self._event % _encode(text)):
             self._bypassed += token_ids
             return True
         return False
@@ -53,8 +53,8 @@ class Shortcut:
 
     async def follow_events(self, events: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
         async for event in events:
-            if self._prompts == 1 and not self._prefix and (parts := _PLAIN_EVENT.fullmatch(event)):
-                self._prefix, self._suffix = parts[1].encode(), parts[2].encode()
+            if self._prompts == 1 and not self._event and (parts := _PLAIN_EVENT.fullmatch(event)):
+                self._event = "%b".join(part.replace("%", "%%") for part in parts.groups()).encode()
             yield event
 
 

@@ -1,6 +1,7 @@
 """GenerationService: continue token logs, from a handle where there is one."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,6 +13,12 @@ from baton.v1.generation_pb2_grpc import GenerationServiceServicer, add_Generati
 from baton.v1.types_pb2 import Output
 from baton.worker.kv.claim import start_from_handle
 from baton.worker.server import Worker
+
+# A message costs a router as much as ten tokens do, so steps that are quicker than this share one.
+_MESSAGE_SECONDS = 0.005
+# More outputs than any step has: the router is behind.
+_BACKLOG = 2048
+_MOST_MERGED = 256
 
 
 class GenerationService(GenerationServiceServicer):
@@ -32,7 +39,9 @@ class GenerationService(GenerationServiceServicer):
             while await call.has_outputs.wait():
                 call.has_outputs.clear()
                 outputs, call.outputs = call.outputs, []
-                yield GenerateResponse(outputs=outputs)
+                sent_at = time.monotonic()
+                yield GenerateResponse(outputs=outputs if len(outputs) < _BACKLOG else _merged(outputs))
+                await asyncio.sleep(sent_at + _MESSAGE_SECONDS - time.monotonic())
         finally:
             reading.cancel()
             call.stop_all()
@@ -88,3 +97,21 @@ class _Call:
             claim.set()
         if job_id not in self._host.jobs.active:
             self._job_ids.discard(job_id)
+
+
+def _merged(outputs: list[Output]) -> list[Output]:
+    """Joins each choice's bare tokens, so that a router that is behind can catch up."""
+    merged: list[Output] = []
+    bare: dict[tuple[str, int], Output] = {}
+    for output in outputs:
+        key = output.job_id, output.choice
+        earlier = bare.pop(key, None)
+        if len(output.ListFields()) > 2 + bool(output.choice) or not output.token_ids:
+            merged.append(output)
+        elif earlier and len(earlier.token_ids) < _MOST_MERGED:
+            earlier.token_ids.extend(output.token_ids)
+            bare[key] = earlier
+        else:
+            merged.append(output)
+            bare[key] = output
+    return merged

@@ -121,7 +121,8 @@ class EngineProcess:
 
 def vllm_environment(log_level: str) -> dict[str, str]:
     """Defaults for every process that imports vLLM. They must be set before the import."""
-    defaults = {"VLLM_NO_USAGE_STATS": "1"}
+    # vLLM tokenizes one text at a time, for which the tokenizer's own threads are only a detour.
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "TOKENIZERS_PARALLELISM": "false"}
     if log_level != "debug":
         defaults |= {
             "VLLM_LOGGING_LEVEL": "ERROR",

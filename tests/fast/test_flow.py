@@ -228,3 +228,14 @@ def test_a_request_that_races_with_sleep_succeeds(delay):
         await world.call().succeeds()
 
     simulate(scenario)
+
+
+def test_a_router_that_is_far_behind_gets_merged_outputs_and_loses_nothing():
+    async def scenario(world):
+        await world.start("generation-0", step_seconds=1e-6)
+        calls = [world.call(max_tokens=600, n=n) for n in (1, 2, 3)]
+        for call in calls:
+            await call.succeeds()
+        assert sum(world.router.metrics.token_gap._counts) < 600
+
+    simulate(scenario, disaggregate="auto")

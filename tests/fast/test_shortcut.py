@@ -24,7 +24,7 @@ PLAIN = [
     {"stop": ["END", "never said at all"], "stream_options": {"include_usage": True}},
     {"stop": " of", "include_stop_str_in_output": True, "min_tokens": 5},
     {"skip_special_tokens": False, "spaces_between_special_tokens": False},
-    {"request_id": '"index":0,"text":"x'},
+    {"request_id": '"index":0,"text":"%d'},
 ]
 NOT_PLAIN = [{"return_token_ids": True}, {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}]
 

@@ -9,8 +9,8 @@ from baton.scheduling.views import WorkerView
 from baton.v1 import types_pb2 as pb
 from baton.v1.generation_pb2 import GenerateRequest, Start, Stop
 
-# Takes an output, and returns whether its choice has ended, by the engine's word or by a stop string.
-Sink = Callable[[pb.Output], bool]
+# Takes an output and its tokens, and returns whether its choice has ended, by the engine's word or by a stop string.
+Sink = Callable[[pb.Output, list[int]], bool]
 Hook = Callable[["Job"], None]
 LeaveHook = Callable[["Job", WorkerView], None]
 
@@ -88,16 +88,17 @@ class Job:
         self._wakes.set()
 
     def take(self, output: pb.Output) -> None:
-        if output.HasField("failure"):
+        tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
+        if not tokens and output.HasField("failure"):
             self.fail(output.failure.code, output.failure.message)
-        elif not output.token_ids or output.finish_reason not in FINISH_REASONS:
+        elif not tokens or output.finish_reason not in FINISH_REASONS:
             self.fail(pb.FAILURE_CODE_BAD_REPLY, "Generate's output has no token_ids, or an unknown finish_reason")
         elif output.choice in self._open:  # a stopped choice may have tokens on their way
             try:
                 if self._on_start:
                     self._on_start(self)
                     self._on_start = None
-                ended = self._sink(output)
+                ended = self._sink(output, tokens)
             except Exception as error:  # it must end this request alone, not the call that carries the others
                 self._finish(error)
                 return

@@ -70,7 +70,7 @@ async def _transfer(router: Router, context: Connection, generation: Connection,
     job.log.request_id = job.job_id
     outputs: list[pb.Output] = []
 
-    def keep(output: pb.Output) -> bool:
+    def keep(output: pb.Output, tokens: list[int]) -> bool:
         outputs.append(output)
         return True
 

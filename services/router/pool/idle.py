@@ -101,7 +101,7 @@ class IdleConversations:
                 job.job_id = secrets.token_hex(8)
                 del job.log.prompt_token_ids[params.handle.token_count + 1 :]
                 start = Start(job=job, disaggregated_params=params)
-                with reservation.generation.generate(start, lambda _: True) as running:
+                with reservation.generation.generate(start, lambda *_: True) as running:
                     await running.wait()
         finally:
             self._queue.leave(ticket)

@@ -75,7 +75,7 @@ class Dispatch:
             reply = await context.prefill(job, prefix)
             results = checked_results(reply, job, context.id)
             reservation.prefill_done()
-            if sum(map(sequence.accept, results)) == len(group):
+            if sum(sequence.accept(result, result.token_ids[:]) for result in results) == len(group):
                 return
             context.require_connection()
             generation.require_connection()

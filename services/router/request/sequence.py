@@ -61,11 +61,10 @@ class Sequence:
             job.log.choices.add(index=index, output_token_ids=self._open[index])
         return job
 
-    def accept(self, output: pb.Output) -> bool:
+    def accept(self, output: pb.Output, tokens: list[int]) -> bool:
         """Adds a worker's output to the log and passes it on. Returns whether its choice has ended."""
         if output.HasField("usage"):
             self.recorder.count_usage(output.usage, again=self._was_prefilled)
-        tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
         self.recorder.count_output(output, len(tokens))
         decoded, ended = self.append(output, tokens)
         self._deliver(output, decoded)

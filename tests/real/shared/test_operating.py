@@ -37,7 +37,7 @@ def test_the_log_has_status_lines_and_neither_prompts_nor_vllms_flood(cluster):
     cluster.http.post("/v1/messages", json=chat("Hi", model=MODEL, tools=[{"name": "f", "input_schema": "unusual"}]))
     log = cluster.server.log.read_text()
     assert "vLLM reports JSONDecodeError" in log
-    assert re.search(r"generation-\d: Running 1, waiting 0\. Cache usage dynamic \d+\.\d MB\n", log)
+    assert re.search(r"generation-\d: Running 1, waiting 0\. Cache usage dynamic [\d.]+ MB, ram .*, disk .*\n", log)
     assert "unusual" not in log
     start = log.partition("Baton is ready")[0].splitlines()
     progress = [line for line in start if re.search(r"Starting for \d+ s: \w", line)]
