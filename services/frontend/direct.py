@@ -22,7 +22,6 @@ from baton.common.http import WRITE_NOW
 from baton.frontend.interface import BODY, Body
 from baton.frontend.lanes import Lanes
 from baton.frontend.shortcut import Shortcut, current_shortcut
-from baton.frontend.tokenizing import TINY_BYTES, is_tiny_call
 from baton.frontend.validation import validator
 
 ENDPOINTS = {
@@ -63,9 +62,7 @@ class DirectEndpoints:
             return
         body: Body = scope.pop(BODY)
         call = Request({**scope, "app": self._app}, receive)
-        size = len((await receive())["body"])
-        fields = body.fields if size else None
-        is_tiny_call.set(size <= TINY_BYTES and not body.is_heavy)
+        fields = body.fields if (await receive())["body"] else None
         write_now = scope.get(WRITE_NOW) if scope["path"] in self._plain_paths else None
         shortcut = Shortcut(write_now) if write_now else None
         current_shortcut.set(shortcut)

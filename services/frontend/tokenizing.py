@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
@@ -17,20 +16,13 @@ _PIECE_CHARACTERS = 1 << 16
 # The tokenizer's memory goes by bytes too, and prose has about 4 of them in a token.
 _MOST_BYTES_PER_TOKEN = 8
 
-# Of a call whose template and tokens take less time than the way to a thread and back.
-is_tiny_call: ContextVar[bool] = ContextVar("is_tiny_call", default=False)
-TINY_BYTES = 2048
-
 
 def guard_tokenizing(renderer: Any, most_tokens: int) -> None:
     """vLLM tokenizes a text whole, even to truncate or to count it. `most_tokens` is for one text."""
     submit, tokenize = renderer._executor.submit, renderer._tokenize_prompt_async
     heavy_threads = ThreadPoolExecutor(_THREADS, "tokenizer")
-    has_media = renderer.model_config.is_multimodal_model  # a few bytes can be a large image
 
     def submit_by_weight(work: Callable[..., Any], /, *arguments: Any) -> Future[Any]:
-        if is_tiny_call.get() and not has_media:
-            return _done_here(work, *arguments)
         is_heavy = isinstance(current_request.get(None), HeavyCall)
         return (heavy_threads.submit if is_heavy else submit)(work, *arguments)
 
@@ -60,12 +52,3 @@ def guard_tokenizing(renderer: Any, most_tokens: int) -> None:
             return tokenized
 
     renderer._executor.submit, renderer._tokenize_prompt_async = submit_by_weight, tokenize_within_limits
-
-
-def _done_here(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    try:
-        future.set_result(work(*arguments))
-    except Exception as error:
-        future.set_exception(error)
-    return future
