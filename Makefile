@@ -7,7 +7,7 @@ PROTOC = python -m grpc_tools.protoc -Iproto proto/baton/v1/*.proto \
 PINS_cpu = --constraints constraints.txt --overrides overrides.txt
 PINS_cuda = --constraints constraints-cuda.txt
 
-.PHONY: up install test test-fast test-tools lint proto pins check-pins check-gpu check-vllm
+.PHONY: up install test test-fast test-variants test-root test-tools lint proto pins check-pins check-gpu check-vllm
 
 up: install
 	@baton up $(ARGS)
@@ -29,11 +29,18 @@ check-gpu: install
 check-vllm: install
 	@python -m scripts.check_vllm $(VERSION)
 
+# `make test ARGS=tests/real/test_sleep.py` runs a part.
 test: test-tools
-	pytest $(ARGS)
+	pytest -m "not (variant or root)" $(ARGS)
 
-test-fast: test-tools
-	pytest tests/fast $(ARGS)
+test-fast: install
+	pytest tests/fast -m "not thorough" $(ARGS)
+
+test-variants: test-tools
+	pytest -m variant $(ARGS)
+
+test-root: test-tools
+	pytest -m root $(ARGS)
 
 test-tools: install
 	@scripts/install-tools redis-server redis-sentinel grpcurl prometheus promtool helm kubectl kube-apiserver etcd ip \

@@ -48,6 +48,16 @@ class Api:
     def record(self, reply: httpx.Response) -> dict:
         return self.get(f"/v1/requests/{reply.headers['X-Request-Id']}")
 
+    def final_record(self, reply: httpx.Response) -> dict:
+        """Through any router, which may have to wait until another has written it."""
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline:
+            found = self.http.get(f"/v1/requests/{reply.headers['X-Request-Id']}")
+            if found.is_success and found.json()["state"] == "finished":
+                return found.json()
+            time.sleep(0.02)
+        raise AssertionError(found.text)
+
     def is_healthy(self) -> bool:
         with contextlib.suppress(httpx.TransportError):
             return self.http.get("/health").is_success

@@ -96,12 +96,13 @@ def report(name: str, costs: list[Cost]) -> None:
     statuses = ", ".join(f"{count} of {status}" for status, count in sorted(Counter(c.status for c in costs).items()))
     pause, memory = max(cost.pause_seconds for cost in costs), max(cost.megabytes for cost in costs)
     past = sum(cost.pause_seconds >= PAUSE_SECONDS or cost.megabytes >= MEGABYTES for cost in costs)
-    print(f"| {name} | {statuses} | {pause:.2f} s | {memory:.0f} MB | {past} |", flush=True)
+    print(f"| {name} | {statuses} | {pause:.3f} s | {memory:.0f} MB | {past} |", flush=True)
 
 
 async def main(options: argparse.Namespace) -> None:
     kinds = {
         "undisturbed": lambda: [Case("hello", "/tokenize", cases.BASES["/tokenize"])] * 50,
+        "long": cases.long_prompts,
         "agents": cases.agents,
         "alone": lambda: cases.valid(1),
         "pairs": lambda: cases.valid(2),
@@ -139,7 +140,7 @@ async def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", help="undisturbed, agents, alone, pairs, grpc or junk (default: all)")
+    parser.add_argument("kinds", nargs="*", help="undisturbed, long, agents, alone, pairs, grpc or junk (default: all)")
     parser.add_argument("--match", default="", help="a pattern for the route and name of the requests to send")
     parser.add_argument("--sample", type=int, help="how many of each kind (default: all)")
     parser.add_argument("--show", type=float, default=PAUSE_SECONDS, help="name each request with this long a pause")

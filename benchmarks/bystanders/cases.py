@@ -72,6 +72,14 @@ def agents() -> Iterator[Case]:
         yield Case(f"agent, stream={stream}", path, BASES[path] | body | {"stream": stream})
 
 
+def long_prompts() -> Iterator[Case]:
+    """Large, but well inside the limits."""
+    for _ in range(5):
+        yield Case("100,000 tokens", "/v1/completions", {"prompt": _words(100_000), "max_tokens": 2})
+        grammar = {"structured_outputs": {"json": _schema(100 << 10)}}
+        yield Case("a schema of 100 KB", "/v1/completions", {"prompt": "Hello", "max_tokens": 2, **grammar})
+
+
 def _valid_parts() -> dict[str, dict[str, dict[str, Any]]]:
     rows, text = LIMITS.max_logprob_values // 21 - 10, _words(WINDOW - 10_000)
     many = [HELLO, {"role": "assistant", "content": "Hi"}] * (VALUES // 6)

@@ -40,7 +40,8 @@ def hits(cluster: Cluster, block: int) -> list[tuple[int, int]]:
         index.store(0, report.cache_events.stored)
         shape = CacheShape.of(report.info)
         expected = index.match(block_hashes(tokens[:-1], shape.block_size), shape.hit_blocks).blocks(0)
-        found.append((expected * shape.block_size, cluster.record(cluster.post(request(tokens, 2)))["cached_tokens"]))
+        record = cluster.record(cluster.post(request(tokens, 2)))
+        found.append((expected * shape.block_size, record["cached_tokens"] - record["restored_tokens"]))
     return found
 
 

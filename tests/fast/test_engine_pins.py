@@ -7,6 +7,8 @@ import pytest
 from tests.support.made_up_model import BLOCK, continuation
 from tests.support.step_bench import Bench, log_of
 
+pytestmark = pytest.mark.thorough
+
 MODES = ("plain", "async", "ngram")
 PROMPT = random.Random(0).choices(range(1, 250), k=5 * BLOCK + 9)
 

@@ -12,6 +12,8 @@ from baton.v1 import types_pb2 as pb
 from tests.support.made_up_model import BLOCK, WINDOW, continuation
 from tests.support.step_bench import LAYERS, Bench, log_of
 
+pytestmark = pytest.mark.thorough
+
 SET_UPS = [each for each in itertools.product(LAYERS, ("plain", "async", "ngram")) if each != ("state", "ngram")]
 
 

@@ -15,6 +15,8 @@ from baton.engine.plugins import disk_tier
 from tests.support.made_up_model import BLOCK, continuation
 from tests.support.step_bench import Bench, log_of
 
+pytestmark = pytest.mark.thorough
+
 PROMPT = random.Random(0).choices(range(1, 250), k=5 * BLOCK + 9)
 ROW = 12 << 10  # one block of the dense model, and the page of its checksum
 

@@ -10,6 +10,8 @@ from baton.state.records import FINAL_STATES
 from harness.scripted import ENDS_AT_ONCE
 from tests.support.world import simulate
 
+pytestmark = pytest.mark.thorough
+
 FLEET = ("context-0", "generation-0")
 LEASE_SECONDS = 10
 HISTORY = list(range(1000, 1040))

@@ -7,6 +7,8 @@ import pytest
 from harness.programs import ROOT, ProgramFailed, run
 from tests.support.tiny_models import build_model
 
+pytestmark = pytest.mark.variant
+
 
 def test_check_gpu_reports_on_cpus_too(tmp_path):
     arguments = (

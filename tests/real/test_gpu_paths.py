@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -14,6 +15,8 @@ from tests.device.answers import long_requests, prompt, request
 from tests.device.verdicts import Judge, not_handed_off, not_moved
 from tests.support.reference import vllm_serve
 from tests.support.tiny_models import build_model
+
+pytestmark = pytest.mark.variant
 
 ASYNC = "--async-scheduling"
 NGRAM = '--speculative-config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'
@@ -50,6 +53,7 @@ VARIANTS = {
     "MLA": (MLA, ASYNC),
     "Mamba hybrid": (MAMBA, ASYNC),
 }
+WITH_TIERS = ("tensor parallel 2", "sliding window", "Mamba hybrid")
 COMMON = ("--dtype=float32", "--max-model-len=2048", "--max-num-seqs=16")
 
 
@@ -89,6 +93,16 @@ def moved_by_a_kill_and_a_drain(cluster, tokens):
     return moved
 
 
+def restored_by_another_worker(cluster):
+    body = request(prompt(3 * BLOCK + 5), 12, **SEEDED)
+    cluster.post(body | {"max_tokens": 1})
+    cluster.wait_until_whole()
+    cluster.signal("context-0", signal.SIGKILL)
+    answer = answers.ask(cluster, "restored", body)
+    assert answer.record["restored_tokens"] == 3 * BLOCK
+    return [answer]
+
+
 def test_asynchronous_scheduling_with_experts_and_preemption(up, judges):
     with up(EXPERTS, ASYNC, "--generation-args=--num-gpu-blocks-override 24") as cluster:
         found = answers.handed_off(cluster, BLOCK)
@@ -109,9 +123,9 @@ def test_a_pipeline_serves_whole_requests_since_nixl_cannot_read_it(up, judges):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_answers_are_vllms_through_hand_offs_a_kill_and_a_drain(name, up, judges):
+def test_answers_are_vllms_through_hand_offs_a_kill_and_a_drain(name, up, judges, tmp_path):
     model, *flags = VARIANTS[name]
-    with up(model, *flags) as cluster:
+    with up(model, *flags, *[f"--kv-disk={tmp_path / 'kv'}"] * (name in WITH_TIERS)) as cluster:
         found = answers.handed_off(cluster, BLOCK)
         assert not_handed_off(found) == []
         assert {each.record["recomputed_tokens"] for each in found} == {0}
@@ -124,4 +138,6 @@ def test_answers_are_vllms_through_hand_offs_a_kill_and_a_drain(name, up, judges
         assert 0.85 * counted < taken < counted + 2 * BLOCK
         cluster.wait_until_nothing_is_held()
         found += moved_by_a_kill_and_a_drain(cluster, 24 if model is V2 else 100)
+        if name in WITH_TIERS:
+            found += restored_by_another_worker(cluster)
     assert judges(model).wrong(found) == []

@@ -18,6 +18,8 @@ from tests.deploy.installation import Installation
 from tests.deploy.kubelet import Pod
 from tests.deploy.network import Network
 
+pytestmark = pytest.mark.root
+
 API_KEY = "client-key"
 VALUES = {
     "env": [{"name": "UCX_TLS", "value": "tcp"}],

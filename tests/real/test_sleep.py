@@ -15,6 +15,7 @@ IDLE_SECONDS = 6
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     flags = [f"--sleep-idle-seconds={IDLE_SECONDS}", "--dtype=float32", "--max-model-len=2048"]
+    flags.append(f"--kv-disk={tmp_path_factory.mktemp('kv')}")
     with baton_up(tmp_path_factory.mktemp("sleep"), *flags) as cluster:
         yield cluster
 
@@ -27,26 +28,22 @@ def text_of(cluster):
     return cluster.post(complete()).json()["choices"][0]["text"]
 
 
-def placement_with_context_awake(cluster, prompt_tokens):
-    """The context worker has nothing to do, so it can fall asleep between the check and the request."""
-    for _ in range(3):
-        cluster.wait_until(lambda: states(cluster) == {"ready"} or not text_of(cluster), "both workers are awake")
-        record = cluster.record(cluster.post(complete(random_tokens(prompt_tokens))))
-        if record["placement_reason"] != "no_context_worker":
-            break
-    return record["placement"], record["placement_reason"]
-
-
-def test_auto_prefills_on_an_idle_generation_worker_but_not_beside_its_streams(cluster):
+def test_auto_spreads_whole_requests_over_both_roles(cluster):
     with cluster.stream(complete(max_tokens=2000, ignore_eos=True)) as (first, events):
         next(events)
-        assert placement_with_context_awake(cluster, 4) == ("local", "fits_gap")
-        assert placement_with_context_awake(cluster, 900) == ("disaggregated", "protects_streams")
-        assert cluster.record(first)["placement"] == "local"
+        for _ in range(3):  # the idle worker can fall asleep between the check and the request
+            cluster.wait_until(lambda: states(cluster) == {"ready"} or not text_of(cluster), "both workers are awake")
+            record = cluster.record(cluster.post(complete(random_tokens(300))))
+            if len(record["scores"]) == 2:
+                break
+        busy = cluster.record(first)["generation_workers"]
+    assert record["placement"] == "local"
+    assert [[score["decoder"]] == busy for score in record["scores"]] == [False, True]
 
 
-def test_sleep_gives_back_memory_and_only_a_request_ends_it(cluster):
-    expected = text_of(cluster)
+def test_sleep_gives_back_memory_and_only_a_request_ends_it_with_a_warm_cache(cluster):
+    expected, long = text_of(cluster), complete(random_tokens(140))
+    long_answer = cluster.post(long).json()["choices"]
     cluster.wait_until(lambda: states(cluster) == {"sleeping"}, "both workers sleep")
     services = [psutil.Process(worker["pid"]) for worker in cluster.workers().values()]
     cluster.wait_until(lambda: not any(service.children() for service in services), "the engines have gone", 30)
@@ -60,6 +57,8 @@ def test_sleep_gives_back_memory_and_only_a_request_ends_it(cluster):
     with ThreadPoolExecutor(4) as pool:  # the later ones arrive during the wake-up
         answers = pool.map(lambda delay: time.sleep(delay) or text_of(cluster), (0, 0, 2, 8))
         assert list(answers) == [expected] * 4
+    warm = cluster.post(long)
+    assert (warm.json()["choices"], cluster.record(warm)["restored_tokens"]) == (long_answer, 128)
 
 
 def test_requests_race_with_falling_asleep(cluster):

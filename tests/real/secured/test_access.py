@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 
 import grpc
 import httpx
@@ -70,8 +69,7 @@ def test_two_processes_share_the_port_and_the_records(cluster, trust):
     for _ in range(40):
         with httpx.Client(base_url=cluster.url, verify=trust, trust_env=False, headers=cluster.http.headers) as fresh:
             reply = fresh.post("/v1/completions", json=complete("Hi", max_tokens=1), timeout=60)
-        time.sleep(0.15)  # the record reaches Redis
-        owners.add(cluster.record(reply)["router"])
+        owners.add(cluster.final_record(reply)["router"])
         if len(owners) == 2:
             break
     assert owners == {"router-0.0", "router-0.1"}

@@ -1,7 +1,6 @@
 """Requests that would crash an engine, fit no worker, or fill the log."""
 
 import json
-import time
 
 from harness.requests import chat, complete, random_tokens
 
@@ -21,8 +20,7 @@ def test_choices_that_overfill_the_cache_run_in_groups(cluster):
     for index in (0, 24, 25, 49):
         alone = cluster.post(body | {"seed": 1 + index}).json()["choices"][0]
         assert reply.json()["choices"][index]["text"] == alone["text"]
-    time.sleep(0.3)  # the look-up may reach the other router process
-    assert [step["state"] for step in cluster.record(reply)["timeline"]].count("prefilling") == 2
+    assert [step["state"] for step in cluster.final_record(reply)["timeline"]].count("prefilling") == 2
     cluster.wait_until_nothing_is_held()
 
 

@@ -1,6 +1,5 @@
 """Cache hits, families, the order of prefills, and blocks that are freed."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
@@ -16,7 +15,7 @@ def test_a_next_turn_returns_to_its_history_and_moves_only_what_is_new(cluster):
     first = cluster.post(complete(prompt))
     assert first.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     for extra in (20, 30, 40):
-        time.sleep(0.3)  # the workers' cache events reach the router
+        cluster.wait_until_nothing_is_held()  # by that report, the router has the cache events too
         later = cluster.post(complete(prompt + random_tokens(extra)))
         assert later.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 2 * BLOCK
         record = cluster.record(later)

@@ -1,7 +1,6 @@
 """Real workers, called as a faulty router would call them, never decode from a bad handle."""
 
 import secrets
-import time
 
 import grpc
 import psutil
@@ -51,8 +50,7 @@ def test_a_handle_is_read_once(cluster):
 
 def test_an_idle_worker_frees_an_unread_handle_and_then_refuses_it(cluster):
     expired, hand_off = cluster.metrics("context-0")["baton_expired_handles_total"], HandOff(cluster)
-    time.sleep(0.5)
-    assert cluster.workers()["context-0"]["held_handles"] == 1
+    cluster.wait_until(lambda: cluster.workers()["context-0"]["held_handles"] == 1, "the handle is held", 3)
     cluster.wait_until_nothing_is_held(10)
     assert cluster.metrics("context-0")["baton_expired_handles_total"] == expired + 1
     assert_refused(hand_off.generate(), "expired")
