@@ -22,6 +22,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, baton_up(Path(folder), *sys.argv[1:]) as cluster:
         print(f"Ready in {time.monotonic() - began:.0f} s")
         cluster.post(chat("Hello"))
+        cluster.wait_until_nothing_is_held()
         processes = [psutil.Process(cluster.server.process.pid), *cluster.processes()]
         before = cpu_seconds(processes)
         time.sleep(IDLE_SECONDS)

@@ -164,7 +164,7 @@ def _private_redis(services: list[Service], folder: Path, port: int) -> str | No
     password, config = secrets.token_hex(16), folder / "redis.conf"
     config.write_text(
         f'bind {_LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\nlogfile /dev/null\ndir "{folder}"\n'
-        f"maxmemory {_REDIS_MEMORY}\nmaxmemory-policy volatile-lru\n"
+        f"maxmemory {_REDIS_MEMORY}\nmaxmemory-policy volatile-lru\nhz 2\n"
     )
     services.append(Service("redis", [program, str(config)], stop_order=2))
     return f"redis://:{password}@{_LOOPBACK}:{port}"

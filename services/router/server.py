@@ -62,7 +62,7 @@ async def serve_router(router: Router, load_api: Callable[[], ApiLayer], stop: a
         stack.push_async_callback(rpc.server.stop, 1)
 
         loading = _in_thread(load_api)
-        while not await wait_at_most(stop, 0.25 if router.pool.api else 0.05):
+        while not await wait_at_most(stop, 0.5 if router.pool.api else 0.05):
             if not router.pool.api and loading.done():
                 router.start(loading.result())
                 gc.freeze()  # or every full collection walks vLLM's modules, and stalls every stream

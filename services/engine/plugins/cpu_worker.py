@@ -1,8 +1,10 @@
 """The CPU model worker, with a cache that can commit its memory as it fills, and ways round vLLM's faults on CPUs."""
 
+import contextlib
 import mmap
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -26,7 +28,8 @@ class CpuWorker(ContinuingWorker, CPUWorker):
             torch.compiler.set_stance("force_eager")
         rejection_sampler.expand_batch_to_tokens = _for_each_draft
         rejection_sampler.apply_top_k_top_p = _cut_drafts
-        super().init_device()
+        with _one_process_group() if self.parallel_config.world_size == 1 else contextlib.nullcontext():
+            super().init_device()
 
     @hook
     def compile_or_warm_up_model(self) -> Any:
@@ -65,6 +68,11 @@ class CpuWorker(ContinuingWorker, CPUWorker):
         if self._memory:
             self._memory.commit(scheduler_output.committed_blocks)
         return super().execute_model(scheduler_output)
+
+
+def _one_process_group() -> contextlib.AbstractContextManager[Any]:
+    """vLLM makes a dozen even for a single rank, and the thread of each wakes a hundred times a second."""
+    return patch.object(torch.distributed, "new_group", lambda *args, **kwargs: torch.distributed.group.WORLD)
 
 
 def _for_each_draft(values: Any, ends: Any, num_tokens: int, replace_from: int = 0, replace_to: int = 0) -> Any:

@@ -25,7 +25,8 @@ from baton.v1.worker_pb2_grpc import WorkerServiceStub
 
 logger = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.25
+# In the silence that counts as a hang.
+_TICKS, _REPORTS = 10, 5
 _RECONNECT_SECONDS = 0.2
 _PREFILL_SECONDS = 3600
 _RELEASE_SECONDS = 5
@@ -160,13 +161,15 @@ class Connection:
     async def _stay_connected(self) -> str:
         """Returns why the connection ended."""
         self._silent_ticks = 0
-        watch = self.control.Watch(WatchRequest(router_id=self._router_id), metadata=self.metadata)
+        request = WatchRequest(router_id=self._router_id, quiet_seconds=self._hang_seconds / _REPORTS)
+        watch = self.control.Watch(request, metadata=self.metadata)
         generate = self._generation.Generate(self._outbox.batches(), metadata=self.metadata)
         readers = [asyncio.create_task(self._read_reports(watch)), asyncio.create_task(self._read_outputs(generate))]
         try:
             # Counted in ticks, so that a pause of this process is not blamed on the worker.
-            while self._silent_ticks * _TICK_SECONDS < self._hang_seconds:
-                done, _ = await asyncio.wait(readers, timeout=_TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            while self._silent_ticks < _TICKS:
+                tick = self._hang_seconds / _TICKS
+                done, _ = await asyncio.wait(readers, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
                 if done:
                     error = None if (reader := done.pop()).cancelled() else reader.exception()
                     if isinstance(error, grpc.aio.AioRpcError) and error.code() == grpc.StatusCode.UNAUTHENTICATED:

@@ -54,7 +54,7 @@ class WorkerService(WorkerServiceServicer):
                         loading_seconds=host.loading_seconds,
                     )
                     await asyncio.sleep(_BUSY_REPORT_SECONDS)
-                    await wait_at_most(news, _QUIET_REPORT_SECONDS)
+                    await wait_at_most(news, max(_QUIET_REPORT_SECONDS, request.quiet_seconds))
         finally:
             host.listeners.remove(news)
 
