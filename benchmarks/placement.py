@@ -119,17 +119,20 @@ def check_unlike_workers(trace: Sequence[TraceRequest], profile: Profile) -> boo
     def no_hand_offs(demand: Demand, *rest: Any) -> Plan | None:
         return place(replace(demand, may_transfer=False), *rest)
 
-    print("\nRequests within target on unlike workers:\n")
+    print("\nOn unlike workers, requests within target and their mean time:\n")
     print("| requests/s | with hand-offs | without |\n| --- | --- | --- |")
-    gains = []
-    for rate in (18, 24, 30, 36):
-        requests, shares = from_trace(trace, BLOCK_TOKENS, rate).requests, []
+    met = True
+    for rate in (12, 18, 24):
+        requests, shares, seconds = from_trace(trace[:2000], BLOCK_TOKENS, rate).requests, [], []
         for placer in (place, no_hand_offs):
             fleet = Cluster(unlike, WORKERS // 2, WORKERS // 2, Policy(), block_size=BLOCK_TOKENS, placer=placer)
-            shares.append(100 * mean(map(Targets(cost).is_good, fleet.replay(requests))))
-        print(f"| {rate} | {shares[0]:.1f}% | {shares[1]:.1f}% |", flush=True)
-        gains.append(shares[0] - shares[1])
-    return mean(gains) > 0
+            jobs = fleet.replay(requests)
+            shares.append(100 * mean(map(Targets(cost).is_good, jobs)))
+            seconds.append(mean(job.finished_at - job.arrived_at for job in jobs if job.finished_at))
+        cells = (f"{share:.1f}%, {time:.2f} s" for share, time in zip(shares, seconds, strict=True))
+        print(f"| {rate} | {' | '.join(cells)} |", flush=True)
+        met &= shares[0] >= shares[1] and seconds[0] < seconds[1]
+    return met
 
 
 def check_routing(requests: Sequence[Request], profile: Profile) -> bool:

@@ -31,7 +31,7 @@ class CacheBytes:
     held: int
     committed: int
     total: int
-    tiers: Sequence[TierUse]
+    tiers: Sequence[TierUse] = ()
 
     @classmethod
     def of(cls, info: EngineInfo, stats: EngineStats) -> "CacheBytes":

@@ -10,7 +10,7 @@ from baton.scheduling.holdings import Holdings
 from baton.scheduling.score import Option, Prefix, Scorer
 from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
 
-# A large fleet is sampled: this many of the prefix's best holders, and as many others of each role.
+# A fleet of over twice this size is sampled: this many of the prefix's best holders, and as many others.
 SAMPLE = 8
 # A worker that takes this many times as long as another to prefill may leave that to the other.
 FAR_SLOWER = 1.5
@@ -82,7 +82,7 @@ def _candidates(
     workers: Sequence[WorkerView], holders: Sequence[WorkerView], demand: Demand, rng: random.Random, *, decodes: bool
 ) -> list[WorkerView]:
     """Workers with room, in random order, so that routers with one snapshot do not all make the same choice."""
-    sample = rng.sample(workers, min(2 * SAMPLE, len(workers)))
+    sample = rng.sample(workers, len(workers) if len(workers) <= 2 * SAMPLE else SAMPLE)
     if len(sample) == len(workers):
         return _with_room(sample, demand, decodes)
     roles, sampled = {worker.is_context for worker in sample}, {worker.slot for worker in sample}

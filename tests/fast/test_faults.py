@@ -71,8 +71,8 @@ async def next_turn(world):
 
 
 async def moving_stream(world):
-    (leaving,) = await world.start("generation-0", step_seconds=0.03, prefill_token=0.01)
-    call = world.call(HISTORY, max_tokens=28)
+    (leaving,) = await world.start("generation-0", step_seconds=0.1, prefill_token=0.01)
+    call = world.call(HISTORY, max_tokens=9)
     await world.start("generation-1", "generation-2", prefill_token=0.01)
     leaving.host.drain()
     return call

@@ -79,9 +79,10 @@ async def test_keys_the_queues_bound_and_health(stack):
     async with front.stream(completion(100_000), Authorization="Bearer key") as (_, events):
         await anext(events)
         assert await code_of(front, lambda client: client.complete("Hi"), api_key="key") == CODES.RESOURCE_EXHAUSTED
-    await asyncio.sleep(0.3)
     async with grpc.aio.insecure_channel(front.grpc_address) as channel:
-        health = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=5)
+        async for health in health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=5):
+            if health.status == health.SERVING:
+                break
     assert health.status == health.SERVING
 
 

@@ -45,8 +45,7 @@ MAMBA = Model("mamba", ("--no-enable-prefix-caching",), cache_room=(12 + 2 * 2) 
 # Those of one model follow each other, to share its `vllm serve`.
 VARIANTS = {
     "tensor parallel 2": (EXPERTS, ASYNC, "-tp=2"),
-    "tensor parallel 2 to 1": (EXPERTS, ASYNC, "--context-args=-tp 2"),
-    "tensor parallel 1 to 2": (EXPERTS, ASYNC, "--generation-args=-tp 2"),
+    "tensor parallel 2 to 1, and back in a drain": (EXPERTS, ASYNC, "--context-args=-tp 2"),
     "n-gram speculation": (EXPERTS, NGRAM, "--no-async-scheduling"),
     "V2 runner": (V2, ASYNC),
     "sliding window": (WINDOW, ASYNC),
@@ -94,7 +93,7 @@ def moved_by_a_kill_and_a_drain(cluster, tokens):
 
 
 def restored_by_another_worker(cluster):
-    body = request(prompt(3 * BLOCK + 5), 12, **SEEDED)
+    body = request([*prompt(3 * BLOCK + 4), 65], 12, **SEEDED)  # it ends in a whole character
     cluster.post(body | {"max_tokens": 1})
     cluster.wait_until_whole()
     cluster.signal("context-0", signal.SIGKILL)

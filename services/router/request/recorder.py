@@ -116,6 +116,7 @@ class Recorder:
                 self._telemetry.prompt_sources[source] += tokens
                 self._metrics.prompt_sources.labels(source).inc(tokens)
 
+    @never_fails
     def count_output(self, output: Output, tokens: int) -> None:
         now = time.monotonic()
         if self._last_output_at is None:
@@ -127,11 +128,6 @@ class Recorder:
                 self._longest_gap = gap
         self._last_output_at = now
         self._telemetry.output_tokens += tokens
-        if output.preemptions or output.HasField("timings"):
-            self._count_rare_figures(output)
-
-    @never_fails
-    def _count_rare_figures(self, output: Output) -> None:
         if output.preemptions:
             self.record.preemptions += output.preemptions
             self.record.recomputed_tokens += output.recomputed_tokens
