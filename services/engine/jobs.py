@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 import msgspec
+from vllm.lora.utils import get_adapter_absolute_path
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
@@ -113,8 +114,9 @@ class EngineJobs:
 
     def load_adapter(self, adapter: pb.Adapter) -> None:
         if adapter.engine_id not in self._core.list_loras():
+            revision = revision_of(get_adapter_absolute_path(adapter.path), None)
             self._core.add_lora(lora_request(adapter))
-            self._adapter_revisions[adapter.engine_id] = revision_of(adapter.path, None)
+            self._adapter_revisions[adapter.engine_id] = revision
 
     def unload_adapter(self, engine_id: int) -> None:
         self._core.remove_lora(engine_id)

@@ -58,10 +58,11 @@ class RouterEngineClient:
         request = current_request.get()
         try:
             prepared = self.prepare(prompt, sampling_params, request_id, options, request.budget)
-            decoder, outputs = cast(VllmDecoder, prepared.decoder), request.start(prepared)
-            if prepared.has_heavy_outputs:
-                return decoder.with_prompt_logprobs(outputs)
-            return decoder.with_shortcut(shortcut, outputs) if (shortcut := current_shortcut.get()) else outputs
+            decoder, shortcut = cast(VllmDecoder, prepared.decoder), current_shortcut.get()
+            if shortcut and decoder.take_shortcut(shortcut):
+                return shortcut.follow_deltas(request.start(prepared))
+            outputs = request.start(prepared)
+            return decoder.with_prompt_logprobs(outputs) if prepared.has_heavy_outputs else outputs
         except RequestError as error:
             request.end(error)
             raise

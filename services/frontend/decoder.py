@@ -62,11 +62,10 @@ class VllmDecoder:
         self._plain = state if is_bare and self._is_delta and state.stream_interval == 1 else None
         self._shortcut: Shortcut | None = None
 
-    def with_shortcut(self, shortcut: Shortcut, outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
-        if not self._plain:
-            return outputs
-        self._shortcut = shortcut
-        return shortcut.follow_deltas(outputs)
+    def take_shortcut(self, shortcut: Shortcut) -> bool:
+        """Call it before the first output. Returns whether this stream's deltas are plain enough."""
+        self._shortcut = shortcut if self._plain else None
+        return bool(self._shortcut)
 
     def decode(self, output: Output, token_ids: list[int]) -> tuple[Decoded | None, bool]:
         state, shortcut = self._plain, self._shortcut

@@ -4,6 +4,7 @@ import errno
 import random
 import shutil
 import threading
+import time
 from unittest.mock import patch
 
 import pytest
@@ -143,6 +144,37 @@ def test_a_disk_that_hangs_delays_a_request_only_so_long_and_others_not_at_all(f
     assert [bench.tokens(job) for job in jobs] == [continuation(prompt, 4) for prompt in prompts]
     bench.finish()
     bench.assert_empty()
+
+
+def test_other_choices_do_not_wait_for_a_disk_that_hangs(tmp_path):
+    bench, hang = Bench("window", kv_disk=str(tmp_path)), threading.Event()
+    with patch.object(disk_tier.DiskFolder, "check", side_effect=lambda *_: hang.wait(60)):
+        job = bench.submit(log_of(PROMPT, 100, n=2))
+        deadline = time.monotonic() + 20
+        while len(bench.tokens(job)) < 20 and time.monotonic() < deadline:
+            bench.step()
+        hang.set()
+    assert bench.tokens(job, 1)
+
+
+def test_files_that_have_been_read_are_used_however_long_the_request_waits_for_room(folder):
+    bench = Bench(blocks=22, kv_disk=str(folder))
+    held = bench.run(log_of([1] * 590), hold=True)
+    job = bench.submit(log_of(PROMPT))
+    past_its_deadline = time.monotonic() + 0.5
+    while time.monotonic() < past_its_deadline:
+        bench.step()
+    assert not bench.tokens(job)
+    bench.obey(release=held)
+    bench.finish()
+    assert bench.usage(job).restored_tokens == 5 * BLOCK
+
+
+def test_a_prompt_longer_than_ram_has_its_start_stored():
+    context, bench = Bench(), Bench(kv_ram=3 * ROW)
+    held = context.run(log_of(PROMPT), hold=True)
+    bench.run(log_of(PROMPT, earlier=[context.tokens(held)]), handle=context.handles[held])
+    assert len(bench.tier_index) == 3
 
 
 def test_a_prefix_longer_than_ram_allows_is_restored_in_part(folder):

@@ -157,7 +157,9 @@ class BatonScheduler(Scheduler):
             return 0
         cached = self.kv_cache_manager.get_computed_blocks(request)[1]
         tokens: int | None = self.tiers.look_up(request, cached - cached % self.block_size)
-        if tokens is None and state.restore_deadline is None:
+        if tokens:
+            state.restore_deadline = None  # from here on it waits for room, not for the disk
+        elif tokens is None and state.restore_deadline is None:
             work = self.fit.at_present.prefill_seconds(request.num_tokens - cached, cached)
             state.restore_deadline = now + work + (self.gap_target or 0.0)  # a read begins and ends with a step
         return tokens

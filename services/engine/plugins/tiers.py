@@ -83,9 +83,9 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         super().on_new_request(request)
         status = self.scheduler._req_status[request.request_id]
         status.req_context.set_state(AdapterRevision(request.baton.adapter_revision))
-        if not self._is_open:
-            status.max_offload_tokens = 0
-        elif self._disk:
+        # The parent stores all of a request's new blocks or none, and tries again at every step.
+        status.max_offload_tokens = self._longest_restore if self._is_open else 0
+        if self._is_open and self._disk:
             status.update_offload_keys()
             if keys := [key for group in status.group_states for key in group.offload_keys]:
                 self._ram.touch(keys, status.req_context)  # so that its files do not take the place of its rows
@@ -100,7 +100,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
     @hook
     def _max_loadable_tokens(self, request: Request, num_computed_tokens: int) -> int:
         state = request.baton
-        has_other_source = state.copy_tokens or (request.kv_transfer_params or {}).get("do_remote_prefill")
+        has_other_source = state.leader or (request.kv_transfer_params or {}).get("do_remote_prefill")
         if has_other_source or not self._is_open or state.has_given_up_restore:
             return 0
         most: int | None = super()._max_loadable_tokens(request, num_computed_tokens)
