@@ -149,7 +149,7 @@ def test_a_disk_that_hangs_delays_a_request_only_so_long_and_others_not_at_all(f
 def test_other_choices_do_not_wait_for_a_disk_that_hangs(tmp_path):
     bench, hang = Bench("window", kv_disk=str(tmp_path)), threading.Event()
     with patch.object(disk_tier.DiskFolder, "check", side_effect=lambda *_: hang.wait(60)):
-        job = bench.submit(log_of(PROMPT, 100, n=2))
+        job = bench.submit(log_of(PROMPT, 400, n=2))
         deadline = time.monotonic() + 20
         while len(bench.tokens(job)) < 20 and time.monotonic() < deadline:
             bench.step()
@@ -161,7 +161,7 @@ def test_files_that_have_been_read_are_used_however_long_the_request_waits_for_r
     bench = Bench(blocks=22, kv_disk=str(folder))
     held = bench.run(log_of([1] * 590), hold=True)
     job = bench.submit(log_of(PROMPT))
-    past_its_deadline = time.monotonic() + 0.5
+    past_its_deadline = time.monotonic() + 1
     while time.monotonic() < past_its_deadline:
         bench.step()
     assert not bench.tokens(job)

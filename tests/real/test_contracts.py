@@ -13,7 +13,6 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from baton.common.errors import StartError
 from baton.common.network import free_ports
-from baton.engine import params
 from baton.engine.hooks import hook, hooks_by_call, require_hooks
 from baton.engine.plugins.cache_events import CacheEventCollector
 from baton.engine.plugins.connector import NixlConnector, _quiet_agent
@@ -21,6 +20,7 @@ from baton.engine.plugins.cpu_worker import CpuWorker
 from baton.engine.plugins.model_worker import ContinuingWorker
 from baton.engine.plugins.scheduler import BatonScheduler
 from baton.frontend.direct import ENDPOINTS
+from baton.vllm_forms import params
 from harness.programs import ENVIRONMENT, ProgramFailed, run
 from tests.support.step_bench import model_folder
 

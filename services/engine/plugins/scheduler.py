@@ -19,6 +19,9 @@ from baton.engine.plugins.cache_events import CacheEventCollector
 from baton.scheduling.fit import CostFit, StepWork
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 
+# A read from the disk begins and ends between steps, so even the shortest may take this long.
+_RESTORE_SLACK_SECONDS = 0.5
+
 
 class BatonScheduler(Scheduler):
     """Chooses what vLLM's own `schedule` may see in each step, and how many tokens each request may have."""
@@ -151,7 +154,7 @@ class BatonScheduler(Scheduler):
         return first + [request for request in (*streams, *self._allotted) if request in others]
 
     def _restorable_tokens(self, request: Request, now: float) -> int | None:
-        """None while it waits for the disk, which it does for no longer than computing would take."""
+        """None while it waits for the disk, which it does for about as long as computing would take."""
         state = request.baton
         if state.leader:
             return 0
@@ -161,7 +164,7 @@ class BatonScheduler(Scheduler):
             state.restore_deadline = None  # from here on it waits for room, not for the disk
         elif tokens is None and state.restore_deadline is None:
             work = self.fit.at_present.prefill_seconds(request.num_tokens - cached, cached)
-            state.restore_deadline = now + work + (self.gap_target or 0.0)  # a read begins and ends with a step
+            state.restore_deadline = now + work + _RESTORE_SLACK_SECONDS
         return tokens
 
     def _cut(self, request: Request, tokens: int) -> int:
