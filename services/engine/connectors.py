@@ -14,7 +14,6 @@ _ENDLESS_LEASE_SECONDS = 10**8
 
 def transfer_config(settings: WorkerSettings, *, dynamic_cache: bool) -> KVTransferConfig:
     common = {
-        "kv_role": "kv_both",
         "kv_buffer_device": current_platform.device_type,
         "kv_load_failure_policy": "fail",  # the router chooses where to recompute
     }
@@ -27,10 +26,10 @@ def transfer_config(settings: WorkerSettings, *, dynamic_cache: bool) -> KVTrans
         },
     }
     if settings.has_tiers:
-        connectors = [config | common, _tiers(settings) | common]
+        connectors = [each | common | {"kv_role": "kv_both"} for each in (config, _tiers(settings))]
         config = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": connectors}}
     config["kv_connector_extra_config"]["dynamic_cache"] = dynamic_cache
-    return KVTransferConfig(**config, **common)
+    return KVTransferConfig(kv_role="kv_both", **config, **common)
 
 
 def nixl_and_tiers(connector: Any) -> tuple[Any, Any]:
