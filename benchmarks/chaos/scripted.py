@@ -65,14 +65,15 @@ class Chaos:
             finally:
                 worker.process.resume()
             return
-        if fault == "drain":
-            worker.process.terminate()
-            await asyncio.to_thread(worker.process.wait, 30)
         victim = {"redis restart": self.redis, "router kill": self.doomed}.get(fault, worker)
-        victim.kill()
         try:
+            if fault == "drain":
+                worker.process.terminate()
+                await asyncio.to_thread(worker.process.wait, 30)
+            victim.kill()
             await asyncio.sleep(0.2)
-        finally:
+        finally:  # the run may end in the middle of a fault
+            victim.kill()
             victim.start()
 
     async def offer(self, count: int, rate: float) -> list[tuple[list[int], Reply, bool]]:
