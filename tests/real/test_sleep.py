@@ -29,16 +29,16 @@ def text_of(cluster):
 
 
 def test_auto_spreads_whole_requests_over_both_roles(cluster):
-    with cluster.stream(complete(max_tokens=2000, ignore_eos=True)) as (first, events):
+    with cluster.stream(complete(max_tokens=2000, ignore_eos=True)) as (_, events), ThreadPoolExecutor(6) as pool:
         next(events)
-        for _ in range(3):  # the idle worker can fall asleep between the check and the request
+        for _ in range(3):  # the idle worker can fall asleep between the check and the requests
             cluster.wait_until(lambda: states(cluster) == {"ready"} or not text_of(cluster), "both workers are awake")
-            record = cluster.record(cluster.post(complete(random_tokens(300))))
-            if len(record["scores"]) == 2:
+            bodies = [complete(random_tokens(300), max_tokens=2) for _ in range(6)]
+            records = list(map(cluster.record, pool.map(cluster.post, bodies)))
+            if all(len(record["scores"]) == 2 for record in records):
                 break
-        busy = cluster.record(first)["generation_workers"]
-    assert record["placement"] == "local"
-    assert [[score["decoder"]] == busy for score in record["scores"]] == [False, True]
+    whole = {record["generation_workers"][0] for record in records if record["placement"] == "local"}
+    assert whole == {"context-0", "generation-0"}
 
 
 def test_sleep_gives_back_memory_and_only_a_request_ends_it_with_a_warm_cache(cluster):

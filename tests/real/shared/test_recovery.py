@@ -105,10 +105,15 @@ def test_a_draining_worker_passes_its_streams_on_and_exits(cluster, undisturbed)
 
 def test_a_long_prefill_outlives_its_worker_which_comes_back_warm_from_the_disk(cluster, kv_folder):
     body = complete(random_tokens(1900), **SEEDED, max_tokens=5)
-    earlier_files = set(kv_folder.rglob("*.bin"))
-    expected = cluster.post(body | {"cache_salt": "undisturbed"})
-    cluster.wait_until(lambda: len(set(kv_folder.rglob("*.bin")) - earlier_files) == 14, "its blocks are on disk", 10)
-    *_, last_block = sorted(set(kv_folder.rglob("*.bin")) - earlier_files, key=lambda file: file.stat().st_ctime_ns)
+
+    def post_and_store(tokens, blocks):
+        earlier = set(kv_folder.rglob("*.bin"))
+        reply = cluster.post(body | {"prompt": body["prompt"][:tokens], "cache_salt": "undisturbed"})
+        cluster.wait_until(lambda: len(set(kv_folder.rglob("*.bin")) - earlier) == blocks, "its blocks are on disk", 10)
+        return reply, set(kv_folder.rglob("*.bin")) - earlier
+
+    post_and_store(1700, 13)
+    expected, (last_block,) = post_and_store(1900, 1)
     assert len(cluster.record(expected)["timeline"]) == 5
     with cluster.stream(body) as (reply, events):
         cluster.wait_until(lambda: cluster.workers()["context-0"]["running"], "the prefill has begun")
