@@ -60,6 +60,10 @@ def expected_tokens(prompt: Sequence[int], count: int, choice: int = 0) -> list[
     return tokens
 
 
+def expected_pooled(prompt: Sequence[int]) -> list[float]:
+    return [float(len(prompt)), float(_draw(_absorb(0, prompt), 0))]
+
+
 def _write_logprobs(tokens: Sequence[int], others: int, into: pb.Logprobs) -> None:
     ids = np.add.outer(np.array(tokens, np.int32), np.arange(others + 1, dtype=np.int32))
     columns = ids, (ids / -9001).astype(np.float32), np.ones(len(tokens), np.int32)
@@ -89,6 +93,9 @@ class Script:
     prefill_token: float = 1e-5  # what it claims; no prefill takes more than a step
     kv_used_tokens: int = 0
     has_disk: set[int] | None = None  # the blocks in a tier, which engines may share
+    flags: tuple[str, ...] = ()
+    pooling_tasks: tuple[str, ...] = ()
+    prefill_tokens_per_step: int = 0  # if given, prompts take turns at these, the shortest first
 
 
 @dataclass(slots=True)
@@ -97,6 +104,7 @@ class _Job:
     valid_until: float
     choices: dict[int, list[int]]  # the state and the length of each open one
     has_started: bool = False
+    prefilled: int = 0
     leading: list[int] = field(default_factory=list)  # the tokens of the first choice
 
 
@@ -118,6 +126,9 @@ class ScriptedEngine:
         info.incarnation, info.kv_bytes_per_token = uuid.uuid4().hex, 1024
         info.kv_total_tokens, info.max_streams = script.kv_total_tokens, script.max_streams
         info.log_version, info.can_pin = script.log_version, script.can_pin
+        info.max_lora_rank = 16
+        info.flags.extend(script.flags)
+        info.pooling_tasks.extend(script.pooling_tasks)
         info.fingerprint.CopyFrom(script.fingerprint)
         self._event.cost.CopyFrom(CostModel(script.step_seconds, script.prefill_token, 0, 1e-6).to_proto())
         self._has_commands.set()
@@ -152,8 +163,10 @@ class ScriptedEngine:
         commands, self._commands = self._commands, []
         for command in () if self._is_dead else commands:
             self._obey(command)
+        unready = self._prefill() if self.script.prefill_tokens_per_step else ()
         for job_id, job in list(self.jobs.items()):
-            self._step(job_id, job)
+            if job_id not in unready:
+                self._step(job_id, job)
         if self._is_dead:
             return None
         event, self._event = self._event, EngineEvent()
@@ -186,6 +199,17 @@ class ScriptedEngine:
             case "call":
                 value = self._pin(command.call.pin) if command.call.HasField("pin") else b""
                 self._event.results.add(call_id=command.call.call_id, value=value)
+
+    def _prefill(self) -> set[str]:
+        """Returns the jobs that have more to do."""
+        left = {name: len(job.submit.job.log.prompt_token_ids) - job.prefilled for name, job in self.jobs.items()}
+        budget = self.script.prefill_tokens_per_step
+        for name in sorted(filter(left.get, left), key=left.get):
+            tokens = min(budget, left[name])
+            budget, left[name] = budget - tokens, left[name] - tokens
+            self.jobs[name].prefilled += tokens
+            self._event.prefilled[name] = self.jobs[name].prefilled
+        return set(filter(left.get, left))
 
     def _pin(self, request: PinRequest) -> bytes:
         tokens, running = _leading(request.job.log)[:-1], self.jobs.get(request.running_job_id)
@@ -276,6 +300,12 @@ class ScriptedEngine:
         if not job.has_started or self._is_dead:
             return
         log = job.submit.job.log
+        if log.params.HasField("pooling"):
+            values = np.array(expected_pooled(log.prompt_token_ids), np.float32)
+            pooled = {"dtype": "float32", "shape": values.shape, "data": values.tobytes()}
+            self._event.outputs.add(job_id=job_id, pooled=pooled, finish_reason="stop", usage=usage, timings={})
+            del self.jobs[job_id]
+            return
         rules = log.params.sampling
         for index, (state, length) in list(job.choices.items()):
             token = _draw(state, index)

@@ -81,8 +81,21 @@ class Client:
     def cancel(self, request_id: str) -> None:
         self._stub.Cancel(pb.CancelRequest(request_id=request_id), self._timeout, self._metadata())
 
-    def model_info(self) -> pb.GetModelInfoResponse:
-        return self._stub.GetModelInfo(pb.GetModelInfoRequest(), self._timeout, self._metadata())
+    def embed(self, inputs: str | Sequence[str], *, model: str = "", **options: Any) -> pb.EmbedResponse:
+        texts = [inputs] if isinstance(inputs, str) else inputs
+        request = pb.EmbedRequest(model=model, inputs=texts, extra_json=json.dumps(options))
+        response, call = self._stub.Embed.with_call(request, self._timeout, self._metadata())
+        self._note_id(call)
+        return response
+
+    def rerank(self, query: str, documents: Sequence[str], *, model: str = "", **options: Any) -> pb.RerankResponse:
+        request = pb.RerankRequest(model=model, query=query, documents=documents, extra_json=json.dumps(options))
+        response, call = self._stub.Rerank.with_call(request, self._timeout, self._metadata())
+        self._note_id(call)
+        return response
+
+    def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
+        return self._stub.GetModelInfo(pb.GetModelInfoRequest(model=model), self._timeout, self._metadata())
 
     def _note_id(self, call: grpc.Call) -> None:
         self.last_request_id = next(

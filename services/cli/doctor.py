@@ -114,7 +114,7 @@ def _cluster(args: argparse.Namespace) -> Iterator[Finding]:
         else:
             mend = "read its log, and check that --worker-token is the router's" if worker["state"] == "dead" else None
             yield Finding(f"{worker['id']} is {worker['state']}", mend)
-    if not transfers:
+    if not transfers and all(worker.get("tasks", []) in ([], ["generate"]) for worker in cluster["workers"][:1]):
         yield Finding("no KV transfer was tried", "have a context and a generation worker ready and awake")
     yield from map(transfer_finding, transfers)
 

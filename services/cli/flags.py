@@ -7,18 +7,20 @@ import os
 import shlex
 import types
 import typing
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
 from baton.cli.config_file import with_config_file
 from baton.cli.supervisor import SUPERVISED
-from baton.cli.vllm_flags import check_flags, warn_of_ignored_settings
+from baton.cli.vllm_flags import check_flags, warn_of_mistyped_variables
 from baton.common.environment import flag_name
 from baton.common.logs import configure_logging
 from baton.common.settings import RouterSettings, WorkerSettings
 from baton.common.sizes import format_size, parse_size
 
 S = TypeVar("S")
+
+_ROLE_FLAGS = ("--context-args", "--generation-args")
 
 
 def add_settings(parser: argparse.ArgumentParser, settings: type[Any], skip: Container[str] = ()) -> None:
@@ -69,8 +71,17 @@ def flags_of(*settings: type[Any]) -> list[str]:
 def start_logging(service: str, args: argparse.Namespace, *, sees_text: bool = False) -> None:
     configure_logging(service, args.log_format, args.log_level, sees_text=sees_text)
     if not os.environ.get(SUPERVISED):  # or its supervisor has warned already
-        others = ["--context", "--generation", "--context-args", "--generation-args", "--routers", "--url"]
-        warn_of_ignored_settings(args.vllm_args, [*flags_of(RouterSettings, WorkerSettings), *others])
+        others = ["--context", "--generation", *_ROLE_FLAGS, "--add-model", "--routers", "--url"]
+        warn_of_mistyped_variables([*flags_of(RouterSettings, WorkerSettings), *others])
+
+
+def join_role_flags(arguments: Sequence[str]) -> list[str]:
+    """argparse would take the value of `--context-args "--enforce-eager"` for a flag."""
+    joined = list(arguments)
+    for index in reversed(range(len(joined) - 1)):
+        if joined[index].replace("_", "-") in _ROLE_FLAGS:
+            joined[index : index + 2] = ["=".join(joined[index : index + 2])]
+    return joined
 
 
 def worker_flags(text: str) -> list[str]:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from baton.cli.config_file import with_config_file
+from baton.cli.flags import join_role_flags
 from baton.cli.vllm_flags import check_flags
 from baton.common.environment import flags_from_environment
 from baton.common.errors import StartError, one_line
+from baton.common.versions import versions
 
 # Name, module and summary.
 COMMANDS = {
@@ -22,6 +24,7 @@ COMMANDS = {
     "request": ("request", "draw one request's timeline"),
     "requests": ("requests", "list recent, slowest or failed requests"),
     "drain": ("drain", "move a worker's streams away and stop it"),
+    "scale": ("scale", "add workers or models to a running `baton up`, or take them away"),
     "doctor": ("doctor", "check the install, Redis and KV transfer"),
     "bench": ("bench", "measure latency and goodput of any OpenAI-compatible server"),
     "simulate": ("simulate", "replay a trace on a virtual fleet, to size a deployment"),
@@ -37,6 +40,8 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="baton", description="Serve a language model with prefill and decode on separate workers.")
+    version = f"baton {versions().baton}, vLLM {versions().vllm or 'not installed'}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
@@ -50,12 +55,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     rest = list(argv[1:])
     if rest and not rest[0].startswith("-"):
         rest.insert(0, "--model")  # as in `vllm serve MODEL`
-    # argparse would take the value of `--context-args "--enforce-eager"` for a flag.
-    for index in reversed(range(len(rest) - 1)):
-        if rest[index].replace("_", "-") in ("--context-args", "--generation-args"):
-            rest[index : index + 2] = ["=".join(rest[index : index + 2])]
     parser.add_argument("--config", metavar="FILE", help="YAML file of flags, as for `vllm serve`")
-    rest = with_config_file(rest, from_environment=True)
+    rest = with_config_file(join_role_flags(rest), from_environment=True)
     # vLLM also takes --api_key. Passed on under that spelling, it would leave the router without a key.
     for index, argument in enumerate(rest):
         flag, equals, value = argument.partition("=")

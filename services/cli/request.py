@@ -40,7 +40,9 @@ def render(record: dict[str, Any]) -> RenderableType:
         bar = Text(" " * left + "█" * max(1, round(end / total * _WIDTH) - left), _COLOURS[step["state"]])
         timeline.add_row(step["state"], Text(step.get("worker", "")), bar, f"{end - step['seconds']:.3f} s")
     counts = ("prompt", "cached", "transferred", "recomputed", "output")
+    adapters = "".join(f" + {scale:g} {name}" for name, scale in record.get("adapters", {}).items())
     lines = [
+        record.get("model") and f"Model: {record['model']}{adapters}, for {record['caller']}",
         "Tokens: " + ", ".join(f"{record[f'{name}_tokens']} {name}" for name in counts),
         _sources(record),
         record["placement"] and f"Placed: {record['placement']} ({record['placement_reason']})",
@@ -53,7 +55,7 @@ def render(record: dict[str, Any]) -> RenderableType:
 
 def _sources(record: dict[str, Any]) -> str:
     cached, pulled, restored = (record.get(f"{name}_tokens", 0) for name in ("cached", "pulled", "restored"))
-    computed = record["prompt_tokens"] - cached if record["output_tokens"] else 0
+    computed = record["prompt_tokens"] - cached if "first_token_seconds" in record["timings"] else 0
     return f"Prompt's KV: {cached - pulled - restored} local, {pulled} pulled, {restored} restored, {computed} computed"
 
 

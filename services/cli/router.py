@@ -3,16 +3,19 @@
 import argparse
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import os
 import resource
 import sys
+from collections.abc import Sequence
 
 import uvloop
 
 from baton.cli.flags import add_settings, read_settings, start_logging
 from baton.cli.supervisor import Service, Supervisor
 from baton.common.network import listen
-from baton.common.settings import RouterSettings
+from baton.common.settings import DEFAULT_MODEL, RouterSettings
 from baton.common.tasks import on_stop_signal
 from baton.frontend.interface import ApiLayer
 from baton.router.core import Router
@@ -22,11 +25,12 @@ from baton.worker.engine_process import vllm_environment
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, RouterSettings)
+    parser.set_defaults(model=None)
     parser.add_argument("--process-index", type=int, help=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = read_settings(RouterSettings, args)
+    settings = read_settings(RouterSettings, args, model=args.model or DEFAULT_MODEL, is_model_implied=not args.model)
     start_logging(settings.id or "router", args, sees_text=True)
     if settings.processes > 1 and args.process_index is None:
         uvloop.run(_run_processes(settings))
@@ -37,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def load_api(settings: RouterSettings) -> ApiLayer:
+def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] | None) -> ApiLayer:
     defaults = {
         **vllm_environment(settings.log_level),
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # or an allowed domain could lead anywhere
@@ -50,13 +54,13 @@ def load_api(settings: RouterSettings) -> ApiLayer:
     os.environ.update(defaults | dict(os.environ) | {"VLLM_TARGET_DEVICE": "cpu"})
     from baton.frontend.layer import VllmApiLayer
 
-    return VllmApiLayer(settings)
+    return VllmApiLayer(dataclasses.replace(settings, model=model), worker_flags)
 
 
 async def _serve(settings: RouterSettings, process: int) -> None:
     stop = asyncio.Event()
     on_stop_signal(stop.set)
-    await serve_router(Router(settings, process), lambda: load_api(settings), stop, process)
+    await serve_router(Router(settings, functools.partial(load_api, settings), process), stop, process)
 
 
 async def _run_processes(settings: RouterSettings) -> None:

@@ -15,7 +15,7 @@ from rich.text import Text
 from baton.cli.admin import add_router_arguments, call_router
 from baton.common.errors import StartError
 from baton.common.metrics import KV_SOURCES
-from baton.common.sizes import format_size
+from baton.common.sizes import format_share, format_size
 
 _COLOURS = {"ready": "green", "loading": "yellow", "draining": "yellow", "sleeping": "blue", "dead": "red"}
 _BAR_WIDTH = 10
@@ -48,7 +48,10 @@ def run(args: argparse.Namespace) -> int:
 
 def render(cluster: dict[str, Any]) -> RenderableType:
     workers = plain_table("Worker", "State", "Run", "Wait", "Held", "Cache")
-    for worker in cluster["workers"]:
+    models = [model["name"] for model in cluster.get("models", ())]
+    for index, worker in enumerate(cluster["workers"]):
+        if len(models) > 1 and (not index or worker["model"] != cluster["workers"][index - 1]["model"]):
+            workers.add_row(Text(worker["model"], "bold"), Text(", ".join(worker["tasks"]), "dim"))
         state = "refused" if worker["refused"] else "set aside" if worker["set_aside"] else worker["state"]
         if state == "loading" and worker.get("phase"):
             state = f"{worker['phase']} ({worker['loading_seconds']:.0f} s)"
@@ -63,7 +66,8 @@ def render(cluster: dict[str, Any]) -> RenderableType:
     for router in cluster["routers"]:
         rates = f"{router['requests_per_second']:.1f}", f"{router['tokens_per_second']:.0f}"
         routers.add_row(Text(router["id"]), Text(router["url"]), str(router["active"]), str(router["queued"]), *rates)
-    parts: list[RenderableType] = [Text(f"{cluster['model']}, Redis {cluster['redis']}", "bold"), workers, routers]
+    title = f"{len(models)} models" if len(models) > 1 else cluster["model"]
+    parts: list[RenderableType] = [Text(f"{title}, Redis {cluster['redis']}", "bold"), workers, routers]
 
     sources = sum((Counter(router.get("prompt_tokens")) for router in cluster["routers"]), Counter[str]())
     if total := sources.total():
@@ -88,7 +92,7 @@ def _cache(worker: dict[str, Any]) -> Text:
         return Text()
     share = worker["kv_used_bytes"] / worker["kv_total_bytes"]
     filled = min(_BAR_WIDTH, round(share * _BAR_WIDTH + 0.49))
-    size = f"{share:.1%} of {format_size(worker['kv_total_bytes'])}"
+    size = format_share(worker["kv_used_bytes"], worker["kv_total_bytes"])
     if worker["kv_mode"] == "dynamic":
         size = f"dynamic {format_size(worker['kv_committed_bytes'])}"
     for name, tier in worker.get("kv_tiers", {}).items():

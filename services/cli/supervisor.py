@@ -31,31 +31,39 @@ class Service:
     environment: Mapping[str, str] = field(default_factory=dict)
     stop_order: int = 0  # lower stops first
     process: asyncio.subprocess.Process | None = None
+    last_exit: str | None = None  # why
+    is_wanted: bool = True
 
 
 class Supervisor:
     def __init__(self, drain_seconds: float) -> None:
         self.stopping = asyncio.Event()
         self._drain_seconds = drain_seconds
-        self._services: list[Service] = []
+        self._keepers: dict[Service, asyncio.Task[None]] = {}
         self._began = time.monotonic()
         self._failure: StartError | None = None
         # Until this holds, an exit is a mistake in the set-up, which a restart would only repeat.
         self.has_started: Callable[[], bool] = lambda: time.monotonic() - self._began > _STABLE_SECONDS
 
     def add(self, service: Service) -> None:
-        self._services.append(service)
+        self._keepers[service] = asyncio.create_task(self._keep(service))
+
+    async def remove(self, service: Service) -> None:
+        """Returns once it has drained."""
+        service.is_wanted = False
+        await self._stop(service)
+        (keeper := self._keepers.pop(service)).cancel()
+        await asyncio.wait([keeper])
 
     async def run(self) -> None:
         """Returns after a stop signal. A second one cuts the drain short."""
         on_stop_signal(self._on_signal)
-        keepers = [asyncio.create_task(self._keep(service)) for service in self._services]
         try:
             await self.stopping.wait()
-            for order in [] if self._failure else sorted({service.stop_order for service in self._services}):
-                await asyncio.gather(*(self._stop(each) for each in self._services if each.stop_order == order))
+            for order in [] if self._failure else sorted({service.stop_order for service in self._keepers}):
+                await asyncio.gather(*(self._stop(each) for each in self._keepers if each.stop_order == order))
         finally:
-            for keeper in keepers:
+            for keeper in (keepers := list(self._keepers.values())):
                 keeper.cancel()
             await asyncio.gather(*keepers, return_exceptions=True)
         if self._failure:
@@ -63,16 +71,16 @@ class Supervisor:
 
     def _on_signal(self) -> None:
         if self.stopping.is_set():
-            for service in self._services:
+            for service in self._keepers:
                 _signal(service, signal.SIGKILL)
         self.stopping.set()
 
     async def _keep(self, service: Service) -> None:
         delay = _FIRST_DELAY_SECONDS
-        while not self.stopping.is_set():
+        while service.is_wanted and not self.stopping.is_set():
             began = time.monotonic()
             status, last_words = await self._run_once(service)
-            if self.stopping.is_set():
+            if self.stopping.is_set() or not service.is_wanted:
                 return
             if status > 0 and not self.has_started():
                 self._failure = StartError(last_words or f"{service.name} exited with status {status}")
@@ -80,7 +88,7 @@ class Supervisor:
                 return
             if time.monotonic() - began > _STABLE_SECONDS:
                 delay = _FIRST_DELAY_SECONDS
-            why = last_words or (f"signal {-status}" if status < 0 else f"status {status}")
+            why = service.last_exit = last_words or (f"signal {-status}" if status < 0 else f"status {status}")
             logger.warning("%s exited (%s); restarting it in %g s", service.name, why, delay)
             await wait_at_most(self.stopping, delay)
             delay = min(2 * delay, _LONGEST_DELAY_SECONDS)

@@ -9,16 +9,18 @@ import shlex
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import aiohttp
-import uvloop
 from rich.console import Console
+from rich.text import Text
 
-from baton.cli.devices import ROLES
 from baton.cli.download import fetch_model
-from baton.cli.flags import add_settings, number, start_logging, worker_flags
-from baton.cli.layout import Layout, lay_out, vllm_option
+from baton.cli.flags import add_settings, number, start_logging
+from baton.cli.layout import Layout, lay_out
 from baton.cli.machine import installed_vllm
+from baton.cli.models import Model, add_role_arguments, added_model
+from baton.cli.scaling import Scaling
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
 from baton.common.settings import RouterSettings, WorkerSettings
@@ -28,6 +30,9 @@ logger = logging.getLogger(__name__)
 _CHOSEN_HERE = (
     "id",
     "workers",
+    "workers_file",
+    "worker_flags",
+    "probe_socket",
     "min_workers",
     "http_port",
     "kv_port",
@@ -36,20 +41,25 @@ _CHOSEN_HERE = (
     "metrics_port",
     "load_locks",
 )
+_EXAMPLES = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
+    "/v1/embeddings": {"input": "Hello!"},
+    "/rerank": {"query": "Hello!", "documents": ["Good day.", "Goodbye."]},
+    "/pooling": {"input": "Hello!"},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for role in ROLES:
-        parser.add_argument(
-            f"--{role}", type=number(int, 0, 256), help=f"{role} workers (default: 1, or enough to use every GPU)"
-        )
-        parser.add_argument(
-            f"--{role}-args",
-            type=worker_flags,
-            default=[],
-            metavar='"FLAGS"',
-            help=f"flags for the {role} workers alone",
-        )
+    add_role_arguments(parser)
+    parser.add_argument(
+        "--add-model",
+        type=added_model,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar='"NAME [FLAGS]"',
+        help="one more model, with one worker unless its flags say otherwise",
+    )
     parser.add_argument(
         "--routers", type=number(int, 1, 64), default=1, help="routers, on consecutive ports (default: 1)"
     )
@@ -65,49 +75,54 @@ def run(args: argparse.Namespace) -> int:
     start_logging("up", args)
     if not installed_vllm():
         raise StartError("vLLM is not installed: install Baton with its `cpu` or `cuda` extra")
-    hub_options = [vllm_option(args.vllm_args, flag) for flag in ("--revision", "--hf-token", "--download-dir")]
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-        layout = lay_out(args, Path(folder), lambda: fetch_model(args.model, *hub_options))
-        uvloop.run(_run_cluster(args, layout, began))
+        asyncio.run(_run_cluster(args, lay_out(args, Path(folder), _fetch), began))  # uvloop lacks abstract sockets
     return 0
+
+
+def _fetch(model: Model) -> int:
+    return fetch_model(model.name, *map(model.option, ("--revision", "--hf-token", "--download-dir")))
 
 
 async def _run_cluster(args: argparse.Namespace, layout: Layout, began: float) -> None:
     supervisor = Supervisor(args.drain_seconds)
-    for service in layout.services:
-        supervisor.add(service)
-    greeting = asyncio.create_task(_greet_when_ready(args, layout, began))
-    supervisor.has_started = greeting.done
-    try:
-        await supervisor.run()
-    finally:
-        greeting.cancel()
+    scaling = Scaling(layout, supervisor)
+    async with scaling.listening(args.port):
+        for service in layout.services:
+            supervisor.add(service)
+        greeting = asyncio.create_task(_greet_when_ready(args, layout, began))
+        greeting.add_done_callback(lambda _: scaling.excuse_further_models())
+        supervisor.has_started = greeting.done
+        try:
+            await supervisor.run()
+        finally:
+            greeting.cancel()
 
 
 async def _greet_when_ready(args: argparse.Namespace, layout: Layout, began: float) -> None:
-    console = Console(stderr=True)
-    logger.info("Loading %s on %s", args.model, layout.summary)
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
-        with console.status("Starting") as status:
-            for url in layout.urls:
-                while reason := await _why_not_ready(session, url):
-                    status.update(f"{reason.capitalize()} ({time.monotonic() - began:.0f} s)")
-                    await asyncio.sleep(0.25)
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-    key = ' -H "Authorization: Bearer $YOUR_API_KEY"' if args.api_key else ""
+    logger.info("Loading %s on %s", ", ".join(layout.crew.models), layout.summary)
+    with Console(stderr=True).status("Starting") as status:
+        for probes in layout.probe_sockets:
+            while reason := (health := await _probe(probes)).get("reason"):
+                status.update(Text(f"{reason.capitalize()} ({time.monotonic() - began:.0f} s)"))
+                await asyncio.sleep(0.25)
+    path = next(path for path in _EXAMPLES if path in health["paths"])
+    options = ' -H "Authorization: Bearer $YOUR_API_KEY"' if args.api_key or args.keys else ""
+    options += f" --unix-socket {shlex.quote(args.uds)}" if args.uds else ""
     print(
         f"\nBaton is ready in {time.monotonic() - began:.0f} s at {', '.join(layout.urls)} "
         f"(gRPC at {', '.join(layout.grpc_addresses)}). Try:\n\n"
-        f"  curl {layout.urls[0]}/v1/chat/completions -H 'Content-Type: application/json'{key} "
-        f"-d {shlex.quote(body)}\n",
+        f"  curl {layout.urls[0]}{path} -H 'Content-Type: application/json'{options} "
+        f"-d {shlex.quote(json.dumps(_EXAMPLES[path]))}\n",
         flush=True,
     )
 
 
-async def _why_not_ready(session: aiohttp.ClientSession, url: str) -> str | None:
+async def _probe(socket: str) -> dict[str, Any]:
+    """On a socket of its own, since the front may want a client's certificate."""
+    timeout = aiohttp.ClientTimeout(total=5)
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        # Our own child, whose certificate need not name this address.
-        async with session.get(f"{url}/health", ssl=False) as response:
-            reason: str | None = (await response.json()).get("reason")
-            return reason
-    return "starting the router"
+        async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket), timeout=timeout) as session:
+            health: dict[str, Any] = await (await session.get("http://router/health")).json()
+            return health
+    return {"reason": "starting the router"}

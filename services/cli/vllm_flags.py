@@ -15,10 +15,6 @@ logger = logging.getLogger(__name__)
 
 _FLAG = re.compile(r"(--?[a-zA-Z][\w-]*)(?:[=.].*)?", re.DOTALL)
 _OPTIMIZATION_LEVEL = re.compile(r"-O.*")
-# vLLM's HTTP server is not the one that runs, and Baton orders the queue itself.
-_WITHOUT_EFFECT = re.compile(
-    r"--(middleware|root-path|uds|ssl-(ca-certs|cert-reqs|ciphers)|enable-ssl-refresh|uvicorn-.*|h11-.*|scheduling-policy)"
-)
 
 
 @functools.cache
@@ -34,10 +30,8 @@ def check_flags(vllm_args: Sequence[str], own_flags: Collection[str]) -> None:
             raise StartError(f"unknown flag {flag}{_suggestion(flag, [*own_flags, *known_flags()], 0.7)}")
 
 
-def warn_of_ignored_settings(vllm_args: Sequence[str], all_flags: Collection[str]) -> None:
+def warn_of_mistyped_variables(all_flags: Collection[str]) -> None:
     """`all_flags` are those of every command, as services share an environment."""
-    for flag in filter(_WITHOUT_EFFECT.fullmatch, _flags_in(vllm_args)):
-        logger.warning("%s has no effect in Baton", flag)
     variables = {variable_name(flag) for flag in (*all_flags, *known_flags())}
     for name in os.environ.keys() - variables:
         if name.startswith("BATON_") and (suggestion := _suggestion(name, variables, 0.9)):

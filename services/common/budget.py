@@ -28,6 +28,9 @@ class Budget:
     def spend_on_logprobs(self, values: int) -> None:
         self._spend("max_logprob_values", "the number of logprobs in one reply or event", values)
 
+    def spend_on_pooled(self, values: int) -> None:
+        self._spend("max_pooled_values", "the number of values in one reply", values)
+
     def _spend(self, name: str, what: str, amount: int) -> None:
         self._spent[what] += amount
         if self._spent[what] > getattr(self._limits, name):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -85,9 +86,10 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving_http(app: ASGIApp, listener: socket.socket, **options: Any) -> AsyncIterator[None]:
-    # Inherited by each connection: the kernel drops a client that has stopped reading.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
+async def serving_http(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None = None) -> AsyncIterator[None]:
+    if listener.family != socket.AF_UNIX:
+        # Inherited by each connection: the kernel drops a client that has stopped reading.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -100,9 +102,9 @@ async def serving_http(app: ASGIApp, listener: socket.socket, **options: Any) ->
         http=_Protocol,
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=1,
-        **options,
     )
     config.load()
+    config.ssl = tls
     server = _Server(config)
     server.stop = asyncio.Event()
     task = asyncio.create_task(server.serve([listener]))

@@ -1,4 +1,4 @@
-"""Log lines, as text or JSON. They never hold a prompt or a key."""
+"""Log lines, as text or JSON. They never hold a key, nor a prompt unless the operator asks."""
 
 import contextlib
 import json
@@ -66,6 +66,15 @@ def holding_vllms_lines() -> Iterator[deque[logging.LogRecord]]:
         _held.reset(token)
         for record in held:
             logging.getLogger().handle(record)
+
+
+def show_requests(logger_name: str) -> None:
+    """For an operator who has asked for prompts or replies in the log."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(next((each.formatter for each in logging.getLogger().handlers), None))
+    logger = logging.getLogger(logger_name)
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(min(logging.INFO, logging.getLogger("baton").getEffectiveLevel()))
 
 
 def configure_logging(service: str, log_format: str, level: str, *, sees_text: bool = False) -> None:

@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import random
 import socket
+from pathlib import Path
 
 from baton.common.errors import StartError
 
@@ -47,6 +48,21 @@ def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
     except OSError as error:
         cause = "the port is taken" if error.errno == errno.EADDRINUSE else error.strerror
         raise StartError(f"cannot listen on {join_address(host, port)}: {cause}") from None
+
+
+def listen_unix(path: str) -> socket.socket:
+    """A path that starts with a zero byte is abstract. A file that a dead process has left is replaced."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if path[0] != "\0" and Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED:
+                Path(path).unlink()
+        listener.bind(path)
+    except OSError as error:
+        listener.close()
+        raise StartError(f"cannot listen on {path.lstrip(chr(0))}: {error.strerror or error}") from None
+    listener.listen(8192)
+    return listener
 
 
 def free_ports(count: int) -> list[int]:

@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from baton.common.errors import StartError
 from baton.common.network import join_address
+from baton.common.tls import CLUSTER_NAME, Certificates
 
 _TOKEN_KEY = "baton-worker-token"
 _HEALTH = "grpc.health.v1.Health"
@@ -30,8 +31,8 @@ def worker_metadata(token: str | None) -> Metadata:
     return ((_TOKEN_KEY, token),) if token else ()
 
 
-def worker_channel(address: str) -> grpc.aio.Channel:
-    options = [
+def worker_channel(address: str, tls: Certificates | None) -> grpc.aio.Channel:
+    options: list[tuple[str, int | str]] = [
         *KEEPALIVE,
         ("grpc.max_receive_message_length", _WORKER_MESSAGE_BYTES),
         ("grpc.initial_reconnect_backoff_ms", 200),
@@ -40,7 +41,11 @@ def worker_channel(address: str) -> grpc.aio.Channel:
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
     ]
-    return grpc.aio.insecure_channel(address, options)
+    if tls is None:
+        return grpc.aio.insecure_channel(address, options)
+    # Workers' addresses change too often to be in their certificates.
+    options.append(("grpc.ssl_target_name_override", CLUSTER_NAME))
+    return grpc.aio.secure_channel(address, tls.channel_credentials(), options)
 
 
 def status_text(message: str) -> str:

@@ -29,6 +29,7 @@ class ServiceSettings:
     redis: str | None = setting(None, "redis://, rediss:// or redis+sentinel://HOST:PORT,.../SERVICE URL")
     cluster: str = setting("baton", "prefix of the Redis keys; clusters that share a Redis need different ones")
     worker_token: str | None = setting(None, "shared secret that workers require on every call")
+    cluster_tls: str | None = setting(None, "folder with tls.crt, tls.key and ca.crt, for mutual TLS to workers")
     hang_seconds: float = setting(5.0, "silence after which a worker or engine counts as hung", minimum=1.0)
     drain_seconds: float = setting(25.0, "time that SIGTERM allows for live requests")
     log_format: str = setting("text", "form of log lines", choices=("text", "json"))
@@ -78,6 +79,7 @@ class Limits:
     max_json_depth: int = setting(64, "deepest nesting of a request's JSON", minimum=1)
     max_json_values: int = setting(1_000_000, "most values in a request's JSON", minimum=1)
     max_prompts: int = setting(256, "most prompts in one request", minimum=1)
+    max_inputs: int = setting(2048, "most texts to embed, score or classify in one request", minimum=1)
     max_n: int = setting(128, "most choices for one prompt", minimum=1)
     max_stop_strings: int = setting(64, "most stop strings", minimum=1)
     max_stop_length: int = setting(1024, "most characters in a stop string", minimum=1)
@@ -91,6 +93,7 @@ class Limits:
     max_params_size: int = setting(4 << 20, "largest size of the parameters, times prompts and n", size=True, minimum=1)
     max_request_tokens: int = setting(2 << 20, "most tokens in a request's prompts times n, or in one reply", minimum=1)
     max_logprob_values: int = setting(100_000, "most logprobs in one reply or event", minimum=1)
+    max_pooled_values: int = setting(4 << 20, "most numbers in one reply's embeddings or scores", minimum=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,11 +103,22 @@ class RouterSettings(ServiceSettings, Limits):
     processes: int = setting(1, "router processes that share the ports", minimum=1)
     metrics_port: int | None = port_setting(None, "first of one /metrics port for each process")
     workers: tuple[str, ...] = setting((), "HOST:PORT of workers to use besides those in Redis")
+    workers_file: str | None = setting(None, "file with more of them, one on each line; reread as it changes")
+    worker_flags: str = setting(
+        "safe", "whether a further model's flags may make the router run code or read files", choices=("safe", "any")
+    )
     min_workers: int = setting(1, "workers that must be ready before the router first takes requests", minimum=1)
     api_key: tuple[str, ...] = setting((), "keys that clients may use; each is a separate caller")
+    keys: str | None = setting(None, "YAML file of named keys with weights, limits and models; reread as it changes")
     admin_key: str | None = setting(None, "key for the admin routes (default: any API key)")
     ssl_certfile: str | None = setting(None, "PEM certificate chain, for TLS on both fronts")
     ssl_keyfile: str | None = setting(None, "PEM private key of the certificate")
+    ssl_ca_certs: str | None = setting(None, "PEM certificates of the authorities that sign clients' certificates")
+    ssl_cert_reqs: int = setting(0, "a client's certificate is 0 ignored, 1 optional or 2 required", maximum=2)
+    ssl_ciphers: str | None = setting(None, "OpenSSL cipher list of the HTTP front, for TLS 1.2")
+    uds: str | None = setting(None, "Unix socket for HTTP, in place of the port")
+    root_path: str | None = setting(None, "path prefix under which a proxy serves the router")
+    probe_socket: str | None = setting(None, "abstract Unix socket on which `baton up` asks whether it is ready")
     disaggregate: str = setting("auto", "when to prefill on a context worker", choices=("auto", "always"))
     first_token_target: float | None = setting(
         None, "wanted time to first token, in seconds (default: 5 times each prompt's unloaded time)", minimum=0.001
@@ -116,3 +130,14 @@ class RouterSettings(ServiceSettings, Limits):
     max_crashes: int = setting(2, "workers that one request may crash; it is refused from then on", minimum=1)
     resume_grace_seconds: float = setting(30.0, "how long a resumable request runs on after its client has gone")
     retention_seconds: int = setting(3600, "lifetime of records, token logs and stored responses", minimum=1)
+    is_model_implied: bool = False  # nobody gave --model, so the workers' may stand in for it
+
+    def __post_init__(self) -> None:
+        if bool(self.ssl_certfile) != bool(self.ssl_keyfile):
+            raise StartError("TLS needs both --ssl-certfile and --ssl-keyfile")
+        if (self.ssl_ca_certs or self.ssl_ciphers) and not self.ssl_certfile:
+            raise StartError("--ssl-ca-certs and --ssl-ciphers need --ssl-certfile and --ssl-keyfile")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise StartError("--ssl-cert-reqs needs --ssl-ca-certs")
+        if self.uds and self.processes > 1:
+            raise StartError("--uds is for one process: several cannot share a Unix socket")

@@ -40,10 +40,14 @@ class CacheBytes:
         return cls(info.kv_dynamic, used, held, committed, total, stats.tiers)
 
     def describe(self) -> str:
-        own = f"dynamic {format_size(self.committed)}" if self.dynamic else f"static {_share(self.used, self.total)}"
-        tiers = "".join(f", {tier.name} {_share(tier.used_bytes, tier.total_bytes)}" for tier in self.tiers)
+        own = (
+            f"dynamic {format_size(self.committed)}"
+            if self.dynamic
+            else f"static {format_share(self.used, self.total)}"
+        )
+        tiers = "".join(f", {tier.name} {format_share(tier.used_bytes, tier.total_bytes)}" for tier in self.tiers)
         return f"Cache usage {own}{tiers}"
 
 
-def _share(used: int, total: int) -> str:
+def format_share(used: int, total: int) -> str:
     return f"{used / max(total, 1):.1%} of {format_size(total)}"

@@ -4,11 +4,16 @@ import asyncio
 import contextlib
 import logging
 import signal
+import threading
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from baton.common.errors import StartError, one_line
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _FIRST_RESTART_SECONDS = 0.1
 _LONGEST_RESTART_SECONDS = 5.0
@@ -70,6 +75,22 @@ async def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
             return True
         await asyncio.sleep(0.05)
     return condition()
+
+
+async def in_daemon_thread(load: Callable[[], T]) -> T:
+    """For a long start, which a stop signal need not wait for. Any failure is a StartError."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(load())
+        except BaseException as error:
+            logger.debug("A start failed", exc_info=True)
+            future.set_exception(StartError(one_line(error)))
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
 
 
 def on_stop_signal(callback: Callable[[], None]) -> None:

@@ -5,9 +5,15 @@ import json
 from pathlib import Path
 
 import huggingface_hub
+import msgspec
 
 CONFIGS = ("config.json", "params.json")
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
+
+
+class _AdapterRanks(msgspec.Struct):
+    r: int
+    rank_pattern: dict[str, int] | None = None
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -36,6 +42,15 @@ def revision_of(model: str, revision: str | None) -> str:
         return _digest(Path(model))
     folder = cached_folder(model, revision) if model.count("/") < 2 else None
     return folder.name if folder else revision or ""
+
+
+def adapter_rank(path: str) -> int:
+    """The highest of its modules'. Raises OSError or ValueError."""
+    config = Path(path).expanduser() / "adapter_config.json"
+    if not config.exists():
+        config = Path(str(huggingface_hub.try_to_load_from_cache(path, config.name) or config))
+    ranks = msgspec.json.decode(config.read_bytes(), type=_AdapterRanks)
+    return max([ranks.r, *(ranks.rank_pattern or {}).values()])
 
 
 def _digest(folder: Path) -> str:

@@ -2,9 +2,10 @@
 
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
-from vllm import SamplingParams
+from vllm import PoolingParams, SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 
@@ -22,10 +23,7 @@ def calibrate(core: EngineCore) -> None:
         _run(core, streams, prompt_tokens=4, output_tokens=2, **options)
     _run(core, streams=1, prompt_tokens=8, output_tokens=2)
     scheduler.fit = CostFit()  # first calls pay for lazy set-up
-    longest = min(scheduler.max_model_len - 2, scheduler.scheduler_config.max_num_batched_tokens)
-    prompt_tokens = 32
-    while _run(core, 1, min(prompt_tokens, longest), 1) < _LONG_STEP_SECONDS and prompt_tokens < longest:
-        prompt_tokens *= 4
+    _try_longer_prompts(core, lambda tokens: _run(core, 1, tokens, 1))
     _run(core, streams=min(8, scheduler.max_num_active_reqs), prompt_tokens=2, output_tokens=3)
     _run(core, streams=1, prompt_tokens=2, output_tokens=9)
     scheduler.fit.refit()
@@ -34,8 +32,32 @@ def calibrate(core: EngineCore) -> None:
     scheduler.make_stats()  # takes the counts of these requests, so that no metric shows them
 
 
+def calibrate_pooler(core: EngineCore) -> None:
+    task = core.vllm_config.model_config.get_pooling_task(core.get_supported_tasks())
+
+    def run(tokens: int) -> float:
+        params, name = PoolingParams(task=task), uuid.uuid4().hex
+        params.verify(core.vllm_config.model_config)
+        draft = EngineCoreRequest(name, [0] * tokens, None, None, params, time.time(), None, name, None)
+        core.add_request(core.preprocess_add_request(draft)[0])
+        return _finish(core)
+
+    run(8)
+    core.scheduler.fit = CostFit()
+    run(8)
+    _try_longer_prompts(core, run)
+    core.scheduler.fit.refit()
+    core.scheduler.make_stats()
+
+
+def _try_longer_prompts(core: EngineCore, run: Callable[[int], float]) -> None:
+    longest = min(core.scheduler.max_model_len - 2, core.scheduler.scheduler_config.max_num_batched_tokens)
+    tokens = 32
+    while run(min(tokens, longest)) < _LONG_STEP_SECONDS and tokens < longest:
+        tokens *= 4
+
+
 def _run(core: EngineCore, streams: int, prompt_tokens: int, output_tokens: int, **options: Any) -> float:
-    began = time.monotonic()
     for _ in range(streams):
         name = uuid.uuid4().hex
         params = SamplingParams(
@@ -46,6 +68,11 @@ def _run(core: EngineCore, streams: int, prompt_tokens: int, output_tokens: int,
         )
         continue_log(request, ChoiceState(name, 0, output_tokens))
         core.add_request(request)
+    return _finish(core)
+
+
+def _finish(core: EngineCore) -> float:
+    began = time.monotonic()
     while core.scheduler.has_requests() or core.batch_queue:
         core.post_step(core.step_fn()[1])
     return time.monotonic() - began

@@ -16,29 +16,33 @@ from vllm.v1.executor import Executor
 from baton.common.errors import StartError
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
-from baton.engine.calibration import calibrate
+from baton.engine.calibration import calibrate, calibrate_pooler
 from baton.engine.connectors import transfer_config
 from baton.engine.hooks import hooks_by_call, require_hooks
 from baton.engine.refusals import refuse_what_is_wrong
-from baton.vllm_forms.arguments import parse_vllm_arguments
+from baton.vllm_forms.arguments import is_given, parse_vllm_arguments
+
+logger = logging.getLogger(__name__)
+
+_PLUGINS = "baton.engine.plugins"
 
 
 def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) -> EngineCore:
     config = engine_config(settings)
+    pools = config.model_config.runner_type == "pooling"
     # vLLM takes every fall in a GPU's free memory for its own use, so workers that share one load in turn.
     tell_phase("waiting for its turn on a shared GPU")
     with holding_locks(settings.load_locks):
         tell_phase("loading and compiling the model")
-        core = EngineCore(config, Executor.get_class(config), log_stats=True)
+        log_stats = not parse_vllm_arguments(settings).disable_log_stats
+        core = EngineCore(config, Executor.get_class(config), log_stats=log_stats)
         tell_phase("calibrating")
-        calibrate(core)
+        (calibrate_pooler if pools else calibrate)(core)
     scheduler = core.scheduler
+    plugins = () if pools else (scheduler.nixl, scheduler.tiers, scheduler.kv_event_publisher)
     require_hooks(
-        [
-            hooks_by_call(scheduler, scheduler.nixl, scheduler.tiers, scheduler.kv_event_publisher),
-            *core.collective_rpc("hooks"),
-        ],
-        scheduler.hooks_not_needed(),
+        [hooks_by_call(scheduler, *plugins), *core.collective_rpc("hooks")],
+        () if pools else scheduler.hooks_not_needed(),
     )
     # From here on its lines take Baton's format, which may be JSON.
     vllm_logger = logging.getLogger("vllm")
@@ -52,16 +56,25 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
     dynamic = _size_cache(arguments, settings, on_cpu)
     if on_cpu and not any(flag.startswith(("--no-enforce-eager", "-O", "-cc")) for flag in settings.vllm_args):
         arguments.enforce_eager = True  # compiling takes minutes there, for a tenth more speed
-    arguments.use_tqdm_on_load = settings.log_level == "debug"
-    arguments.scheduling_policy = "fcfs"  # the scheduler orders that queue itself, by priority too
+    arguments.use_tqdm_on_load &= settings.log_level == "debug" or is_given(settings.vllm_args, "--use-tqdm-on-load")
+    policy, arguments.scheduling_policy = arguments.scheduling_policy, "fcfs"  # BatonScheduler orders that queue itself
     worker = "cpu_worker.CpuWorker" if on_cpu else "model_worker.ContinuingWorker"
-    arguments.worker_cls = f"baton.engine.plugins.{worker}"
+    arguments.worker_cls = f"{_PLUGINS}.{worker}"
     arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     arguments.kv_transfer_config = transfer_config(settings, dynamic_cache=dynamic)
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
-    scheduler = "AsyncBatonScheduler" if config.scheduler_config.async_scheduling else "BatonScheduler"
-    config.scheduler_config.scheduler_cls = f"baton.engine.plugins.scheduler.{scheduler}"
-    refuse_what_is_wrong(config, has_tiers=settings.has_tiers)
+    kind = "Async" if config.scheduler_config.async_scheduling else ""
+    if config.model_config.runner_type == "pooling":
+        if settings.has_tiers:
+            logger.info("--kv-ram and --kv-disk are for models that generate, so this worker has no tiers")
+        config.kv_transfer_config = config.kv_events_config = None
+        worker = "cpu_worker.CpuPoolingWorker" if on_cpu else "model_worker.MixingWorker"
+        config.parallel_config.worker_cls = f"{_PLUGINS}.{worker}"
+        config.scheduler_config.scheduler_cls = f"{_PLUGINS}.pooling_scheduler.{kind}PoolingScheduler"
+        config.scheduler_config.policy = policy
+    else:
+        config.scheduler_config.scheduler_cls = f"{_PLUGINS}.scheduler.{kind}BatonScheduler"
+        refuse_what_is_wrong(config, has_tiers=settings.has_tiers)
     if on_cpu and config.model_config.use_mla:
         config.compilation_config.custom_ops = ["none"]  # as when compiled: its eager kernels give MLA wrong answers
     if on_cpu and config.parallel_config.world_size > 1:

@@ -1,6 +1,9 @@
 """What an engine that has started tells the fleet about itself."""
 
+import uuid
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
 from vllm.platforms import current_platform
@@ -11,39 +14,67 @@ from baton.common.weights import revision_of
 from baton.v1.types_pb2 import CachePart, EngineInfo, Fingerprint
 from baton.vllm_forms.arguments import model_fingerprint
 
+# A pooler has one step's work running and the next waiting. The rest of a batch stays where any worker can get it.
+_POOLING_STEPS = 2
 
-def describe(core: EngineCore) -> EngineInfo:
+
+def describe(core: EngineCore, flags: Sequence[str]) -> EngineInfo:
     config, scheduler = core.vllm_config, core.scheduler
     cache, layout, parallel = scheduler.kv_cache_config, scheduler.layout, config.parallel_config
     block_bytes = cache.kv_cache_tensors[0].size * parallel.world_size / cache.num_blocks
     return EngineInfo(
+        **_of_any_engine(config, flags),
         incarnation=config.kv_transfer_config.engine_id,
-        fingerprint=_fingerprint(core),
+        fingerprint=_kv_fingerprint(core),
         kv_endpoint=scheduler.nixl.endpoint(),
         kv_total_tokens=layout.tokens(cache.num_blocks - 1),  # one block is null
         kv_bytes_per_token=round(block_bytes / layout.tokens_per_block),
         kv_dynamic=config.kv_transfer_config.get_from_extra_config("dynamic_cache", False),
         max_streams=scheduler.max_num_active_reqs,
-        log_version=LOG_VERSION,
         kv_parts=[CachePart(**part._asdict()) for part in layout.shape.parts],
         kv_hit_blocks=layout.shape.hit_blocks,
         can_pin=scheduler.can_pin,
-        device=current_platform.device_type,
-        machine=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         no_transfers="NIXL cannot read across pipeline stages" if parallel.pipeline_parallel_size > 1 else "",
     )
 
 
-def _fingerprint(core: EngineCore) -> Fingerprint:
-    config = core.vllm_config
-    model, speculation = config.model_config, config.speculative_config
+def describe_pooler(core: EngineCore, flags: Sequence[str]) -> EngineInfo:
+    return EngineInfo(
+        **_of_any_engine(core.vllm_config, flags),
+        incarnation=uuid.uuid4().hex,
+        fingerprint=_log_fingerprint(core.vllm_config),
+        kv_total_tokens=_POOLING_STEPS * core.scheduler.step_tokens,
+        max_streams=_POOLING_STEPS * core.scheduler.max_num_active_reqs,
+        pooling_tasks=core.get_supported_tasks(),
+        no_transfers="a pooling model leaves no KV to hand on",
+    )
+
+
+def _of_any_engine(config: Any, flags: Sequence[str]) -> dict[str, Any]:
+    return {
+        "log_version": LOG_VERSION,
+        "device": current_platform.device_type,
+        "machine": Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+        "flags": flags,
+        "max_lora_rank": config.lora_config and config.lora_config.max_lora_rank,
+    }
+
+
+def _log_fingerprint(config: Any) -> Fingerprint:
+    model = config.model_config
     fingerprint = model_fingerprint(model)
     fingerprint.revision = revision_of(model.model, model.revision)
     fingerprint.dtype = str(model.dtype).removeprefix("torch.")
     fingerprint.kv_dtype = config.cache_config.cache_dtype
+    fingerprint.quantization = model.quantization or ""
+    return fingerprint
+
+
+def _kv_fingerprint(core: EngineCore) -> Fingerprint:
+    config = core.vllm_config
+    fingerprint, speculation = _log_fingerprint(config), config.speculative_config
     fingerprint.kv_layout = config.cache_config.kv_cache_layout
     fingerprint.block_size = core.scheduler.hash_block_size
-    fingerprint.quantization = model.quantization or ""
     fingerprint.attention_backend = core.collective_rpc("attention_backend")[0]
     if speculation and (speculation.use_eagle() or speculation.uses_draft_model()):
         fingerprint.speculator = f"{speculation.method} {speculation.draft_model_config.model}"

@@ -4,13 +4,11 @@ import time
 from dataclasses import dataclass
 
 import msgspec
-from vllm.lora.utils import get_adapter_absolute_path
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from baton.common.errors import one_line
-from baton.common.weights import revision_of
 from baton.engine import first_release
 from baton.engine.choices import EARLIER_TOKENS, ChoiceState, continue_log, engine_requests
 from baton.engine.pins import Pins
@@ -20,7 +18,6 @@ from baton.v1 import types_pb2 as pb
 from baton.v1.context_pb2 import PinRequest
 from baton.v1.engine_pb2 import EngineEvent, Lease, Submit
 from baton.vllm_forms.arrays import write_logprobs
-from baton.vllm_forms.params import lora_request
 
 
 @dataclass(slots=True)
@@ -36,8 +33,6 @@ class _Held:
 
 
 class EngineJobs:
-    """Whatever happens to a job is written to `event`, which the loop sends and replaces."""
-
     def __init__(self, core: EngineCore, metrics: VllmMetrics, transfer_seconds: float) -> None:
         self.event = EngineEvent()
         self._core = core
@@ -48,22 +43,15 @@ class EngineJobs:
         self._held: dict[str, _Held] = {}
         self._transfers: dict[str, _Transfer] = {}
         self._pins = Pins(core)
-        self._adapter_revisions: dict[int, str] = {}
 
-    def submit(self, submit: Submit) -> None:
+    def start(self, submit: Submit, adapter_revision: str) -> None:
         job_id, log = submit.job.job_id, submit.job.log
         try:
             drafts = engine_requests(submit)
             refuse_request(self._core.vllm_config, drafts[0].sampling_params)
             requests = [self._core.preprocess_add_request(draft)[0] for draft in drafts]
         except Exception as error:
-            self._fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))
-            return
-        try:
-            if log.HasField("adapter"):
-                self.load_adapter(log.adapter)  # here, since a failure inside a step would kill the engine
-        except Exception as error:  # no fault of the client's, and another worker may have the files
-            self._fail(job_id, pb.FAILURE_CODE_REFUSED, f"it cannot load the adapter: {one_line(error)}")
+            self.fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))
             return
         self._jobs[job_id] = {}
         for choice, draft, request in zip(log.choices, drafts, requests, strict=True):
@@ -71,7 +59,7 @@ class EngineJobs:
             state = ChoiceState(job_id, choice.index, log.max_tokens, submit.hold, leader, not leader)
             state.is_first_release = bool(log.engine_params)
             state.first_token_target = submit.job.first_token_target_seconds or None
-            state.adapter_revision = self._adapter_revisions.get(log.adapter.engine_id, "")
+            state.adapter_revision = adapter_revision
             continue_log(request, state)
             self._jobs[job_id][choice.index] = request
             self._core.add_request(request)
@@ -112,20 +100,6 @@ class EngineJobs:
     def held_blocks(self) -> int:
         return sum(held.blocks for held in self._held.values()) + self._pins.block_count
 
-    def load_adapter(self, adapter: pb.Adapter) -> None:
-        if adapter.engine_id not in self._core.list_loras():
-            revision = revision_of(get_adapter_absolute_path(adapter.path), None)
-            self._core.add_lora(lora_request(adapter))
-            self._adapter_revisions[adapter.engine_id] = revision
-
-    def unload_adapter(self, engine_id: int) -> None:
-        self._core.remove_lora(engine_id)
-        self._adapter_revisions.pop(engine_id, None)
-
-    def uses_adapter(self, engine_id: int) -> bool:
-        adapters = (request.lora_request for job in self._jobs.values() for request in job.values())
-        return any(adapter and adapter.lora_int_id == engine_id for adapter in adapters)
-
     def check_transfers(self) -> None:
         """Call it after each step. Blocks that arrive are used and cached only if their lease has held until now."""
         now = time.monotonic()
@@ -135,12 +109,12 @@ class EngineJobs:
             if leader.is_finished() or (state.started_at and not reading):
                 del self._transfers[job_id]  # all of it was in the cache
             elif now > transfer.valid_until:
-                self._fail(job_id, pb.FAILURE_CODE_BAD_HANDLE, "the handle's lease ran out before it was read")
+                self.fail(job_id, pb.FAILURE_CODE_BAD_HANDLE, "the handle's lease ran out before it was read")
             elif leader.request_id in self._scheduler.finished_recving_kv_req_ids:
                 state.transfer_seconds = now - state.started_at
                 del self._transfers[job_id]
             elif reading and now - state.started_at > self._transfer_seconds:
-                self._fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "the KV transfer did not end")
+                self.fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "the KV transfer did not end")
 
     def add_output(self, output: EngineCoreOutput) -> None:
         job_id, _, index = output.request_id.rpartition("/")
@@ -154,9 +128,9 @@ class EngineJobs:
         elif output.finish_reason != FinishReason.ERROR:
             self._write_output(request, output)
         elif job_id in self._transfers and request.baton.started_at:
-            self._fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "NIXL could not read the blocks")
+            self.fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "NIXL could not read the blocks")
         else:
-            self._fail(job_id, pb.FAILURE_CODE_INVALID, "the engine could not apply the request's grammar or media")
+            self.fail(job_id, pb.FAILURE_CODE_INVALID, "the engine could not apply the request's grammar or media")
 
     def note_progress(self) -> None:
         for job_id, held in list(self._held.items()):
@@ -206,6 +180,6 @@ class EngineJobs:
         if not job:
             del self._jobs[state.job_id]
 
-    def _fail(self, job_id: str, code: pb.FailureCode.ValueType, message: str) -> None:
+    def fail(self, job_id: str, code: pb.FailureCode.ValueType, message: str) -> None:
         self.stop(job_id)
         self.event.outputs.add(job_id=job_id, failure=pb.Failure(code=code, message=message))

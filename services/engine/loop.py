@@ -1,13 +1,13 @@
-"""The engine's one thread: take commands, run a step, report it."""
+"""The loop of an engine that generates."""
 
-import time
+from collections.abc import Sequence
 
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import RequestStatus
 
 from baton.common.engine_channel import Channel
-from baton.common.errors import one_line
 from baton.common.settings import WorkerSettings
+from baton.engine.base_loop import HEARTBEAT_SECONDS, Loop
 from baton.engine.description import describe
 from baton.engine.grammars import use_every_backend
 from baton.engine.jobs import EngineJobs
@@ -15,39 +15,24 @@ from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent
 from baton.v1.types_pb2 import EngineStats
 
-_HEARTBEAT_SECONDS = 0.5
-_REFIT_SECONDS = 0.5
 # With nothing to compute, steps only poll NIXL: often for a read of ours, seldom for a reader's notice.
 _READING_POLL_SECONDS = 0.001
 _HOLDING_POLL_SECONDS = 0.02
 
 
-class EngineLoop:
-    def __init__(self, core: EngineCore, settings: WorkerSettings, channel: Channel) -> None:
-        self._channel = channel
+class EngineLoop(Loop[EngineJobs]):
+    def __init__(self, core: EngineCore, settings: WorkerSettings, channel: Channel, flags: Sequence[str] = ()) -> None:
+        metrics = VllmMetrics(core)
+        super().__init__(core, channel, metrics, EngineJobs(core, metrics, settings.lease_seconds))
         self._gap_target = settings.gap_target
-        self._core = core
-        self._scheduler = self._core.scheduler
         use_every_backend(core.structured_output_manager)
-        self._metrics = VllmMetrics(self._core.vllm_config)
-        self._jobs = EngineJobs(self._core, self._metrics, settings.lease_seconds)
-        self._unloading: set[int] = set()
-        self._next_refit = 0.0
         self._has_computed = False
-        self._jobs.event.info.CopyFrom(describe(self._core))
+        self._jobs.event.info.CopyFrom(describe(core, flags))
         if tiers := self._scheduler.tiers:
             info, model = self._jobs.event.info, core.vllm_config.model_config
             tiers.open(info.fingerprint.SerializeToString(deterministic=True) + model.compute_hash().encode())
         self._dynamic = self._jobs.event.info.kv_dynamic
         self._refit()
-
-    def run(self) -> None:
-        wait = 0.0
-        while True:
-            for message in self._channel.receive_all(wait):
-                self.obey(EngineCommand.FromString(message))
-            self.step()
-            wait = self.idle_seconds()
 
     def step(self) -> None:
         self._jobs.answer_pins()
@@ -65,9 +50,8 @@ class EngineLoop:
         self._report()
         if step:
             self._metrics.record(step)
-        if self._has_computed and time.monotonic() > self._next_refit:
+        if self._has_computed:
             self._refit()
-        self._unload_unused_adapters()
 
     def idle_seconds(self) -> float:
         scheduler = self._scheduler
@@ -77,52 +61,29 @@ class EngineLoop:
             return 0.0
         if scheduler.has_unfinished_requests():
             return _READING_POLL_SECONDS
-        return _HOLDING_POLL_SECONDS if scheduler.has_requests() else _HEARTBEAT_SECONDS
+        return _HOLDING_POLL_SECONDS if scheduler.has_requests() else HEARTBEAT_SECONDS
 
     def obey(self, command: EngineCommand) -> None:
         match command.WhichOneof("command"):
-            case "submit":
-                self._jobs.submit(command.submit)
-            case "stop":
-                self._jobs.stop(command.stop.job_id, command.stop.choice if command.stop.HasField("choice") else None)
             case "release":
                 self._jobs.release(command.release)
             case "renew":
+                self._adapters.renew(command.renew)
                 self._jobs.renew(command.renew)
-            case "call":
-                try:
-                    if command.call.HasField("pin"):
-                        self._jobs.pin(command.call.call_id, command.call.pin)
-                    else:
-                        self._jobs.event.results.add(call_id=command.call.call_id, value=self._call(command.call))
-                except Exception as error:
-                    self._jobs.event.results.add(call_id=command.call.call_id, error=one_line(error))
+            case _:
+                super().obey(command)
 
-    def _call(self, call: Call) -> bytes:
-        match call.WhichOneof("call"):
-            case "render_metrics":
-                return self._metrics.render()
-            case "connect":
-                self._core.collective_rpc("connect_peer", args=(call.connect,))
-            case "load_adapter":
-                if not self._core.vllm_config.lora_config:
-                    raise ValueError("this worker was started without --enable-lora")
-                self._jobs.load_adapter(call.load_adapter)
-            case "unload_adapter" if self._core.vllm_config.lora_config:
-                self._unloading.add(call.unload_adapter.engine_id)
-        return b""
-
-    def _unload_unused_adapters(self) -> None:
-        for engine_id in [engine_id for engine_id in self._unloading if not self._jobs.uses_adapter(engine_id)]:
-            self._unloading.remove(engine_id)
-            self._jobs.unload_adapter(engine_id)
+    def _call(self, call: Call) -> bytes | None:
+        if call.HasField("pin"):
+            self._jobs.pin(call.call_id, call.pin)
+            return None
+        if call.HasField("connect"):
+            self._core.collective_rpc("connect_peer", args=(call.connect,))
+        return super()._call(call)
 
     def _refit(self) -> None:
-        fit = self._scheduler.fit
-        fit.refit()
-        self._scheduler.gap_target = self._gap_target or fit.default_gap_target
-        self._jobs.event.cost.CopyFrom(fit.model.to_proto())
-        self._next_refit = time.monotonic() + _REFIT_SECONDS
+        if self._refit_if_due():
+            self._scheduler.gap_target = self._gap_target or self._scheduler.fit.default_gap_target
 
     def _report(self) -> None:
         self._jobs.note_progress()

@@ -31,8 +31,12 @@ def main() -> None:
         # Imported here, so that torch sizes its thread pool for those cores.
         from baton.engine.config import start_engine
         from baton.engine.loop import EngineLoop
+        from baton.engine.pooling import PoolingLoop
+        from baton.vllm_forms.arguments import shared_flags
 
-        loop = EngineLoop(start_engine(settings, tell_phase), settings, channel)
+        core, flags = start_engine(settings, tell_phase), shared_flags(settings)
+        pools = core.vllm_config.model_config.runner_type == "pooling"
+        loop = PoolingLoop(core, flags, channel) if pools else EngineLoop(core, settings, channel, flags)
     except Exception as error:
         if settings.log_level == "debug":
             traceback.print_exc()

@@ -5,7 +5,7 @@ from typing import Any
 from baton.common.errors import StartError
 
 
-def refuse_what_is_wrong(config: Any, *, has_tiers: bool = False) -> None:
+def refuse_what_is_wrong(config: Any, *, has_tiers: bool) -> None:
     model, parallel = config.model_config, config.parallel_config
     if has_tiers and not config.cache_config.enable_prefix_caching:
         raise StartError("--kv-ram and --kv-disk need prefix caching, which is off")

@@ -12,20 +12,26 @@ from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import IterationStats
 
+from baton.common.metrics import VLLM_REQUEST_SERIES
+
 logger = logging.getLogger(__name__)
 
 
 class VllmMetrics:
-    def __init__(self, config: Any) -> None:
-        self._logger = PrometheusStatLogger(config, [0])
+    def __init__(self, core: Any) -> None:
+        self._is_on = core.log_stats
+        self._logger = PrometheusStatLogger(core.vllm_config, [0])
         self._logger.log_engine_initialized()
         self._requests = OutputProcessor(None, log_stats=True)
 
     def add(self, request: EngineCoreRequest) -> None:
+        if not self._is_on:
+            return
         counted = copy.copy(request)
-        counted.sampling_params = SamplingParams(
-            max_tokens=request.sampling_params.max_tokens, output_kind=RequestOutputKind.FINAL_ONLY
-        )
+        if params := request.sampling_params:
+            counted.sampling_params = SamplingParams(
+                max_tokens=params.max_tokens, output_kind=RequestOutputKind.FINAL_ONLY
+            )
         self._requests.add_request(counted, None)
 
     def abort(self, request_ids: list[str]) -> None:
@@ -33,6 +39,8 @@ class VllmMetrics:
 
     def record(self, step: EngineCoreOutputs) -> None:
         """Drops the step's logprobs, so call it last."""
+        if not self._is_on:
+            return
         try:
             for output in step.outputs:
                 output.new_logprobs = output.new_prompt_logprobs_tensors = None
@@ -43,7 +51,15 @@ class VllmMetrics:
             logger.exception("vLLM's metrics failed; the step's requests go on")
 
     def render(self) -> bytes:
-        return generate_latest(self)
+        return generate_latest(self) if self._is_on else b""
 
     def collect(self) -> list[Any]:
-        return [family for family in REGISTRY.collect() if family.name.startswith("vllm")]
+        """A job is only a part of a request, so the series about requests leave their names to the routers."""
+        families = [family for family in REGISTRY.collect() if family.name.startswith("vllm")]
+        for family in families:
+            if family.name.removeprefix("vllm:") in VLLM_REQUEST_SERIES:
+                family.name = family.name.replace("vllm:", "vllm_job:")
+                family.samples = [
+                    each._replace(name=each.name.replace("vllm:", "vllm_job:")) for each in family.samples
+                ]
+        return families

@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, cast
 
-from vllm import SamplingParams
+from vllm import PoolingParams, SamplingParams
 from vllm.config import VllmConfig
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import VLLMValidationError
@@ -22,6 +22,8 @@ from baton.common.errors import RequestError
 from baton.common.settings import Limits
 from baton.frontend.decoder import VllmDecoder
 from baton.frontend.interface import Decoded, Prompt, current_request
+from baton.frontend.interface import Request as Call
+from baton.frontend.pooled import PooledDecoder
 from baton.frontend.shortcut import current_shortcut
 from baton.v1.types_pb2 import Adapter, Choice, TokenLog
 from baton.vllm_forms.params import lora_request, params_message
@@ -36,17 +38,20 @@ class RouterEngineClient:
 
     errored = False
 
-    def __init__(self, config: VllmConfig, hash_algorithm: str, stream_interval: int, *, timed: bool = False) -> None:
-        """`timed` gives each output the timestamps behind a reply's `metrics`."""
-        self._timed = timed
+    def __init__(self, config: VllmConfig, arguments: Any) -> None:
         self.vllm_config = config
         self.model_config = config.model_config
         self.renderer = renderer_from_config(config)
         self.input_processor = InputProcessor(config, self.renderer)
         self.adapters: Mapping[str, Adapter] = {}
-        self._stream_interval = stream_interval
-        self._hash = get_hash_fn_by_name(hash_algorithm)
-        init_none_hash(self._hash)
+        self.tasks: tuple[str, ...] = ()
+        self._timed = arguments.enable_per_request_metrics
+        self._has_priorities = arguments.scheduling_policy == "priority"
+        self._stream_interval = arguments.stream_interval
+        self._hash = get_hash_fn_by_name(arguments.prefix_caching_hash_algo)
+        if self.model_config.runner_type == "generate":
+            self.tasks = ("generate",)
+            init_none_hash(self._hash)
 
     def check_admission(self, n: int = 1) -> None:
         """The router admits a request once it knows its size."""
@@ -56,21 +61,24 @@ class RouterEngineClient:
     ) -> AsyncGenerator[Decoded, None]:
         """Not a generator itself, so a bad request fails before any stream starts."""
         request = current_request.get()
-        try:
-            prepared = self.prepare(prompt, sampling_params, request_id, options, request.budget)
+        with _Refusing(request):
+            prepared = self.prepare(prompt, sampling_params, request_id, options, request.budget, request.mix)
             decoder, shortcut = cast(VllmDecoder, prepared.decoder), current_shortcut.get()
             if shortcut and decoder.take_shortcut(shortcut):
                 return shortcut.follow_deltas(request.start(prepared))
             outputs = request.start(prepared)
             return decoder.with_prompt_logprobs(outputs) if prepared.has_heavy_outputs else outputs
-        except RequestError as error:
-            request.end(error)
-            raise
-        except Exception as error:
-            # Some handlers call this from inside their stream, where an exception would come too late.
-            reply = create_error_response(error).error
-            request.end(RequestError(reply.code, reply.message, param=reply.param))
-            raise
+
+    def encode(
+        self, prompt: Any, pooling_params: PoolingParams, request_id: str, **options: Any
+    ) -> AsyncGenerator[Decoded, None]:
+        call = current_request.get()
+        with _Refusing(call):
+            request = self._process(prompt, pooling_params, request_id, options)
+            call.budget.spend_on_prompt(len(request.prompt_token_ids), 1)
+            log = self._log(request, options, call.mix, choices=1, max_tokens=1)
+            log.slow_start = True  # an encoder takes a whole input in one step, however long it is
+            return call.start(Prompt(log, lambda block_size: (), PooledDecoder(request, call.budget)))
 
     def prepare(
         self,
@@ -79,15 +87,11 @@ class RouterEngineClient:
         request_id: str,
         options: Mapping[str, Any],
         budget: Budget | None = None,
+        mix: Adapter | None = None,
     ) -> Prompt:
         budget = budget or Budget(Limits())
-        self._check(params, options.get("priority", 0))
-        request = self.input_processor.process_inputs(
-            request_id, prompt, params, ("generate",), lora_request=options.get("lora_request")
-        )
-        if request.prompt_embeds is not None:
-            raise VLLMValidationError("prompt_embeds is not supported", parameter="prompt_embeds")
-        request.external_req_id = request_id
+        self._check(params)
+        request = self._process(prompt, params, request_id, options)
         request.reasoning_ended = options.get("reasoning_ended")
         request.reasoning_parser_kwargs = options.get("reasoning_parser_kwargs")
         params, tokens = request.sampling_params, len(request.prompt_token_ids)
@@ -96,24 +100,39 @@ class RouterEngineClient:
             others = params.prompt_logprobs if params.prompt_logprobs >= 0 else self.model_config.get_vocab_size()
             budget.spend_on_logprobs(tokens * params.n * (1 + others))
 
-        adapter = self.adapters[request.lora_request.lora_name] if request.lora_request else None
+        max_tokens = min(params.max_tokens, self.model_config.max_model_len - tokens)
+        log = self._log(request, options, mix, choices=params.n, max_tokens=max_tokens)
+        log.slow_start = bool(request.mm_features or log.HasField("adapter") or params.structured_outputs)
         for_engine = copy.copy(request)
-        for_engine.lora_request = adapter and lora_request(adapter)
-        log = TokenLog(
-            prompt_token_ids=request.prompt_token_ids,
-            choices=[Choice(index=index) for index in range(params.n)],
-            max_tokens=min(params.max_tokens, self.model_config.max_model_len - tokens),
-            priority=options.get("priority", 0),
-            params=params_message(request),
-            adapter=adapter,
-            slow_start=bool(request.mm_features or request.lora_request or params.structured_outputs),
-        )
+        for_engine.lora_request = lora_request(log.adapter) if log.HasField("adapter") else None
         text = extract_prompt_components(self.model_config, prompt).text
         decoder = VllmDecoder(request, text, self.renderer.tokenizer, self._stream_interval, budget, timed=self._timed)
         block_hashes = functools.lru_cache(1)(functools.partial(self._block_hashes, for_engine))
         return Prompt(log, block_hashes, decoder, has_prompt_logprobs)
 
-    def _check(self, params: SamplingParams, priority: int) -> None:
+    def _process(self, prompt: Any, params: Any, request_id: str, options: Mapping[str, Any]) -> EngineCoreRequest:
+        _require_64_bits("priority", options.get("priority"))
+        request = self.input_processor.process_inputs(
+            request_id, prompt, params, self.tasks, lora_request=options.get("lora_request")
+        )
+        if request.prompt_embeds is not None:
+            raise VLLMValidationError("prompt_embeds is not supported", parameter="prompt_embeds")
+        request.external_req_id = request_id
+        return request
+
+    def _log(
+        self, request: EngineCoreRequest, options: Mapping[str, Any], mix: Adapter | None, choices: int, max_tokens: int
+    ) -> TokenLog:
+        return TokenLog(
+            prompt_token_ids=request.prompt_token_ids,
+            choices=[Choice(index=index) for index in range(choices)],
+            max_tokens=max_tokens,
+            priority=options.get("priority", 0) if self._has_priorities else 0,
+            params=params_message(request),
+            adapter=self.adapters[request.lora_request.lora_name] if request.lora_request else mix,
+        )
+
+    def _check(self, params: SamplingParams) -> None:
         """Refuses what vLLM's own checks let through to an engine that would die of it."""
         for name in params.extra_args or ():
             if name.startswith(_RESERVED_EXTRA_ARGS):
@@ -121,9 +140,8 @@ class RouterEngineClient:
         vocabulary = self.model_config.get_vocab_size()
         if not all(0 <= token < vocabulary for token in params.stop_token_ids):
             raise VLLMValidationError(f"stop_token_ids must be in 0..{vocabulary - 1}", parameter="stop_token_ids")
-        for name, value in (("seed", params.seed), ("priority", priority), ("top_k", params.top_k)):
-            if value is not None and not -(2**63) <= value < 2**63:
-                raise VLLMValidationError(f"{name} must fit in 64 bits", parameter=name)
+        _require_64_bits("seed", params.seed)
+        _require_64_bits("top_k", params.top_k)
         if not _FLOAT32_RANGE[0] < params.repetition_penalty < _FLOAT32_RANGE[1]:
             raise VLLMValidationError("repetition_penalty is out of range", parameter="repetition_penalty")
 
@@ -132,3 +150,25 @@ class RouterEngineClient:
             return ()
         hashed = Request.from_engine_core_request(request, get_request_block_hasher(block_size, self._hash))
         return [maybe_convert_block_hash(block) for block in hashed.block_hashes]
+
+
+class _Refusing:
+    """Ends the call at an error. Some handlers submit from inside their stream, where an exception comes too late."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RequestError):
+            self._call.end(error)
+        elif isinstance(error, Exception):
+            reply = create_error_response(error).error
+            self._call.end(RequestError(reply.code, reply.message, param=reply.param))
+
+
+def _require_64_bits(name: str, value: int | None) -> None:
+    if value is not None and not -(2**63) <= value < 2**63:
+        raise VLLMValidationError(f"{name} must fit in 64 bits", parameter=name)

@@ -3,26 +3,37 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 from vllm.entrypoints.anthropic import api_router as messages
 from vllm.entrypoints.openai.chat_completion import api_router as chat
 from vllm.entrypoints.openai.completion import api_router as completions
+from vllm.entrypoints.openai.models import api_router as models
 from vllm.entrypoints.openai.responses import api_router as responses
+from vllm.entrypoints.pooling.classify import api_router as classify
+from vllm.entrypoints.pooling.embed import api_router as embed
+from vllm.entrypoints.pooling.embed import serving as embed_serving
+from vllm.entrypoints.pooling.pooling import api_router as pooling
+from vllm.entrypoints.pooling.pooling import serving as pooling_serving
+from vllm.entrypoints.pooling.scoring import api_router as score
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
 
 from baton.common.http import WRITE_NOW
-from baton.frontend.interface import BODY, Body
-from baton.frontend.lanes import Lanes
+from baton.frontend.interface import BODY, SCORING_PATHS, Body
+from baton.frontend.lanes import lanes, on_a_lane
 from baton.frontend.shortcut import Shortcut, current_shortcut
 from baton.frontend.validation import validator
+
+GENERATING_MODULES = (chat, completions, responses, messages)
+POOLING_MODULES = (embed, score, classify, pooling)
+ROUTE_MODULES = (*GENERATING_MODULES, *POOLING_MODULES, models, tokenize)
 
 ENDPOINTS = {
     "/v1/chat/completions": chat.create_chat_completion,
@@ -32,6 +43,13 @@ ENDPOINTS = {
     "/v1/messages/count_tokens": messages.count_tokens,
     "/tokenize": tokenize.tokenize,
     "/detokenize": tokenize.detokenize,
+}
+_POOLING_ENDPOINTS = {
+    "/v1/embeddings": embed.create_embedding,
+    "/v2/embed": embed.create_cohere_embedding,
+    "/pooling": pooling.create_pooling,
+    "/classify": classify.create_classify,
+    **{path: score.do_rerank if "rerank" in path else score.create_score for path in SCORING_PATHS},
 }
 
 
@@ -43,22 +61,26 @@ class _QuickJSONResponse(JSONResponse):
 class DirectEndpoints:
     """Answers as `app` would, and leaves every other route to it."""
 
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: FastAPI, check_texts: Callable[[Any], Awaitable[None]]) -> None:
         self._app = app
-        self._lanes = Lanes()
+        self._check_texts = check_texts
+        self._lanes = lanes()
         # A parser, or a log of outputs, must see every delta.
-        chats = app.state.openai_serving_chat
-        is_chat_plain = not (chats.parser_cls or chats.enable_log_outputs)
+        chats = getattr(app.state, "openai_serving_chat", None)
+        is_chat_plain = bool(chats and not (chats.parser_cls or chats.enable_log_outputs))
         self._plain_paths = {"/v1/completions", *["/v1/chat/completions"] * is_chat_plain}
-        for module in (chat, completions, responses, messages, tokenize):
+        for module in (*GENERATING_MODULES, tokenize):
             module.JSONResponse = _QuickJSONResponse
-        # Their decorators watch for a disconnect, which is done here, and count load, which Baton leaves off.
-        bare = {path: inspect.unwrap(endpoint) for path, endpoint in ENDPOINTS.items()}
+        for module in (embed_serving, pooling_serving):
+            module.get_json_response_cls = lambda: _QuickJSONResponse
+        endpoints = ENDPOINTS if chats else ENDPOINTS | _POOLING_ENDPOINTS
+        # Their decorators watch for a disconnect, which is done here, and count load, which the router does.
+        bare = {path: inspect.unwrap(endpoint) for path, endpoint in endpoints.items()}
         self._endpoints = {path: (validator(each.__annotations__["request"]), each) for path, each in bare.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in ENDPOINTS:
-            await (self._on_a_lane if scope["path"].startswith("/v1/responses/") else self._app)(scope, receive, send)
+        if scope["path"] not in self._endpoints:
+            await on_a_lane(self._app)(scope, receive, send)
             return
         body: Body = scope.pop(BODY)
         call = Request({**scope, "app": self._app}, receive)
@@ -82,19 +104,15 @@ class DirectEndpoints:
             if fault:
                 raise fault
 
-    async def _on_a_lane(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """For a route that reads no body and does not stream, but whose reply may be large."""
-        reply: asyncio.Queue[Message] = asyncio.Queue()
-        await (await self._lanes.take()).run(lambda: self._app(scope, receive, reply.put))
-        while not reply.empty():
-            await send(reply.get_nowait())
-
     async def _respond(self, call: Request, fields: dict[str, Any] | None) -> tuple[Response, Exception | None]:
         """Also gives the error behind a 500."""
         validate, endpoint = self._endpoints[call.scope["path"]]
         try:
             await validate_json_request(call)
-            return await endpoint(validate(fields), call), None
+            request = validate(fields)
+            if call.scope["path"] in _POOLING_ENDPOINTS:
+                await self._check_texts(fields)
+            return await endpoint(request, call), None
         except Exception as error:
             handlers: Any = self._app.exception_handlers
             response = await next(handlers[kind] for kind in type(error).__mro__ if kind in handlers)(call, error)

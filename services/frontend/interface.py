@@ -49,11 +49,16 @@ class Body:
 
 BODY = "baton.body"
 
+GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+SCORING_PATHS = ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
+POOLING_PATHS = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify", *SCORING_PATHS)
+
 
 class Request(Protocol):
     """One call from a client, as the API layer sees it."""
 
     budget: Budget
+    mix: Adapter | None  # for a prompt that names the base model
 
     @property
     def block_size(self) -> int:
@@ -77,7 +82,7 @@ current_request: ContextVar[Request] = ContextVar("current_request")
 
 
 class ApiLayer(Protocol):
-    """vLLM's HTTP handlers, over `current_request`."""
+    """vLLM's HTTP handlers for one model, over `current_request`."""
 
     @property
     def app(self) -> ASGIApp: ...
@@ -96,6 +101,26 @@ class ApiLayer(Protocol):
     @property
     def cors(self) -> Mapping[str, Any]:
         """Arguments of Starlette's CORS middleware."""
+
+    @property
+    def docs(self) -> ASGIApp | None: ...
+
+    @property
+    def histogram_buckets(self) -> Mapping[str, Sequence[float]]:
+        """By vLLM's names for their families. Empty when vLLM's series are off."""
+
+    @property
+    def needs_tasks(self) -> bool:
+        """Only an engine can tell what a pooling model does."""
+
+    def take_tasks(self, tasks: Sequence[str]) -> None: ...
+
+    def serves(self, path: str) -> bool: ...
+
+    def with_middleware(self, app: ASGIApp) -> ASGIApp: ...
+
+    async def model_cards(self) -> list[dict[str, Any]]:
+        """Its part of /v1/models."""
 
     def probe_log(self, prompt_tokens: int) -> TokenLog:
         """A request for two tokens, whose prompt no cache holds."""

@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import gc
 import selectors
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.common.errors import RequestError
 from baton.frontend.interface import Decoded, Prompt, Request, current_request
@@ -56,7 +59,9 @@ class Lanes:
             threading.Thread(target=loop.run_forever, name="lane", daemon=True).start()
 
     async def take(self) -> "HeavyCall":
-        """Gives the current call the lane that is free first."""
+        return HeavyCall(current_request.get(), await self.first_free())
+
+    async def first_free(self) -> asyncio.AbstractEventLoop:
         first: Future[asyncio.AbstractEventLoop] = Future()
 
         def offer(loop: asyncio.AbstractEventLoop) -> None:
@@ -65,7 +70,27 @@ class Lanes:
 
         for loop in self._loops:
             loop.call_soon_threadsafe(offer, loop)
-        return HeavyCall(current_request.get(), await asyncio.wrap_future(first))
+        return await asyncio.wrap_future(first)
+
+
+@functools.cache
+def lanes() -> Lanes:
+    """Every model has the same ones."""
+    return Lanes()
+
+
+def on_a_lane(app: ASGIApp) -> ASGIApp:
+    """For a route that reads no body and does not stream, but whose reply may be large."""
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        reply: asyncio.Queue[Message] = asyncio.Queue()
+        lane, request = await lanes().first_free(), current_request.get(None)
+        run = HeavyCall(request, lane).run if request else functools.partial(_run_on, lane)
+        await run(lambda: app(scope, asyncio.Future, reply.put))
+        while not reply.empty():
+            await send(reply.get_nowait())
+
+    return serve
 
 
 class HeavyCall:
@@ -73,6 +98,7 @@ class HeavyCall:
 
     def __init__(self, request: Request, lane: asyncio.AbstractEventLoop) -> None:
         self.budget = request.budget
+        self.mix = request.mix
         self.block_size = request.block_size
         self.random_bits = request.random_bits
         self.tokenizing = asyncio.Lock()

@@ -3,7 +3,7 @@
 import asyncio
 import types
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import vllm.utils
@@ -11,38 +11,53 @@ from fastapi import FastAPI
 from vllm import SamplingParams
 from vllm.config import DeviceConfig, LoRAConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.anthropic import api_router as messages
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
-from vllm.entrypoints.openai.chat_completion import api_router as chat
-from vllm.entrypoints.openai.completion import api_router as completions
-from vllm.entrypoints.openai.models import api_router as models
-from vllm.entrypoints.openai.responses import api_router as responses
+from vllm.entrypoints.pooling.factories import init_pooling_state
 from vllm.entrypoints.serve.exception_handling.register import init_exception_handler
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
+from vllm.v1.metrics.buckets import histogram_buckets
 
+from baton.common.environment import flag_name
+from baton.common.errors import StartError
+from baton.common.metrics import VLLM_REQUEST_HISTOGRAMS
 from baton.common.settings import RouterSettings
 from baton.frontend.client import RouterEngineClient
-from baton.frontend.direct import DirectEndpoints
-from baton.frontend.interface import current_request
+from baton.frontend.direct import GENERATING_MODULES, DirectEndpoints
+from baton.frontend.interface import POOLING_PATHS, SCORING_PATHS, current_request
 from baton.frontend.media import close_media_access
 from baton.frontend.responses import SharedResponses
+from baton.frontend.server_flags import Middleware, apply_log_flags, documentation
 from baton.frontend.tokenizing import guard_tokenizing
 from baton.v1.types_pb2 import Adapter, TokenLog
-from baton.vllm_forms.arguments import model_fingerprint, parse_vllm_arguments
+from baton.vllm_forms.arguments import changed, model_fingerprint, parse_vllm_arguments
+from baton.vllm_forms.flag_support import NEED_TRUST
+
+# The attributes of the app's state that vLLM sets only for the tasks that a model has.
+_POOLING_HANDLERS = {
+    "/v1/embeddings": "serving_embedding",
+    "/v2/embed": "serving_embedding",
+    "/pooling": "serving_pooling",
+    "/classify": "serving_classification",
+    **dict.fromkeys(SCORING_PATHS, "serving_scores"),
+}
 
 
 class VllmApiLayer:
-    """Blocks while it loads the tokenizer, so build it in a thread. Nothing but its adapters changes afterwards."""
+    """Blocks while it loads the tokenizer, so build it in a thread."""
 
-    def __init__(self, settings: RouterSettings) -> None:
-        arguments = parse_vllm_arguments(settings)
+    def __init__(self, settings: RouterSettings, worker_flags: Sequence[str] | None = None) -> None:
+        """`worker_flags` are those of a further model. The router's own flags are for its first."""
+        arguments = parse_vllm_arguments(settings, worker_flags)
+        if worker_flags is None:
+            arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # each has a copy of the tokenizer
+        elif settings.worker_flags != "any" and (names := changed(arguments, NEED_TRUST)):
+            raise StartError(f"a router takes {flag_name(names[0])} from a worker only with --worker-flags any")
         close_media_access(arguments)
-        arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # each has a copy of the tokenizer
-        arguments.enable_prompt_tokens_details |= "--no-enable-prompt-tokens-details" not in settings.vllm_args
+        apply_log_flags(arguments)
         if arguments.tool_parser_plugin:
             ToolParserManager.import_tool_parser(arguments.tool_parser_plugin)
         if arguments.reasoning_parser_plugin:
@@ -58,23 +73,41 @@ class VllmApiLayer:
             "allow_methods": arguments.allowed_methods,
             "allow_headers": arguments.allowed_headers,
         }
+        self.histogram_buckets = {
+            family: histogram_buckets(family, config.model_config.max_model_len, arguments.custom_histogram_buckets)
+            for family, _ in (() if arguments.disable_log_stats else VLLM_REQUEST_HISTOGRAMS.values())
+        }
         arguments.lora_modules = None  # the router keeps the fleet's list
+        arguments.enable_flash_late_interaction = False
 
-        self._client = RouterEngineClient(
-            config,
-            arguments.prefix_caching_hash_algo,
-            arguments.stream_interval,
-            timed=arguments.enable_per_request_metrics,
-        )
-        guard_tokenizing(self._client.renderer, max(settings.max_text_tokens, config.model_config.max_model_len))
-        app = FastAPI(openapi_url=None)
-        for module in (chat, completions, responses, messages, models, tokenize):
-            app.include_router(module.router)
-        init_exception_handler(app)
-        asyncio.run(init_app_state(self._client, app.state, arguments, ("generate",)))
-        app.state.openai_serving_responses = SharedResponses(app.state.openai_serving_responses)
-        self.app, self._state = DirectEndpoints(app), app.state
+        self._arguments, self._client = arguments, RouterEngineClient(config, arguments)
+        self._generates = bool(self._client.tasks)
+        most_tokens = max(settings.max_text_tokens, config.model_config.max_model_len)
+        check_texts = guard_tokenizing(self._client.renderer, most_tokens)
+        app = self._handlers()
+        self.app, self._state = DirectEndpoints(app, check_texts), app.state
+        self.with_middleware = Middleware(arguments.middleware if worker_flags is None else [], app).around
+        self.docs = documentation(arguments) if worker_flags is None else None
         vllm.utils.uuid = types.SimpleNamespace(uuid4=_uuid4)
+
+    @property
+    def needs_tasks(self) -> bool:
+        return not self._client.tasks
+
+    def take_tasks(self, tasks: Sequence[str]) -> None:
+        logger = self._state.serving_tokenization.request_logger
+        init_pooling_state(self._client, self._state, self._arguments, logger, tuple(tasks))
+        self._client.tasks = tuple(tasks)
+
+    def serves(self, path: str) -> bool:
+        if path in POOLING_PATHS:
+            return self.needs_tasks or bool(getattr(self._state, _POOLING_HANDLERS[path], None))
+        if path == "/tokenizer_info":
+            return bool(self._arguments.enable_tokenizer_info_endpoint)
+        return self._generates or not path.startswith("/v1/")
+
+    async def model_cards(self) -> list[dict[str, Any]]:
+        return [card.model_dump() for card in (await self._state.openai_serving_models.show_available_models()).data]
 
     def probe_log(self, prompt_tokens: int) -> TokenLog:
         prompt = tokens_input([0] * prompt_tokens, cache_salt=uuid.uuid4().hex)
@@ -85,6 +118,17 @@ class VllmApiLayer:
         self._state.openai_serving_models.lora_requests = {
             name: LoRARequest(name, adapter.engine_id, adapter.path) for name, adapter in adapters.items()
         }
+
+    def _handlers(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        for module in GENERATING_MODULES if self._generates else ():
+            app.include_router(module.router)
+        init_exception_handler(app)
+        asyncio.run(init_app_state(self._client, app.state, self._arguments, self._client.tasks))
+        tokenize.attach_router(app)
+        if self._generates:
+            app.state.openai_serving_responses = SharedResponses(app.state.openai_serving_responses)
+        return app
 
 
 def config_without_engine(arguments: Any) -> VllmConfig:

@@ -1,7 +1,7 @@
 """Bounds the tokenizer's work for a heavy call, and keeps it off the threads that ordinary calls need."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,13 +12,17 @@ from baton.frontend.interface import current_request
 from baton.frontend.lanes import HeavyCall
 
 _THREADS = 2
+_MEDIA_FIELDS = ("url", "images")
 _PIECE_CHARACTERS = 1 << 16
 # The tokenizer's memory goes by bytes too, and prose has about 4 of them in a token.
 _MOST_BYTES_PER_TOKEN = 8
 
 
-def guard_tokenizing(renderer: Any, most_tokens: int) -> None:
-    """vLLM tokenizes a text whole, even to truncate or to count it. `most_tokens` is for one text."""
+def guard_tokenizing(renderer: Any, most_tokens: int) -> Callable[[Any], Awaitable[None]]:
+    """vLLM tokenizes a text whole, even to truncate or to count it. `most_tokens` is for one text.
+
+    Returns a check of every text in a body, for the pooling handlers, which call the tokenizer themselves.
+    """
     submit, tokenize = renderer._executor.submit, renderer._tokenize_prompt_async
     heavy_threads = ThreadPoolExecutor(_THREADS, "tokenizer")
 
@@ -51,4 +55,15 @@ def guard_tokenizing(renderer: Any, most_tokens: int) -> None:
                 raise VLLMValidationError(str(error), parameter="prompt") from None
             return tokenized
 
+    async def check_texts(value: Any) -> None:
+        if isinstance(value, str):
+            await require_few_tokens(value)
+        elif isinstance(value, dict):
+            await check_texts([part for name, part in value.items() if name not in _MEDIA_FIELDS])
+        elif isinstance(value, list):
+            for item in value:
+                if not isinstance(item, int):
+                    await check_texts(item)
+
     renderer._executor.submit, renderer._tokenize_prompt_async = submit_by_weight, tokenize_within_limits
+    return check_texts

@@ -1,5 +1,6 @@
 """Checks a body against vLLM's own schema, at a cost that grows no faster than the body."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ _NOT_SCHEMAS = ("metadata", "serialization", "default", "expected")
 _MOST_ERRORS = 1000
 
 
+@functools.cache
 def validator(model: Any) -> Callable[[Any], Any]:
     """Pydantic would try every branch of every union on every item of a list, and keep each error."""
     check = SchemaValidator(_frugal(TypeAdapter(model).core_schema), _use_prebuilt=False)

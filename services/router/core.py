@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 from baton.common.network import join_address, reachable_host
@@ -13,8 +14,10 @@ from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
 from baton.common.tracing import Tracer
 from baton.frontend.interface import ApiLayer
+from baton.router.fleet.connections import Connections
 from baton.router.metrics import RouterMetrics
-from baton.router.pool.pool import Pool
+from baton.router.pool.pools import LoadApi, Pools
+from baton.router.request.meter import Limiter
 from baton.router.request.recorder import Telemetry
 from baton.router.request.registry import Registry
 from baton.router.request.request import Shared
@@ -22,13 +25,14 @@ from baton.state.members import HEARTBEAT_SECONDS, Member, Members
 from baton.state.records import Records
 from baton.state.responses import Responses
 from baton.state.store import RedisAway, Store
+from baton.state.token_buckets import TokenBuckets
 from baton.state.token_logs import TokenLogs
 
 _RATE_SAMPLES = 20
 
 
 class Router:
-    def __init__(self, settings: RouterSettings, process: int = 0) -> None:
+    def __init__(self, settings: RouterSettings, load_api: LoadApi, process: int = 0) -> None:
         name = settings.id or f"router-{socket.gethostname()}-{settings.port}"
         self.id = f"{name}.{process}" if settings.processes > 1 else name
         address = join_address(reachable_host(settings.host, settings.advertise_host), settings.port)
@@ -40,17 +44,24 @@ class Router:
         self.token_logs = TokenLogs(self.store, settings.retention_seconds)
         tracer = Tracer("router", settings.otlp_traces_endpoint)
         self.telemetry = Telemetry(self.metrics, self.records, tracer, settings.first_token_target)
-        self.pool = Pool(self.id, settings, self.store)
+        self.pools = Pools(self.id, settings, self.store, load_api)
+        self.pool = self.pools.first
+        self.connections = Connections(self.id, settings, self.pools.fleet_of)
+        self._tasks = Tasks()
         self._members = Members(self.store)
         responses = Responses(self.store, settings.retention_seconds)
-        shared = Shared(self.id, settings, self.pool, self.telemetry, self.token_logs, responses)
+        limiter = Limiter(TokenBuckets(self.store), self._tasks)
+        shared = Shared(self.id, settings, self.telemetry, self.token_logs, responses, limiter)
         self.requests = Registry(shared, self.store, self._members)
         self.routers: list[Member] = []
         self.is_draining = False
         self._has_opened = False
         self._addresses: list[str] = []
-        self._tasks = Tasks()
         self._totals: deque[tuple[float, int, int]] = deque(maxlen=_RATE_SAMPLES)
+
+    @property
+    def queued(self) -> int:
+        return sum(pool.queue.queued for pool in self.pools)
 
     def start(self, api: ApiLayer) -> None:
         self.pool.start(api)
@@ -59,7 +70,8 @@ class Router:
 
     async def close(self) -> None:
         await self._tasks.close()
-        await self.pool.close()
+        await self.pools.close()
+        await self.connections.close()
         with contextlib.suppress(RedisAway):
             await self.records.flush()
             await self._members.leave(self.id)
@@ -72,10 +84,11 @@ class Router:
             return None
         if self.pool.api is None:
             return "the router is loading the model's tokenizer"
-        fleet = self.pool.fleet
-        workers, needed = len(fleet.usable) + len(fleet.resting), self.settings.min_workers
+        workers, needed = sum(pool.available_workers for pool in self.pools), self.settings.min_workers
         if workers < needed:
-            refused = "".join(f"; {worker.id} is refused: its {why}" for worker, why in fleet.refusals.items())
+            refusals = [(worker.id, why) for pool in self.pools for worker, why in pool.fleet.refusals.items()]
+            refusals += [(f"a worker of {pool.model}", pool.problem) for pool in self.pools if pool.problem]
+            refused = "".join(f"; {worker} is refused: its {why}" for worker, why in refusals)
             return f"{workers} of {needed} workers are ready{refused}"
         self._has_opened = True
         return None
@@ -84,7 +97,7 @@ class Router:
         if self.is_draining:
             return "the router is draining"
         return self.why_closed() or (
-            None if self.pool.fleet.usable or self.pool.fleet.resting else "no worker is available"
+            None if any(pool.available_workers for pool in self.pools) else "no worker is available"
         )
 
     def as_member(self) -> Member:
@@ -93,7 +106,7 @@ class Router:
         seconds = max(now - then, 1.0)
         activity: dict[str, Any] = {
             "active": len(self.requests.live),
-            "queued": self.pool.queue.queued,
+            "queued": self.queued,
             "requests_per_second": (telemetry.requests - requests) / seconds,
             "tokens_per_second": (telemetry.output_tokens - tokens) / seconds,
             "prompt_tokens": dict(telemetry.prompt_sources),
@@ -102,15 +115,19 @@ class Router:
         return Member(self.id, "router", self.url, os.getpid(), activity)
 
     async def _keep_in_step(self) -> None:
+        listed: list[str] = []
         while True:
-            self.pool.fleet.set_members(self._addresses)
+            if self.settings.workers_file:
+                with contextlib.suppress(OSError, UnicodeError):  # the last list stands
+                    listed = Path(self.settings.workers_file).read_text("utf-8-sig").split()  # noqa: ASYNC240
+            self.connections.set_members([*listed, *self._addresses])
             self._totals.append((time.monotonic(), self.telemetry.requests, self.telemetry.output_tokens))
             with contextlib.suppress(RedisAway):
                 await self._members.beat(self.as_member())
                 members = await self._members.live()
                 self.routers = [member for member in members if member.role == "router"]
                 self._addresses = [member.address for member in members if member.role != "router"]
-                self.pool.fleet.set_members(self._addresses)
-                await self.pool.sync()
+                self.connections.set_members([*listed, *self._addresses])
+                await self.pools.sync()
                 await self.requests.take_cancels()
             await asyncio.sleep(HEARTBEAT_SECONDS)

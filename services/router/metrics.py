@@ -1,8 +1,12 @@
 """The router's Prometheus series."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from baton.common.metrics import KV_SOURCES, SecondsHistogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector
+from prometheus_client.metrics_core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from baton.common.metrics import KV_SOURCES, VLLM_REQUEST_HISTOGRAMS, QuickHistogram
 from baton.router.fleet.failure import CAUSES
 from baton.state.records import FINAL_STATES, LIVE_STATES
 
@@ -18,8 +22,8 @@ class RouterMetrics:
         def gauge(name: str, help: str, *labels: str) -> Gauge:
             return Gauge(name, help, labels, registry=registry)
 
-        def seconds(name: str, help: str) -> SecondsHistogram:
-            registry.register(histogram := SecondsHistogram(name, help))
+        def seconds(name: str, help: str) -> QuickHistogram:
+            registry.register(histogram := QuickHistogram(name, help))
             return histogram
 
         self.requests = counter("baton_requests", "Requests by how and in which phase they ended", "outcome", "phase")
@@ -39,6 +43,11 @@ class RouterMetrics:
         self.queued = gauge("baton_queued_requests", "Requests that wait in this router for room")
         self.workers = gauge("baton_workers", "Workers that this router sees", "role", "state")
         self.redis_up = gauge("baton_redis_up", "1 while Redis answers")
+        self.model_requests = counter("baton_model_requests", "Requests by model", "model", "outcome")
+        self.model_queued = gauge("baton_model_queued_requests", "Requests that wait for room, by model", "model")
+        self.model_workers = gauge("baton_model_workers", "Workers by model", "model", "role", "state")
+        self.key_requests = counter("baton_key_requests", "Requests by their key's name", "key", "model", "outcome")
+        self.key_tokens = counter("baton_key_tokens", "Tokens by their key's name", "key", "model", "kind")
 
         # A series that starts at 0 lets `increase` see its first event.
         for outcome in (*FINAL_STATES, "rejected"):
@@ -50,3 +59,48 @@ class RouterMetrics:
             self.recoveries.labels(cause)
         for source in KV_SOURCES:
             self.prompt_sources.labels(source)
+
+
+class VllmSeries(Collector):
+    """vLLM's series about the requests for one model, under vLLM's names and labels."""
+
+    def __init__(self, model: str, buckets: Mapping[str, Sequence[float]]) -> None:
+        self._labels = {"model_name": model, "engine": "0"}
+        self._histograms = {
+            name: QuickHistogram(f"vllm:{name}", help, buckets[family], self._labels)
+            for name, (family, help) in VLLM_REQUEST_HISTOGRAMS.items()
+        }
+        self.observe_gap = self._histograms["inter_token_latency_seconds"].observe
+        self.successes = dict.fromkeys(("stop", "length", "abort", "error", "repetition"), 0)
+        self.prompt_tokens = self.generation_tokens = 0
+
+    def observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+    def collect(self) -> Iterator[Metric]:
+        names, values = list(self._labels), list(self._labels.values())
+        for histogram in self._histograms.values():
+            yield from histogram.collect()
+        for name in ("prompt_tokens", "generation_tokens"):
+            tokens = CounterMetricFamily(f"vllm:{name}", "Tokens as clients count them", labels=names)
+            tokens.add_metric(values, getattr(self, name))
+            yield tokens
+        successes = CounterMetricFamily("vllm:request_success", "Finished choices", labels=[*names, "finished_reason"])
+        for reason, count in self.successes.items():
+            successes.add_metric([*values, reason], count)
+        yield successes
+
+
+class Joined(Collector):
+    """Prometheus wants the samples of one name together, whichever collector has them."""
+
+    def __init__(self, collectors: Iterable[Collector]) -> None:
+        self._collectors = collectors
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (family for collector in self._collectors for family in collector.collect()):
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+        return families.values()

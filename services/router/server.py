@@ -4,27 +4,24 @@ import asyncio
 import contextlib
 import gc
 import logging
-import ssl
+import os
 import sys
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from pathlib import Path
 
-import grpc
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from baton.common.errors import RequestError, StartError, one_line
+from baton.common.errors import RequestError, StartError
 from baton.common.http import IDLE_SECONDS, serving_http
-from baton.common.network import is_loopback, listen
+from baton.common.network import is_loopback, listen, listen_unix
 from baton.common.rpc import RpcServer
-from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks, wait_at_most, wait_until
-from baton.frontend.interface import ApiLayer
+from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS
 from baton.router.core import Router
+from baton.router.front.http.auth import Keys
 from baton.router.front.http.gateway import Gateway
-from baton.router.front.http.routes import render_metrics
+from baton.router.front.http.observing import open_route, render_metrics
 from baton.router.front.rpc.inference import InferenceService
+from baton.router.front.tls import FrontTls
 
 logger = logging.getLogger(__name__)
 
@@ -34,40 +31,53 @@ _YOUNG_OBJECTS = 50_000
 _TURN_SECONDS = 0.0005
 
 
-async def serve_router(router: Router, load_api: Callable[[], ApiLayer], stop: asyncio.Event, process: int = 0) -> None:
+async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) -> None:
     """Answers probes from the first moment, and returns once drained."""
-    settings, gateway, tasks = router.settings, Gateway(router), Tasks()
-    if not (settings.api_key or is_loopback(settings.host)):
+    settings, keys, tasks = router.settings, Keys(router.settings), Tasks()
+    gateway, tls = Gateway(router, keys), FrontTls(settings) if settings.ssl_certfile else None
+    if not (settings.api_key or settings.keys or (tls and tls.checks_clients) or is_loopback(settings.host)):
         logger.warning("Listening beyond loopback without --api-key: anyone who can connect can use the model")
-    if not (settings.redis or settings.workers):
+    if not (settings.redis or settings.workers or settings.workers_file):
         raise StartError("a router finds its workers through --redis or --workers; give one of them")
-    shared, credentials = settings.processes > 1, _credentials(settings)
+    if settings.workers_file and not os.access(settings.workers_file, os.R_OK):
+        raise StartError(f"cannot read --workers-file {settings.workers_file}")
+    shared = settings.processes > 1
     rpc = RpcServer(max_message_bytes=settings.max_body_size, shared_port=shared, idle_seconds=IDLE_SECONDS)
     InferenceService(gateway, tasks, settings).add_to(rpc.server)
 
     async def serve_metrics(scope: Scope, receive: Receive, send: Send) -> None:
-        await render_metrics(router)(scope, receive, send)
+        await (open_route(router, scope["path"]) or render_metrics(router))(scope, receive, send)
+
+    async def tell_supervisor(scope: Scope, receive: Receive, send: Send) -> None:
+        apis = [pool.api for pool in router.pools if pool.api]
+        paths = [path for path in (*GENERATING_PATHS, *POOLING_PATHS) if any(api.serves(path) for api in apis)]
+        await JSONResponse({"reason": router.why_unhealthy(), "paths": paths})(scope, receive, send)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(router.close)
         stack.push_async_callback(tasks.close)
-        tls = {"ssl_certfile": settings.ssl_certfile, "ssl_keyfile": settings.ssl_keyfile}
-        await stack.enter_async_context(
-            serving_http(gateway, listen(settings.host, settings.port, shared=shared), **tls)
-        )
+        listener = listen_unix(settings.uds) if settings.uds else listen(settings.host, settings.port, shared=shared)
+        await stack.enter_async_context(serving_http(gateway, listener, tls.context if tls else None))
         if settings.metrics_port:
             listener = listen(settings.host, settings.metrics_port + process)
             await stack.enter_async_context(serving_http(serve_metrics, listener))
-        await rpc.start(settings.host, settings.grpc_port, [InferenceService.name], credentials)
+        if settings.probe_socket:
+            listener = listen_unix(f"\0{settings.probe_socket}{process}")
+            await stack.enter_async_context(serving_http(tell_supervisor, listener))
+        await rpc.start(settings.host, settings.grpc_port, [InferenceService.name], tls.credentials if tls else None)
         stack.push_async_callback(rpc.server.stop, 1)
+        tasks.supervise(keys.keep_rereading)
 
-        loading = _in_thread(load_api)
+        loading = asyncio.create_task(router.pools.load_first())
+        stack.callback(loading.cancel)
         while not await wait_at_most(stop, 0.5 if router.pool.api else 0.05):
             if not router.pool.api and loading.done():
                 router.start(loading.result())
                 gc.freeze()  # or every full collection walks vLLM's modules, and stalls every stream
                 gc.set_threshold(_YOUNG_OBJECTS)
                 sys.setswitchinterval(_TURN_SECONDS)
+            if tls:
+                tls.refresh()
             await rpc.set_serving(router.why_unhealthy() is None)
         router.is_draining = True
         await rpc.set_serving(False)
@@ -82,31 +92,3 @@ async def _drain(router: Router, gateway: Gateway) -> None:
         for request in list(router.requests.live.values()):
             request.end(RequestError(503, "the router has shut down; a request with an Idempotency-Key can resume"))
         await wait_until(lambda: not gateway.open_calls, 1)
-
-
-def _in_thread(load_api: Callable[[], ApiLayer]) -> Future[ApiLayer]:
-    """A daemon thread, which a stop signal need not wait for."""
-    future: Future[ApiLayer] = Future()
-
-    def load() -> None:
-        try:
-            future.set_result(load_api())
-        except BaseException as error:
-            logger.debug("The API layer did not load", exc_info=True)
-            future.set_exception(StartError(one_line(error)))
-
-    threading.Thread(target=load, daemon=True).start()
-    return future
-
-
-def _credentials(settings: RouterSettings) -> grpc.ServerCredentials | None:
-    if not (settings.ssl_certfile or settings.ssl_keyfile):
-        return None
-    if not (settings.ssl_certfile and settings.ssl_keyfile):
-        raise StartError("TLS needs both --ssl-certfile and --ssl-keyfile")
-    try:
-        ssl.create_default_context(ssl.Purpose.CLIENT_AUTH).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile)
-    except OSError as error:
-        raise StartError(f"cannot use --ssl-certfile with --ssl-keyfile: {error}") from None
-    pair = Path(settings.ssl_keyfile).read_bytes(), Path(settings.ssl_certfile).read_bytes()
-    return grpc.ssl_server_credentials([pair])

@@ -42,7 +42,7 @@ class _Worker(msgspec.Struct):
 
 
 def load_profile(source: str, api_key: str | None = None) -> Profile:
-    """`source` is a router's URL or a file. Each role gets the medians of its ready workers, or the other role's."""
+    """From a router's URL or a file. Each role gets the medians of its first model's ready workers, or the other's."""
     content = asyncio.run(_fetch(source, api_key)) if source.startswith(("http://", "https://")) else _read(source)
     try:
         listed = msgspec.json.decode(content, type=_Cluster).workers
@@ -50,7 +50,7 @@ def load_profile(source: str, api_key: str | None = None) -> Profile:
         raise SimulationError(f"{source} is not a profile: {error}") from error
     workers = []
     for position, fields in enumerate(listed):
-        if fields.get("state", "ready") == "ready":
+        if fields.get("state", "ready") == "ready" and fields.get("model") == listed[0].get("model"):
             try:
                 workers.append(msgspec.convert(fields, _Worker))
             except msgspec.ValidationError as error:

@@ -7,7 +7,7 @@ import msgspec
 
 from baton.common.errors import StartError
 from baton.common.fingerprint import log_difference, log_part
-from baton.state.store import Store
+from baton.state.store import Store, digest
 from baton.v1.types_pb2 import Fingerprint
 
 HEARTBEAT_SECONDS = 0.5
@@ -52,12 +52,13 @@ class Member(msgspec.Struct, frozen=True):
 class Members:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._keys = [store.key("members"), store.key("member-expiry"), store.key("log-fingerprint")]
+        self._keys = [store.key("members"), store.key("member-expiry")]
 
     async def beat(self, member: Member, fingerprint: Fingerprint | None = None) -> None:
-        """Raises StartError for a worker that cannot continue the live ones' logs."""
+        """Raises StartError for a worker that cannot continue the logs of its model's live ones."""
         mine = log_part(fingerprint).SerializeToString(deterministic=True) if fingerprint else b""
-        fleet = await self._store.run(_BEAT, self._keys, [member.id, msgspec.json.encode(member), _LIFETIME_MS, mine])
+        keys = [*self._keys, self._store.key("log-fingerprint", digest(fingerprint.model if fingerprint else ""))]
+        fleet = await self._store.run(_BEAT, keys, [member.id, msgspec.json.encode(member), _LIFETIME_MS, mine])
         if fleet and fingerprint:
             why = log_difference(fingerprint, Fingerprint.FromString(fleet))
             raise StartError(f"refused, as it differs from the cluster's workers: {why}")

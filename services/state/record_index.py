@@ -1,10 +1,9 @@
 """Finds records by their other ids, and lists the latest ones. Written behind, like the records."""
 
-import hashlib
 import itertools
 from collections import deque
 
-from baton.state.store import Store
+from baton.state.store import Store, digest
 
 LISTED = 1000
 _MAX_BUFFERED = 10_000
@@ -64,4 +63,4 @@ class RecordIndex:
                     buffer.popleft()
 
     def _key(self, other_id: str) -> str:
-        return self._store.key("request-id", hashlib.sha256(other_id.encode(errors="replace")).hexdigest()[:32])
+        return self._store.key("request-id", digest(other_id))

@@ -82,6 +82,9 @@ class Record(msgspec.Struct):
     pulled_tokens: int = 0  # of `cached_tokens`, from another worker
     restored_tokens: int = 0  # of `cached_tokens`, from a tier
     scores: list[Score] = []  # of the winner and the runner-up
+    model: str | None = None
+    adapters: dict[str, float] = {}  # their scales, by name
+    caller_name: str | None = None
     version: int = 1
 
     def resumed(self, router: str, epoch: int) -> "Record":

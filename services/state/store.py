@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 from collections.abc import Awaitable, Sequence
 from typing import Any
@@ -34,6 +35,11 @@ class RedisAway(RequestError):
         """`cause` is for operators."""
         super().__init__(503, f"this needs Redis, which is {why}")
         self.cause = cause
+
+
+def digest(text: str) -> str:
+    """Any text, as a part of a key."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
 class Store:

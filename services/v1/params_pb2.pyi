@@ -29,11 +29,12 @@ class RequestParams(_message.Message):
     REASONING_ENDED_FIELD_NUMBER: _builtins.int
     REASONING_OPTIONS_FIELD_NUMBER: _builtins.int
     EXTRA_ARGUMENTS_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     cache_salt: _builtins.str
     reasoning_ended: _builtins.bool
     """Whether the prompt has left the model's reasoning, after which a grammar applies."""
     reasoning_options: _builtins.str
-    """JSON objects, of the reasoning parser's options and of the client's `vllm_xargs`."""
+    """JSON objects, of the reasoning parser's options and of the client's `vllm_xargs` or a pooler's options."""
     extra_arguments: _builtins.str
     @_builtins.property
     def sampling(self) -> Global___SamplingRules: ...
@@ -41,6 +42,10 @@ class RequestParams(_message.Message):
     def grammar(self) -> Global___Grammar: ...
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___Media]: ...
+    @_builtins.property
+    def pooling(self) -> Global___PoolingRules:
+        """In place of `sampling`, for a model that embeds, scores or classifies."""
+
     def __init__(
         self,
         *,
@@ -51,10 +56,11 @@ class RequestParams(_message.Message):
         reasoning_ended: _builtins.bool | None = ...,
         reasoning_options: _builtins.str = ...,
         extra_arguments: _builtins.str = ...,
+        pooling: Global___PoolingRules | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_reasoning_ended", b"_reasoning_ended", "cache_salt", b"cache_salt", "grammar", b"grammar", "reasoning_ended", b"reasoning_ended", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_reasoning_ended", b"_reasoning_ended", "cache_salt", b"cache_salt", "grammar", b"grammar", "pooling", b"pooling", "reasoning_ended", b"reasoning_ended", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_reasoning_ended", b"_reasoning_ended", "cache_salt", b"cache_salt", "extra_arguments", b"extra_arguments", "grammar", b"grammar", "media", b"media", "reasoning_ended", b"reasoning_ended", "reasoning_options", b"reasoning_options", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_reasoning_ended", b"_reasoning_ended", "cache_salt", b"cache_salt", "extra_arguments", b"extra_arguments", "grammar", b"grammar", "media", b"media", "pooling", b"pooling", "reasoning_ended", b"reasoning_ended", "reasoning_options", b"reasoning_options", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_salt: _TypeAlias = _typing.Literal["cache_salt"]  # noqa: Y015
     _WhichOneofArgType__cache_salt: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt"]  # noqa: Y015
@@ -66,6 +72,63 @@ class RequestParams(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reasoning_ended) -> _WhichOneofReturnType__reasoning_ended | None: ...
 
 Global___RequestParams: _TypeAlias = RequestParams  # noqa: Y015
+
+@_typing.final
+class PoolingRules(_message.Message):
+    """These are called what vLLM calls them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    USE_ACTIVATION_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    STEP_TAG_ID_FIELD_NUMBER: _builtins.int
+    RETURNED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SKIP_READING_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """Such as "embed" or "classify"."""
+    use_activation: _builtins.bool
+    dimensions: _builtins.int
+    step_tag_id: _builtins.int
+    skip_reading_prefix_cache: _builtins.bool
+    @_builtins.property
+    def returned_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        task: _builtins.str | None = ...,
+        use_activation: _builtins.bool | None = ...,
+        dimensions: _builtins.int | None = ...,
+        step_tag_id: _builtins.int | None = ...,
+        returned_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        skip_reading_prefix_cache: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_skip_reading_prefix_cache", b"_skip_reading_prefix_cache", "_step_tag_id", b"_step_tag_id", "_task", b"_task", "_use_activation", b"_use_activation", "dimensions", b"dimensions", "skip_reading_prefix_cache", b"skip_reading_prefix_cache", "step_tag_id", b"step_tag_id", "task", b"task", "use_activation", b"use_activation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_skip_reading_prefix_cache", b"_skip_reading_prefix_cache", "_step_tag_id", b"_step_tag_id", "_task", b"_task", "_use_activation", b"_use_activation", "dimensions", b"dimensions", "returned_token_ids", b"returned_token_ids", "skip_reading_prefix_cache", b"skip_reading_prefix_cache", "step_tag_id", b"step_tag_id", "task", b"task", "use_activation", b"use_activation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
+    _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
+    _WhichOneofReturnType__skip_reading_prefix_cache: _TypeAlias = _typing.Literal["skip_reading_prefix_cache"]  # noqa: Y015
+    _WhichOneofArgType__skip_reading_prefix_cache: _TypeAlias = _typing.Literal["_skip_reading_prefix_cache", b"_skip_reading_prefix_cache"]  # noqa: Y015
+    _WhichOneofReturnType__step_tag_id: _TypeAlias = _typing.Literal["step_tag_id"]  # noqa: Y015
+    _WhichOneofArgType__step_tag_id: _TypeAlias = _typing.Literal["_step_tag_id", b"_step_tag_id"]  # noqa: Y015
+    _WhichOneofReturnType__task: _TypeAlias = _typing.Literal["task"]  # noqa: Y015
+    _WhichOneofArgType__task: _TypeAlias = _typing.Literal["_task", b"_task"]  # noqa: Y015
+    _WhichOneofReturnType__use_activation: _TypeAlias = _typing.Literal["use_activation"]  # noqa: Y015
+    _WhichOneofArgType__use_activation: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__skip_reading_prefix_cache) -> _WhichOneofReturnType__skip_reading_prefix_cache | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step_tag_id) -> _WhichOneofReturnType__step_tag_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__task) -> _WhichOneofReturnType__task | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_activation) -> _WhichOneofReturnType__use_activation | None: ...
+
+Global___PoolingRules: _TypeAlias = PoolingRules  # noqa: Y015
 
 @_typing.final
 class SamplingRules(_message.Message):

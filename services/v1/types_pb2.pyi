@@ -264,6 +264,7 @@ class Output(_message.Message):
     INPUT_LOGPROBS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     RECOMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     choice: _builtins.int
     logprobs: _builtins.bytes
@@ -296,6 +297,10 @@ class Output(_message.Message):
     def input_logprobs(self) -> Global___Logprobs:
         """Of each prompt token but the first, on the first output of choice 0."""
 
+    @_builtins.property
+    def pooled(self) -> _params_pb2.Array:
+        """In place of tokens, on the one output of a log with `pooling` params."""
+
     def __init__(
         self,
         *,
@@ -314,10 +319,11 @@ class Output(_message.Message):
         input_logprobs: Global___Logprobs | None = ...,
         preemptions: _builtins.int = ...,
         recomputed_tokens: _builtins.int = ...,
+        pooled: _params_pb2.Array | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "input_logprobs", b"input_logprobs", "output_logprobs", b"output_logprobs", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "input_logprobs", b"input_logprobs", "output_logprobs", b"output_logprobs", "pooled", b"pooled", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "input_logprobs", b"input_logprobs", "job_id", b"job_id", "logprobs", b"logprobs", "output_logprobs", b"output_logprobs", "preemptions", b"preemptions", "prompt_logprobs", b"prompt_logprobs", "recomputed_tokens", b"recomputed_tokens", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "failure", b"failure", "finish_reason", b"finish_reason", "input_logprobs", b"input_logprobs", "job_id", b"job_id", "logprobs", b"logprobs", "output_logprobs", b"output_logprobs", "pooled", b"pooled", "preemptions", b"preemptions", "prompt_logprobs", b"prompt_logprobs", "recomputed_tokens", b"recomputed_tokens", "stop_reason", b"stop_reason", "stop_text", b"stop_text", "stop_token_id", b"stop_token_id", "timings", b"timings", "token_ids", b"token_ids", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop_reason: _TypeAlias = _typing.Literal["stop_token_id", "stop_text"]  # noqa: Y015
     _WhichOneofArgType_stop_reason: _TypeAlias = _typing.Literal["stop_reason", b"stop_reason"]  # noqa: Y015
@@ -692,6 +698,9 @@ class EngineInfo(_message.Message):
     MACHINE_FIELD_NUMBER: _builtins.int
     NO_TRANSFERS_FIELD_NUMBER: _builtins.int
     CAN_PIN_FIELD_NUMBER: _builtins.int
+    FLAGS_FIELD_NUMBER: _builtins.int
+    POOLING_TASKS_FIELD_NUMBER: _builtins.int
+    MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     kv_endpoint: _builtins.bytes
     """What another engine needs to connect to this one."""
@@ -712,11 +721,20 @@ class EngineInfo(_message.Message):
     """Why the engine can neither read nor hold a handle, if so."""
     can_pin: _builtins.bool
     """Whether it can pin a cached prefix, and start from another engine's."""
+    max_lora_rank: _builtins.int
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     @_builtins.property
     def kv_parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CachePart]:
         """Empty when every layer keeps every token."""
+
+    @_builtins.property
+    def flags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its flags for vLLM, from which a router builds the API layer of a further model."""
+
+    @_builtins.property
+    def pooling_tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Empty for a model that generates."""
 
     def __init__(
         self,
@@ -735,10 +753,13 @@ class EngineInfo(_message.Message):
         machine: _builtins.str = ...,
         no_transfers: _builtins.str = ...,
         can_pin: _builtins.bool = ...,
+        flags: _abc.Iterable[_builtins.str] | None = ...,
+        pooling_tasks: _abc.Iterable[_builtins.str] | None = ...,
+        max_lora_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_streams", b"max_streams", "no_transfers", b"no_transfers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "flags", b"flags", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_lora_rank", b"max_lora_rank", "max_streams", b"max_streams", "no_transfers", b"no_transfers", "pooling_tasks", b"pooling_tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -864,21 +885,50 @@ class Adapter(_message.Message):
     ENGINE_NAME_FIELD_NUMBER: _builtins.int
     ENGINE_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     engine_name: _builtins.str
     """Unique to one load of one adapter, so that KV is never shared between two."""
     engine_id: _builtins.int
     path: _builtins.str
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterPart]:
+        """A mix is the sum of these, and has no files at its `path`."""
+
     def __init__(
         self,
         *,
         engine_name: _builtins.str = ...,
         engine_id: _builtins.int = ...,
         path: _builtins.str = ...,
+        parts: _abc.Iterable[Global___AdapterPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine_id", b"engine_id", "engine_name", b"engine_name", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine_id", b"engine_id", "engine_name", b"engine_name", "parts", b"parts", "path", b"path"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
+
+@_typing.final
+class AdapterPart(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    scale: _builtins.float
+    @_builtins.property
+    def adapter(self) -> Global___Adapter: ...
+    def __init__(
+        self,
+        *,
+        adapter: Global___Adapter | None = ...,
+        scale: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterPart: _TypeAlias = AdapterPart  # noqa: Y015

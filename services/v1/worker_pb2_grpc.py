@@ -65,6 +65,11 @@ class WorkerServiceStub:
                 request_serializer=baton_dot_v1_dot_worker__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_worker__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.DescribeAdapter = channel.unary_unary(
+                '/baton.v1.WorkerService/DescribeAdapter',
+                request_serializer=baton_dot_v1_dot_worker__pb2.DescribeAdapterRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_worker__pb2.DescribeAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -110,6 +115,13 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeAdapter(self, request, context):
+        """Reads an adapter's config, without the engine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -142,6 +154,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.UnloadAdapter,
                     request_deserializer=baton_dot_v1_dot_worker__pb2.UnloadAdapterRequest.FromString,
                     response_serializer=baton_dot_v1_dot_worker__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'DescribeAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeAdapter,
+                    request_deserializer=baton_dot_v1_dot_worker__pb2.DescribeAdapterRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_worker__pb2.DescribeAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -307,6 +324,33 @@ class WorkerService:
             '/baton.v1.WorkerService/UnloadAdapter',
             baton_dot_v1_dot_worker__pb2.UnloadAdapterRequest.SerializeToString,
             baton_dot_v1_dot_worker__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.WorkerService/DescribeAdapter',
+            baton_dot_v1_dot_worker__pb2.DescribeAdapterRequest.SerializeToString,
+            baton_dot_v1_dot_worker__pb2.DescribeAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,8 @@ class WorkerServiceStub:
     """Does what SIGTERM does."""
     LoadAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.LoadAdapterRequest, _worker_pb2.LoadAdapterResponse]
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.UnloadAdapterRequest, _worker_pb2.UnloadAdapterResponse]
+    DescribeAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.DescribeAdapterResponse]
+    """Reads an adapter's config, without the engine."""
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -57,6 +59,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """Does what SIGTERM does."""
     LoadAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.LoadAdapterRequest, _worker_pb2.LoadAdapterResponse]  # type: ignore[assignment]
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.UnloadAdapterRequest, _worker_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
+    DescribeAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.DescribeAdapterResponse]  # type: ignore[assignment]
+    """Reads an adapter's config, without the engine."""
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """A worker's state and lifecycle, whatever its role."""
@@ -105,5 +109,13 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.UnloadAdapterRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.UnloadAdapterResponse, _abc.Awaitable[_worker_pb2.UnloadAdapterResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DescribeAdapter(
+        self,
+        request: _worker_pb2.DescribeAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.DescribeAdapterResponse, _abc.Awaitable[_worker_pb2.DescribeAdapterResponse]]:
+        """Reads an adapter's config, without the engine."""
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,6 +1,9 @@
 """vLLM's own flags, parsed by vLLM's own parser."""
 
 import argparse
+import copy
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from vllm import __version__ as vllm_version
@@ -13,24 +16,7 @@ from baton.common.errors import StartError
 from baton.common.settings import ServiceSettings
 from baton.common.token_log import PROTOCOL_VERSION
 from baton.v1.types_pb2 import Fingerprint
-
-# Baton sets these itself, or does their job another way.
-_UNSUPPORTED = (
-    "kv_transfer_config",
-    "kv_events_config",
-    "kv_offloading_size",
-    "scheduler_cls",
-    "worker_cls",
-    "data_parallel_size",
-    "enable_prompt_embeds",
-    "enable_mm_embeds",
-    "enable_sleep_mode",
-    "watermark_config",
-    # Their reply fields would stay empty.
-    "enable_return_routed_experts",
-    "return_sampling_mask",
-    "per_request_spec_decode_metrics",
-)
+from baton.vllm_forms.flag_support import IMAGES_TRAVEL, OWN_SETTINGS, REFUSED, REFUSED_IF_GIVEN
 
 
 class _Parser(FlexibleArgumentParser):
@@ -40,25 +26,62 @@ class _Parser(FlexibleArgumentParser):
 
 def flag_list() -> str:
     """The text of `cli/vllm_flags.txt`."""
-    actions = make_arg_parser(_Parser())._option_string_actions
+    actions = _parser()._option_string_actions
     return "".join(f"{flag}{' switch' * (action.nargs == 0)}\n" for flag, action in sorted(actions.items()))
 
 
-def parse_vllm_arguments(settings: ServiceSettings) -> argparse.Namespace:
-    parser = make_arg_parser(_Parser(allow_abbrev=False))
+def given_flags(settings: ServiceSettings) -> list[str]:
+    """Those from variables, then those from the command line."""
     # A flag of Baton's is not vLLM's, even where the two share a name.
-    own = {flag_name(name) for name in (*vars(settings), "api_key", "grpc_port", "config")}
-    inherited = flags_from_environment(parser, skip=own)
-    arguments: argparse.Namespace = parser.parse_args([*inherited, "--model", settings.model, *settings.vllm_args])
-    for name in _UNSUPPORTED:
-        if getattr(arguments, name) != parser.get_default(name):
-            raise StartError(f"Baton does not take {flag_name(name)}")
+    own = {flag_name(name) for name in OWN_SETTINGS}
+    return [*flags_from_environment(_parser(), skip=own), *settings.vllm_args]
+
+
+def shared_flags(settings: ServiceSettings) -> list[str]:
+    """What a worker tells routers of its flags."""
+    secrets = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    secrets.add_argument("--hf-token", "--hf_token", nargs="?")
+    return secrets.parse_known_args(given_flags(settings))[1]
+
+
+def is_given(flags: Sequence[str], flag: str) -> bool:
+    return any(each.partition("=")[0].replace("_", "-") == flag for each in flags)
+
+
+def parse_vllm_arguments(settings: ServiceSettings, flags: Sequence[str] | None = None) -> argparse.Namespace:
+    """`flags` stand in for those of this process."""
+    parser, flags = _parser(), given_flags(settings) if flags is None else flags
+    arguments: argparse.Namespace = parser.parse_args(["--model", settings.model, *flags])
+    arguments = copy.deepcopy(arguments)  # its defaults are the parser's own objects
+    for name in changed(arguments, REFUSED):
+        raise StartError(f"Baton does not take {flag_name(name)}: {REFUSED[name]}")
+    for flag in (flag for flag in REFUSED_IF_GIVEN if is_given(flags, flag)):
+        raise StartError(f"Baton does not take {flag}: {REFUSED_IF_GIVEN[flag]}")
+    if is_given(flags, "--mm-processor-cache-gb") and arguments.mm_processor_cache_gb:
+        raise StartError(f"Baton takes --mm-processor-cache-gb only as 0: {IMAGES_TRAVEL}")
     if arguments.model_tag:
         raise StartError(f"{arguments.model_tag!r} belongs to no flag; a model goes first, or after --model")
     validate_parsed_serve_args(arguments)
-    # Any worker may get any request, so an image has to travel whole each time.
     arguments.mm_processor_cache_gb = 0
+    if not is_given(flags, "--scheduling-policy"):
+        arguments.scheduling_policy = "priority"
+    arguments.enable_prompt_tokens_details |= not is_given(flags, "--no-enable-prompt-tokens-details")
     return arguments
+
+
+def changed(arguments: argparse.Namespace, names: Iterable[str]) -> list[str]:
+    return [name for name in names if getattr(arguments, name, None) != getattr(_defaults(), name, None)]
+
+
+@functools.cache
+def _parser() -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = make_arg_parser(_Parser(allow_abbrev=False))
+    return parser
+
+
+@functools.cache
+def _defaults() -> argparse.Namespace:
+    return _parser().parse_args([])
 
 
 def model_fingerprint(model: ModelConfig) -> Fingerprint:

@@ -9,7 +9,7 @@ from baton.v1.types_pb2 import Usage
 class WorkerMetrics:
     """Every series has the label `role`."""
 
-    def __init__(self, role: str) -> None:
+    def __init__(self, role: str, model: str) -> None:
         self.registry = registry = CollectorRegistry()
         self.role = role
         ProcessCollector(registry=registry)
@@ -20,6 +20,7 @@ class WorkerMetrics:
         def gauge(name: str, help: str) -> Gauge:
             return Gauge(name, help, ["role"], registry=registry).labels(role)
 
+        Gauge("baton_worker_info", "1, with the model", ["role", "model"], registry=registry).labels(role, model).set(1)
         self.kv_used = gauge("baton_kv_cache_used_bytes", "Cache that requests and handles hold")
         self.kv_total = gauge("baton_kv_cache_total_bytes", "Size of a static cache, or the cap of a dynamic one")
         self.kv_committed = gauge("baton_kv_cache_committed_bytes", "Memory that the cache really takes")
@@ -29,6 +30,7 @@ class WorkerMetrics:
         self.running = gauge("baton_running_requests", "Choices that the engine is running")
         self.waiting = gauge("baton_waiting_requests", "Choices in the engine's queue")
         self.queued_prefill = gauge("baton_queued_prefill_seconds", "Predicted time of the prefill still to do")
+        self.reserved_room = gauge("baton_reserved_room_ratio", "Share of the room that routers have reserved")
         self.sleeping = gauge("baton_sleeping", "1 while the worker sleeps")
         self._prefix_queries = counter("baton_prefix_cache_query_tokens", "Prompt tokens looked up in the prefix cache")
         self._prefix_hits = counter("baton_prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache")

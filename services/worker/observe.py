@@ -62,6 +62,8 @@ class Observer:
         metrics.waiting.set(host.stats.waiting)
         metrics.sleeping.set(host.state == "sleeping")
         jobs = host.jobs.active.values()
+        room = host.info.kv_total_tokens if host.info else 0
+        metrics.reserved_room.set(sum(job.load.kv_tokens for job in jobs) / room if room else 0)
         metrics.queued_prefill.set(sum(cost.prefill_seconds(job.prefill_left, job.prefilled_tokens) for job in jobs))
         return Response(generate_latest(metrics.registry) + self._vllm_series, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -15,6 +15,7 @@ from baton.common.network import is_loopback, join_address, listen, reachable_ho
 from baton.common.rpc import RpcServer
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import Tasks, wait_until
+from baton.common.tls import Certificates
 from baton.common.tracing import Tracer
 from baton.state.members import HEARTBEAT_SECONDS, Member, Members
 from baton.state.store import RedisAway, Store
@@ -42,8 +43,9 @@ class Worker:
     def __init__(self, role: Role, settings: WorkerSettings, new_engine: Callable[[], Engine]) -> None:
         self.settings = settings
         self.tasks = Tasks()
-        self.metrics = WorkerMetrics(role)
-        self.peers = Peers(settings.worker_token, self.tasks)
+        self.metrics = WorkerMetrics(role, settings.model)
+        self._tls = Certificates.of_cluster(settings.cluster_tls)
+        self.peers = Peers(settings.worker_token, self._tls, self.tasks)
         self._tracer = Tracer(role, settings.otlp_traces_endpoint)
         self.host = EngineHost(settings, new_engine, self.metrics, self._tracer)
         address = join_address(reachable_host(settings.host, settings.advertise_host), settings.port)
@@ -55,10 +57,11 @@ class Worker:
     async def serve(self, services: Sequence[Service]) -> None:
         """Returns once drained. Raises StartError or EngineFailed."""
         settings, member = self.settings, self._member
-        if not (settings.worker_token or is_loopback(settings.host)):
+        if not (settings.worker_token or self._tls or is_loopback(settings.host)):
             logger.warning("Listening beyond loopback without --worker-token: anyone who can connect can use it")
         rpc = RpcServer(token=settings.worker_token)
-        add_WorkerServiceServicer_to_server(WorkerService(member.id, member.role, self.host, self.peers), rpc.server)
+        control = WorkerService(member.id, member.role, settings, self.host, self.peers)
+        add_WorkerServiceServicer_to_server(control, rpc.server)
         for service in services:
             service.add_to(rpc.server)
         async with contextlib.AsyncExitStack() as stack:
@@ -68,7 +71,9 @@ class Worker:
             stack.push_async_callback(self.tasks.close)
             listen(settings.host, settings.kv_port).close()  # or a taken port shows only once the model has loaded
             await stack.enter_async_context(serving_http(self._observer.app, listen(settings.host, settings.http_port)))
-            await rpc.start(settings.host, settings.port, ["baton.v1.WorkerService", *(each.name for each in services)])
+            names = ["baton.v1.WorkerService", *(each.name for each in services)]
+            credentials = self._tls.server_credentials(checks_clients=True) if self._tls else None
+            await rpc.start(settings.host, settings.port, names, credentials)
             stack.push_async_callback(rpc.server.stop, 0.2)  # long enough for last outputs to leave
             self.tasks.supervise(lambda: self._observer.log_status(settings.status_seconds))
             lives = [asyncio.create_task(each) for each in (self.host.run(), self._beat(rpc), self._drain())]

@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from baton.cli.doctor import Finding, transfer_finding
-from baton.cli.layout import vllm_option
 from baton.cli.machine import installed_vllm, visible_gpus
 from baton.cli.main import parse
+from baton.cli.models import flag_value
 from baton.scheduling.cost import CostModel
 from harness.cluster import Cluster, baton_up
 from harness.programs import ROOT, ProgramFailed, run
@@ -32,7 +32,7 @@ def main() -> int:
     parser.add_argument("--load-seconds", type=float, default=30, help="length of the goodput run (default: 30)")
     parser.add_argument("--report", type=Path, default=ROOT / "build/check-gpu.txt")
     args, flags = parser.parse_known_args()
-    dtype = vllm_option(flags, "--dtype")
+    dtype = flag_value(flags, "--dtype")
     args.report.parent.mkdir(parents=True, exist_ok=True)
     failures = 0
     with args.report.open("w") as report:
@@ -87,7 +87,7 @@ def check(flags: list[str], load_seconds: float) -> Iterator[Finding | str]:
                 yield verdict(f"{len(moved)} streams outlived a {name} worker", not_moved(moved))
         # Afterwards, since it needs the same memory.
         with vllm_serve(folder, given.model, *without_speculation(given.vllm_args)) as vllm:
-            is_exact = vllm_option(flags, "--dtype") in ("float32", "float")
+            is_exact = flag_value(flags, "--dtype") in ("float32", "float")
             judge = Judge(vllm, is_exact=is_exact)
             for name, each in found.items():
                 what = "tokens and logprobs" if is_exact else "logprobs, within rounding,"

@@ -40,14 +40,14 @@ def test_a_full_queue_refuses_the_caller_who_filled_it():
     simulate(scenario, max_queued=3)
 
 
-def test_callers_take_turns_and_priority_orders_each_ones_queue():
+def test_callers_get_equal_shares_and_priority_orders_each_ones_queue():
     async def scenario(world):
         await world.start(*FLEET, max_streams=1)
         calls = {f"a{index}": world.call(caller="a", priority=-(index == 3)) for index in range(4)}
         calls |= {f"b{index}": world.call(caller="b") for index in range(2)}
         for call in calls.values():
             await call.succeeds()
-        assert finishing_order(calls) == ["a0", "a3", "b0", "a1", "b1", "a2"]
+        assert finishing_order(calls) == ["a0", "a3", "b0", "b1", "a1", "a2"]
 
     simulate(scenario)
 

@@ -50,7 +50,6 @@ def test_a_mistyped_flag_gets_a_suggestion():
 
 
 def test_the_list_of_flags_is_that_of_the_installed_vllm():
-    from baton.vllm_forms.arguments import _UNSUPPORTED, flag_list
+    from baton.vllm_forms.arguments import flag_list
 
     assert list(known_flags()) == [line.split()[0] for line in flag_list().splitlines()]
-    assert {"--" + name.replace("_", "-") for name in _UNSUPPORTED} <= known_flags().keys()

@@ -66,8 +66,8 @@ async def test_any_router_can_cancel_a_request(front, shared_stack):
 @pytest.mark.parametrize(
     "route",
     ["POST /v1/embeddings", "POST /sleep", "POST /collective_rpc", "POST /scale_elastic_ep", "GET /server_info",
-     "POST /reset_prefix_cache", "POST /inference/v1/generate", "POST /invocations", "GET /docs", "GET /v1/completions",
-     "GET /v1/requests/req_0", "GET /v1/requests/*"],
+     "POST /reset_prefix_cache", "POST /inference/v1/generate", "POST /invocations", "GET /tokenizer_info",
+     "GET /v1/completions", "GET /v1/requests/req_0", "GET /v1/requests/*"],
 )  # fmt: skip
 async def test_other_routes_are_404(front, route):
     reply = await front.http.request(*route.split())

@@ -21,7 +21,9 @@ def lay(tmp_path, monkeypatch):
     def lay(gpus, *flags):
         monkeypatch.setattr(machine, "visible_gpus", lambda: [str(gpu) for gpu in range(gpus)])
         services = {}
-        for service in lay_out(parse(["up", f"--port={free_ports(1)[0]}", *flags]), tmp_path, lambda: 1).services[1:]:
+        for service in lay_out(parse(["up", f"--port={free_ports(1)[0]}", *flags]), tmp_path, lambda model: 1).services[
+            1:
+        ]:
             with patch.dict(os.environ, service.environment):
                 services[service.name] = parse(service.command[3:])
             services[service.name].gpus = service.environment.get("CUDA_VISIBLE_DEVICES")
@@ -103,3 +105,47 @@ def test_gpus_are_those_that_the_driver_lists_or_the_variable_names(tmp_path, mo
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert machine.visible_gpus() == expected
+
+
+def test_a_further_model_has_its_own_flags_and_the_first_takes_the_gpus_that_are_left(lay, monkeypatch):
+    monkeypatch.setenv("BATON_MAX_MODEL_LEN", "9000")
+    added = ["--add-model", "org/embed", "--add-model", "org/small -tp 2 --context 1 --context-args '-tp 1'"]
+    services = lay(8, "--dtype=float32", "--drain-seconds=7", *added)
+    assert {name: (each.model.rpartition("/")[2], each.gpus) for name, each in services.items() if each.gpus} == {
+        "context-0": ("SmolLM2-135M-Instruct", "2"),
+        **{f"generation-{index}": ("SmolLM2-135M-Instruct", str(3 + index)) for index in range(3)},
+        "embed-generation-0": ("embed", "6"),
+        "small-context-0": ("small", "7"),
+        "small-generation-0": ("small", "0,1"),
+    }
+    assert (services["embed-generation-0"].vllm_args, services["embed-generation-0"].drain_seconds) == ([], 7)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "model's name"),
+        ("a --generation x", "not a number"),
+        ("a --api-key k", "whole router"),
+        ("a 'b", "quotation"),
+    ],
+)
+def test_a_mistake_in_a_further_model_is_named(text, cause, capsys):
+    with pytest.raises(SystemExit):
+        parse(["up", "--add-model", text])
+    assert cause in capsys.readouterr().err
+
+
+def test_a_model_cannot_be_given_twice(lay):
+    with pytest.raises(StartError, match="served already"):
+        lay(2, "--add-model", "a", "a --dtype float32")
+
+
+def test_a_running_cluster_grows_onto_free_gpus_only(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "visible_gpus", lambda: list("012"))
+    args = parse(["up", f"--port={free_ports(1)[0]}", "--context=1", "--generation=1"])
+    crew = lay_out(args, tmp_path, lambda model: 1).crew
+    (new,) = crew.grow(crew.models[args.model], {"generation": 1})
+    assert (new.name, new.devices, len(crew.addresses_file.read_text().split())) == ("generation-1", ["2"], 3)
+    with pytest.raises(StartError, match="too few GPUs are free"):
+        crew.grow(crew.models[args.model], {"context": 1})

@@ -21,7 +21,7 @@ from tests.support.step_bench import config_for
 def test_a_kind_of_model(owner, name, value, cause):
     config = config_for()
     with patch.object(owner, name, PropertyMock(return_value=value)), pytest.raises(StartError, match=cause):
-        refuse_what_is_wrong(config)
+        refuse_what_is_wrong(config, has_tiers=False)
 
 
 def test_watermarking():

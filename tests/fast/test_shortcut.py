@@ -34,6 +34,8 @@ class Call:
 
     block_size = 0
 
+    mix = None
+
     def __init__(self, is_ready):
         self.budget, self.is_ready, self.started = Budget(Limits()), is_ready, asyncio.Event()
         self.body, self.shortcuts = b"", 0

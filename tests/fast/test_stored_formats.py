@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from baton.state.adapters import AdapterChange, merge_adapters
+from baton.state.adapters import AdapterChange, StoredAdapters
 from baton.state.records import Records, Step
 from baton.state.store import Store
 from baton.state.token_logs import Entry, Head, TokenLogs
@@ -76,4 +76,4 @@ def test_an_entry_of_version_2():
 
 async def test_an_adapter(store):
     await store._redis.hset("v1:adapters", "sql", b'{"name":"sql","path":"/adapters/sql","changed":5,"version":1}')
-    assert await merge_adapters(store, []) == [AdapterChange("sql", "/adapters/sql", 5)]
+    assert await StoredAdapters(store, None).merge([]) == [AdapterChange("sql", "/adapters/sql", 5)]

@@ -11,7 +11,7 @@ from baton.common.settings import WorkerSettings
 from baton.v1.engine_pb2 import EngineCommand
 from baton.v1.types_pb2 import Adapter
 from baton.worker.engine_process import EngineProcess
-from harness.scripted import Script, ScriptedEngine
+from harness.scripted import FINGERPRINT, Script, ScriptedEngine
 from tests.support.stack import until
 from tests.support.world import simulate
 
@@ -140,7 +140,8 @@ def test_a_client_that_leaves_a_slow_step_does_not_kill_the_worker(leaves_after)
 
 def test_a_joining_worker_may_take_long_over_an_adapter():
     async def scenario(world):
-        world.router.pool.adapters = Mock(loaded={"slow": Adapter(engine_name="slow")})
+        world.router.pool.served = served = Mock(api=Mock(fingerprint=FINGERPRINT, needs_tasks=False))
+        served.adapters.loaded = {"slow": Adapter(engine_name="slow")}
         with patch.object(ScriptedEngine, "_obey", autospec=True) as obey:
             obey.side_effect = lambda engine, command: setattr(engine.script, "frozen", True)
             (worker,) = await world.start("generation-0")

@@ -1,5 +1,6 @@
-"""Tiny random LoRA adapters, and what the model says with one merged into its weights."""
+"""Tiny random LoRA adapters, and what the model says with some merged into its weights."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -8,33 +9,43 @@ from safetensors.numpy import load_file, save_file
 
 from harness.cluster import MODEL
 
-_RANK, _LAYERS, _HIDDEN, _VALUES = 8, 30, 576, 192
+_LAYERS = 30
+_SHAPES = {"self_attn.v_proj": (192, 576), "self_attn.q_proj": (576, 576), "mlp.down_proj": (576, 1536)}
 
 
-def make_adapter(folder: Path, seed: int) -> str:
+def make_adapter(folder: Path, seed: int, rank=8, alpha=8, modules=("self_attn.v_proj",), spread=0.12) -> str:
     """It changes the value projections, so KV from other weights would change its answers."""
     rng, tensors = np.random.default_rng(seed), {}
-    for layer in range(_LAYERS):
-        name = f"base_model.model.model.layers.{layer}.self_attn.v_proj"
-        tensors[f"{name}.lora_A.weight"] = rng.normal(0, 0.12, (_RANK, _HIDDEN)).astype(np.float32)
-        tensors[f"{name}.lora_B.weight"] = rng.normal(0, 0.12, (_VALUES, _RANK)).astype(np.float32)
+    for layer, module in itertools.product(range(_LAYERS), modules):
+        name, (outputs, inputs) = f"base_model.model.model.layers.{layer}.{module}", _SHAPES[module]
+        tensors[f"{name}.lora_A.weight"] = rng.normal(0, spread, (rank, inputs)).astype(np.float32)
+        tensors[f"{name}.lora_B.weight"] = rng.normal(0, spread, (outputs, rank)).astype(np.float32)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": ["v_proj"], "bias": "none"}
+    targets = [module.rpartition(".")[2] for module in modules]
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": targets, "bias": "none"}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)
 
 
-def merged_logprobs(adapter: str | None, prompt: list[int], output: list[int]) -> list[float]:
-    """Of each output token, by Transformers."""
+def make_wide_adapter(folder: Path) -> str:
+    """Of another rank and alpha, and on more modules."""
+    return make_adapter(folder, seed=7, rank=4, alpha=8, modules=tuple(_SHAPES), spread=0.06)
+
+
+def merged_logprobs(scales: dict[str, float], prompt: list[int], output: list[int]) -> list[float]:
+    """Of each output token, by Transformers. The scales are by the adapters' folders."""
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tensors = load_file(Path(adapter, "adapter_model.safetensors")) if adapter else {}
     with torch.no_grad():
-        for name in (name for name in tensors if "lora_A" in name):
-            weight = model.get_parameter(name.removeprefix("base_model.model.").replace(".lora_A", ""))
-            weight += torch.from_numpy(tensors[name.replace("lora_A", "lora_B")] @ tensors[name])
+        for adapter, scale in scales.items():
+            tensors = load_file(Path(adapter, "adapter_model.safetensors"))
+            config = json.loads(Path(adapter, "adapter_config.json").read_text())
+            for name in (name for name in tensors if "lora_A" in name):
+                weight = model.get_parameter(name.removeprefix("base_model.model.").replace(".lora_A", ""))
+                change = torch.from_numpy(tensors[name.replace("lora_A", "lora_B")] @ tensors[name])
+                weight += change * scale * config["lora_alpha"] / config["r"]
         logprobs = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     return logprobs[range(len(output)), output].tolist()

@@ -21,16 +21,18 @@ from baton.router.core import Router
 from baton.router.server import serve_router
 from baton.worker.server import Worker
 from harness.events import Event, EventParser
-from harness.scripted import FINGERPRINT, Script, ScriptedEngine
+from harness.scripted import FINGERPRINT, MODEL, Script, ScriptedEngine
 
 _TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every root certificate for each client
 
 
 @functools.cache
-def api_layer():
+def api_layer(model=MODEL, worker_flags=None, flags=()):
     """Blocks, and runs an event loop of its own."""
     with patch.dict(os.environ, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"):
-        return load_api(RouterSettings(vllm_args=(f"--max-model-len={FINGERPRINT.max_model_len}",)))
+        return load_api(
+            RouterSettings(vllm_args=(f"--max-model-len={FINGERPRINT.max_model_len}", *flags)), model, worker_flags
+        )
 
 
 async def until(condition: Callable[[], object], seconds: float = 30) -> None:
@@ -96,15 +98,20 @@ class Stack(contextlib.AsyncExitStack):
         return self.workers[-1]
 
     async def add_router(self, wait: bool = True, **settings) -> Front:
-        api, (port, grpc_port) = await asyncio.to_thread(api_layer), free_ports(2)
+        flags, (port, grpc_port) = settings.pop("vllm_args", ()), free_ports(2)
+        await asyncio.to_thread(api_layer, MODEL, None, flags)
+
+        def load_api(model, worker_flags):
+            return api_layer(model, None, flags) if worker_flags is None else api_layer(model, tuple(worker_flags))
+
         defaults = {
             "port": port,
             "grpc_port": grpc_port,
             "disaggregate": "always",
             "min_workers": len(self.workers) or 1,
         }
-        router, stop = Router(RouterSettings(**defaults | self._shared | settings)), asyncio.Event()
-        life = asyncio.create_task(serve_router(router, lambda: api, stop))
+        router, stop = Router(RouterSettings(**defaults | self._shared | settings), load_api), asyncio.Event()
+        life = asyncio.create_task(serve_router(router, stop))
         self._lives.append(life)
         client = httpx.AsyncClient(base_url=router.url, timeout=30, trust_env=False, verify=_TRUST)
         await until(lambda: life.done() or (router.pool.api and not (wait and router.why_unhealthy())))

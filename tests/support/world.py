@@ -13,8 +13,10 @@ from baton.context.service import ContextService
 from baton.frontend.interface import Prompt
 from baton.generation.service import GenerationService
 from baton.router.core import Router
+from baton.router.request.caller import Caller
 from baton.router.request.request import Call as ClientCall
-from baton.router.request.request import Caller, Request
+from baton.router.request.request import Request
+from baton.scheduling.shares import Tenant
 from baton.v1.types_pb2 import Choice, TokenLog
 from baton.worker.host import EngineFailed
 from baton.worker.rpc.service import WorkerService
@@ -38,8 +40,8 @@ def simulate(scenario: Callable[["World"], Awaitable], seed: int = 0, **settings
     with (
         asyncio.Runner(loop_factory=VirtualLoop) as runner,
         patch("time.monotonic", runner.get_loop().time),
-        patch("baton.router.fleet.connection.worker_channel", lambda address: Channel(network, address)),
-        patch("baton.worker.kv.peers.worker_channel", lambda address: Channel(network, address)),
+        patch("baton.router.fleet.connection.worker_channel", lambda address, tls: Channel(network, address)),
+        patch("baton.worker.kv.peers.worker_channel", lambda address, tls: Channel(network, address)),
         patch("baton.common.tasks.logger.error", lambda *args, exc_info: dropped.append(exc_info)),
     ):
         runner.get_loop().set_exception_handler(lambda loop, context: dropped.append(context))
@@ -57,7 +59,7 @@ class Node:
         self.worker = Worker(role, WorkerSettings(**settings), self._new_engine)
         self.host = self.worker.host
         self.context = ContextService(self.worker)
-        control = WorkerService(name, role, self.host, self.worker.peers)
+        control = WorkerService(name, role, self.worker.settings, self.host, self.worker.peers)
         self.endpoint = network[name] = Endpoint(self.context, GenerationService(self.worker), control)
         self.life = asyncio.create_task(self._live())
 
@@ -163,9 +165,10 @@ class World:
         self.router = self.add_router()
 
     def add_router(self) -> Router:
-        router = Router(RouterSettings(id=f"router-{len(self.routers)}", **{"disaggregate": "always"} | self._settings))
+        settings = RouterSettings(id=f"router-{len(self.routers)}", **{"disaggregate": "always"} | self._settings)
+        router = Router(settings, load_api=None)
         router.pool.queue._rng = self.rng
-        router.pool.fleet.set_members(self.nodes)
+        router.connections.set_members(self.nodes)
         self.routers.append(router)
         return router
 
@@ -174,7 +177,7 @@ class World:
         node = self.nodes[name] = Node(self._network, name, script or Script(), settings)
         self._lives.append(node)
         for router in self.routers:
-            router.pool.fleet.set_members(self.nodes)
+            router.connections.set_members(self.nodes)
         return node
 
     async def start(self, *names: str, **script) -> list[Node]:
@@ -182,9 +185,10 @@ class World:
         await asyncio.sleep(0.5)
         return nodes
 
-    def call(self, prompt=None, caller="a", router=None, digest=None, **options) -> Call:
+    def call(self, prompt=None, caller="a", router=None, digest=None, weight=1, **options) -> Call:
         name = f"req_{next(self._ids)}"
-        request = (router or self.router).requests.open(ClientCall(Caller(caller, caller), name, digest or name))
+        router, caller = router or self.router, Caller(caller, caller, Tenant(caller, weight))
+        request = router.requests.open(ClientCall(caller, name, digest or name, router.pool))
         return Call(request, prompt or self.rng.choices(range(1000, 9000), k=20), **options)
 
     async def until(self, condition: Callable[[], object]) -> None:

@@ -15,12 +15,10 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from baton.engine.dynamic_cache import DynamicMemory
 from baton.engine.hooks import hook
-from baton.engine.plugins.model_worker import ContinuingWorker
+from baton.engine.plugins.model_worker import ContinuingWorker, MixingWorker
 
 
-class CpuWorker(ContinuingWorker, CPUWorker):
-    _memory: DynamicMemory | None = None
-
+class _OnCpu(CPUWorker):
     @hook
     def init_device(self) -> None:
         if self.model_config.enforce_eager:
@@ -47,6 +45,19 @@ class CpuWorker(ContinuingWorker, CPUWorker):
             name: replace(spec, num_prefill_checkpoint_blocks=0) if isinstance(spec, MambaSpec) else spec
             for name, spec in super().get_kv_cache_spec().items()
         }
+
+
+class CpuPoolingWorker(MixingWorker, _OnCpu):
+    @hook
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """A decoder's cache takes memory only as it is written. An encoder has none."""
+        tensors = kv_cache_config.kv_cache_tensors
+        with _ZerosFrom(mmap.mmap(-1, tensors[0].size, mmap.MAP_PRIVATE)) if tensors else contextlib.nullcontext():
+            super().initialize_from_config(kv_cache_config)
+
+
+class CpuWorker(ContinuingWorker, _OnCpu):
+    _memory: DynamicMemory | None = None
 
     @hook
     def initialize_from_config(self, kv_cache_config: Any) -> None:

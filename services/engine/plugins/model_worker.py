@@ -1,8 +1,9 @@
-"""vLLM's model worker, made to continue token logs.
+"""vLLM's model worker, made to mix adapters and to continue token logs.
 
 The V2 runner needs no help: it is given a new request's output tokens, and derives each draw from the position.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,9 +13,31 @@ from vllm.v1.worker.gpu_worker import Worker
 from baton.engine.choices import EARLIER_TOKENS
 from baton.engine.connectors import nixl_and_tiers
 from baton.engine.hooks import hook, hooks_by_call
+from baton.engine.plugins.mixing import Mixer
+from baton.v1.types_pb2 import Adapter
 
 
-class ContinuingWorker(Worker):
+class MixingWorker(Worker):
+    """All that a pooling model needs."""
+
+    @functools.cached_property
+    def _mixer(self) -> Mixer:
+        return Mixer(self.model_runner.lora_manager, self.device)
+
+    def begin_mix(self, adapter: bytes) -> None:
+        self._mixer.begin(Adapter.FromString(adapter))
+
+    def mix_outcome(self, engine_id: int) -> tuple[int, str] | None:
+        return self._mixer.outcome(engine_id)
+
+    def drop_mix(self, engine_id: int) -> None:
+        self._mixer.drop(engine_id)
+
+    def hooks(self) -> dict[str, bool]:
+        return hooks_by_call(self)
+
+
+class ContinuingWorker(MixingWorker):
     @hook
     def init_device(self) -> None:
         super().init_device()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -12,6 +13,7 @@ import grpc
 from baton.common.rpc import worker_channel, worker_metadata
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
+from baton.common.tls import Certificates
 from baton.router.fleet.failure import WorkerFailure
 from baton.router.fleet.job import Hook, Job, LeaveHook, Outbox, Sink
 from baton.router.fleet.load import WorkerLoad
@@ -30,6 +32,8 @@ _TICKS, _REPORTS = 10, 5
 _RECONNECT_SECONDS = 0.2
 _PREFILL_SECONDS = 3600
 _RELEASE_SECONDS = 5
+_MISTAKES = _NO_TOKEN, _NO_HANDSHAKE = "it refuses this router's --worker-token", "its --cluster-tls does not fit ours"
+_TLS_FAILURE = re.compile(r"\b(?:SSL|TLS|TSI)|certificate|hostname verification", re.IGNORECASE)
 
 
 class Connection:
@@ -41,6 +45,7 @@ class Connection:
         slot: int,
         router_id: str,
         settings: RouterSettings,
+        tls: Certificates | None,
         on_report: Callable[["Connection"], None],
     ) -> None:
         self.address = address
@@ -51,10 +56,8 @@ class Connection:
         self._router_id = router_id
         self._hang_seconds = settings.hang_seconds
         self._on_report = on_report
-        self._channel = worker_channel(address)
-        self.control = WorkerServiceStub(self._channel)
-        self._context = ContextServiceStub(self._channel)
-        self._generation = GenerationServiceStub(self._channel)
+        self._tls = tls
+        self._open_channel()
         self._tasks = Tasks()
         self._outbox = Outbox()
         self._jobs: dict[str, Job] = {}
@@ -153,10 +156,20 @@ class Connection:
                 self._lose("the router failed to follow it")
                 raise
             await asyncio.sleep(_RECONNECT_SECONDS)
+            if self._tls and self._tls.current() != self._certificates:
+                self._tasks.spawn(self._channel.close())
+                self._open_channel()
 
     async def close(self) -> None:
         await self._tasks.close()
         await self._channel.close()
+
+    def _open_channel(self) -> None:
+        self._certificates = self._tls.current() if self._tls else None
+        self._channel = worker_channel(self.address, self._tls)
+        self.control = WorkerServiceStub(self._channel)
+        self._context = ContextServiceStub(self._channel)
+        self._generation = GenerationServiceStub(self._channel)
 
     async def _stay_connected(self) -> str:
         """Returns why the connection ended."""
@@ -173,7 +186,9 @@ class Connection:
                 if done:
                     error = None if (reader := done.pop()).cancelled() else reader.exception()
                     if isinstance(error, grpc.aio.AioRpcError) and error.code() == grpc.StatusCode.UNAUTHENTICATED:
-                        return "it refuses this router's --worker-token"
+                        return _NO_TOKEN
+                    if isinstance(error, grpc.aio.AioRpcError) and _TLS_FAILURE.search(error.details() or ""):
+                        return _NO_HANDSHAKE
                     return "the connection closed"
                 self._silent_ticks += 1
             return f"it was silent for {self._hang_seconds:g} s"
@@ -200,11 +215,11 @@ class Connection:
                     job.take(output)
 
     def _lose(self, problem: str) -> None:
-        if problem != self._last_problem and (self.state not in ("dead", "draining") or "token" in problem):
+        if problem != self._last_problem and (self.state not in ("dead", "draining") or problem in _MISTAKES):
             logger.warning("Lost worker %s: %s", self.id, problem)
         self._last_problem, self._outbox = problem, Outbox()
         old = self.report
-        self.report = WatchResponse(worker_id=old.worker_id, role=old.role, pid=old.pid, state="dead")
+        self.report = WatchResponse(worker_id=old.worker_id, role=old.role, pid=old.pid, model=old.model, state="dead")
         self.report.cache_events.cleared = self.report.tier_events.cleared = True
         self._on_report(self)
         for job in self._jobs.values():

@@ -68,6 +68,7 @@ class Job:
         self._sink = sink
         self._outbox = outbox
         self._open = {choice.index for choice in job.log.choices}
+        self._is_pooling = job.log.params.HasField("pooling")
         self._on_start = on_start
         self._has_ended = False
         self._wakes = asyncio.Event()
@@ -91,7 +92,10 @@ class Job:
         tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
         if not tokens and output.HasField("failure"):
             self.fail(output.failure.code, output.failure.message)
-        elif not tokens or output.finish_reason not in FINISH_REASONS:
+        elif (
+            not (tokens or (self._is_pooling and output.HasField("pooled")))
+            or output.finish_reason not in FINISH_REASONS
+        ):
             self.fail(pb.FAILURE_CODE_BAD_REPLY, "Generate's output has no token_ids, or an unknown finish_reason")
         elif output.choice in self._open:  # a stopped choice may have tokens on their way
             try:

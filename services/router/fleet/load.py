@@ -30,7 +30,7 @@ class WorkerLoad:
             view.cache = CacheShape.of(info)
             view.kv_format = None if info.no_transfers else info.fingerprint.SerializeToString(deterministic=True)
         self._report = report
-        view.is_context = report.role == "context"
+        view.is_context = report.role == "context" and not info.pooling_tasks
         view.cost = CostModel.from_proto(report.cost).scaled(report.stats.slowdown or 1.0)
         view.gap_target = report.stats.gap_target_seconds or view.gap_target
         view.kv_total_tokens, view.max_streams = info.kv_total_tokens, info.max_streams

@@ -1,17 +1,14 @@
-"""The workers that a router knows, and which of them take work."""
+"""The workers of one model, and which of them take work."""
 
 import asyncio
 import contextlib
-import itertools
 import logging
-import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import grpc
 
 from baton.common.fingerprint import log_difference
-from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
 from baton.common.token_log import LOG_VERSION
 from baton.router.fleet.connection import Connection
@@ -23,7 +20,6 @@ from baton.v1.worker_pb2 import ConnectRequest, LoadAdapterRequest, WakeRequest
 
 logger = logging.getLogger(__name__)
 
-_FORGET_SECONDS = 10.0
 _CALL_SECONDS = 5.0
 ADAPTER_SECONDS = 120
 
@@ -32,8 +28,8 @@ class Model(Protocol):
     """What a fleet serves."""
 
     @property
-    def fingerprint(self) -> pb.Fingerprint:
-        """The fields that the router itself knows."""
+    def fingerprint(self) -> pb.Fingerprint | None:
+        """The fields that the router itself knows. None while it cannot serve the model."""
 
     @property
     def loaded_adapters(self) -> Collection[pb.Adapter]: ...
@@ -44,7 +40,7 @@ class Model(Protocol):
 
 
 class Fleet:
-    def __init__(self, router_id: str, settings: RouterSettings, model: Model) -> None:
+    def __init__(self, model: Model) -> None:
         self.workers: dict[str, Connection] = {}  # by address
         self.usable: dict[int, Connection] = {}  # by slot
         self.leaving: dict[int, Connection] = {}  # by slot: those that drain, and still lend their cache
@@ -52,10 +48,7 @@ class Fleet:
         self.directory = Directory()
         self.refusals: dict[Connection, str] = {}
         self._model = model
-        self._router_id = router_id
-        self._settings = settings
         self._tasks = Tasks()
-        self._running: dict[Connection, asyncio.Task[None]] = {}
         self._introduced: dict[Connection, str] = {}  # the incarnation that each worker's peers have been told of
         self._introducing: set[Connection] = set()
         self._waking: set[Connection] = set()
@@ -73,21 +66,10 @@ class Fleet:
         shape = self.snapshot.usual_cache
         return self.directory.look_up(hashes[: (tokens - 1) // shape.block_size], shape.hit_blocks)
 
-    def set_members(self, addresses: Iterable[str]) -> None:
-        """A worker that still answers stays, whatever Redis says."""
-        members = {*addresses, *self._settings.workers}
-        for address in members - self.workers.keys():
-            taken = {worker.load.view.slot for worker in self.workers.values()}
-            slot = next(slot for slot in itertools.count() if slot not in taken)
-            worker = self.workers[address] = Connection(address, slot, self._router_id, self._settings, self._on_report)
-            self._running[worker] = self._tasks.supervise(worker.run)
-        for address in self.workers.keys() - members:
-            worker = self.workers[address]
-            if worker.state == "dead" and time.monotonic() - worker.lost_at > _FORGET_SECONDS:
-                self._running.pop(worker).cancel()
-                self._tasks.spawn(worker.close())
-                self._introduced.pop(worker, None)
-                del self.workers[address]
+    def forget(self, worker: Connection) -> None:
+        """For one that is dead."""
+        del self.workers[worker.address]
+        self._introduced.pop(worker, None)
 
     def wake(self) -> None:
         for worker in self.workers.values():
@@ -106,9 +88,8 @@ class Fleet:
 
     async def close(self) -> None:
         await self._tasks.close()
-        await asyncio.gather(*(worker.close() for worker in self.workers.values()))
 
-    def _on_report(self, worker: Connection) -> None:
+    def take_report(self, worker: Connection) -> None:
         report, slot = worker.report, worker.load.view.slot
         for index, name in ((self.directory.cached, "cache_events"), (self.directory.stored, "tier_events")):
             events = getattr(report, name)
@@ -151,11 +132,11 @@ class Fleet:
         self.snapshot = Snapshot(*([each.load.view for each in group.values()] for group in groups))
 
     def _is_compatible(self, worker: Connection) -> bool:
-        theirs = worker.report.info.fingerprint
+        theirs, ours = worker.report.info.fingerprint, self._model.fingerprint
+        if ours is None:
+            return False
         peer = next((peer for peer in (*self._introducing, *self.usable.values()) if peer.state == "ready"), worker)
-        why = log_difference(theirs, self._model.fingerprint, partial=True) or log_difference(
-            theirs, peer.report.info.fingerprint
-        )
+        why = log_difference(theirs, ours, partial=True) or log_difference(theirs, peer.report.info.fingerprint)
         if worker.report.info.log_version < LOG_VERSION:
             why = "release of Baton is older than this router's"
         if why is None:
@@ -191,8 +172,9 @@ class Fleet:
             await asyncio.gather(*connections, *loads, return_exceptions=True)
         finally:
             self._introducing.discard(worker)
-        self._introduced[worker] = incarnation
-        self._on_report(worker)
+        if self.workers.get(worker.address) is worker:
+            self._introduced[worker] = incarnation
+            self.take_report(worker)
 
     async def _wake(self, worker: Connection) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError):

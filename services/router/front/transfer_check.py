@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from baton.common.tasks import wait_until
@@ -11,6 +12,7 @@ from baton.router.core import Router
 from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import WorkerFailure
 from baton.router.fleet.verify import checked_results, verified_params
+from baton.router.pool.pool import Pool
 from baton.v1 import types_pb2 as pb
 from baton.v1.generation_pb2 import Start
 
@@ -20,22 +22,26 @@ _PREFILL_SECONDS = 1.0  # sizes the prompt: enough KV for a bandwidth, and littl
 
 async def try_transfers(router: Router) -> list[dict[str, Any]]:
     """Every worker takes part at least once."""
-    usable = router.pool.fleet.usable.values()
+    tries = [_try_pair(router, pool, *pair) for pool in router.pools for pair in _pairs(pool)]
+    return await asyncio.gather(*tries)
+
+
+def _pairs(pool: Pool) -> Iterator[tuple[Connection, Connection]]:
+    usable = [worker for worker in pool.fleet.usable.values() if not worker.report.info.pooling_tasks]
     contexts = [worker for worker in usable if worker.report.role == "context"]
     generations = [worker for worker in usable if worker.report.role == "generation"]
     pairs = zip(itertools.cycle(contexts), itertools.cycle(generations), strict=False)
-    count = max(len(contexts), len(generations))
-    return await asyncio.gather(*(_try_pair(router, *pair) for pair in itertools.islice(pairs, count)))
+    return itertools.islice(pairs, max(len(contexts), len(generations)))
 
 
-async def _try_pair(router: Router, context: Connection, generation: Connection) -> dict[str, Any]:
+async def _try_pair(router: Router, pool: Pool, context: Connection, generation: Connection) -> dict[str, Any]:
     result: dict[str, Any] = {"context": context.id, "generation": generation.id, "error": None}
     if why := context.report.info.no_transfers or generation.report.info.no_transfers:
         return result | {"error": why, "seconds": 0.0}
     began = time.monotonic()
     try:
         async with asyncio.timeout(_SECONDS):
-            result |= await _measure(router, context, generation)
+            result |= await _measure(router, pool, context, generation)
     except WorkerFailure as failure:
         result["error"] = str(failure)
     except TimeoutError:
@@ -43,10 +49,10 @@ async def _try_pair(router: Router, context: Connection, generation: Connection)
     return result | {"seconds": time.monotonic() - began}
 
 
-async def _measure(router: Router, context: Connection, generation: Connection) -> dict[str, Any]:
+async def _measure(router: Router, pool: Pool, context: Connection, generation: Connection) -> dict[str, Any]:
     holder, reader, view = context.report.info, generation.report.info, context.load.view
     room = min(holder.fingerprint.max_model_len - 2, holder.kv_total_tokens // 4, reader.kv_total_tokens // 4)
-    usage = await _transfer(router, context, generation, min(view.cost.chunk_tokens(_PREFILL_SECONDS, 0), room))
+    usage = await _transfer(router, pool, context, generation, min(view.cost.chunk_tokens(_PREFILL_SECONDS, 0), room))
     is_local = holder.machine == reader.machine
 
     def transport() -> str:
@@ -64,9 +70,11 @@ async def _measure(router: Router, context: Connection, generation: Connection) 
     }
 
 
-async def _transfer(router: Router, context: Connection, generation: Connection, prompt_tokens: int) -> pb.Usage:
-    assert router.pool.api
-    job = pb.Job(job_id=secrets.token_hex(8), router_id=router.id, log=router.pool.api.probe_log(prompt_tokens))
+async def _transfer(
+    router: Router, pool: Pool, context: Connection, generation: Connection, prompt_tokens: int
+) -> pb.Usage:
+    assert pool.api
+    job = pb.Job(job_id=secrets.token_hex(8), router_id=router.id, log=pool.api.probe_log(prompt_tokens))
     job.log.request_id = job.job_id
     outputs: list[pb.Output] = []
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import logging
 import time
 from collections.abc import Iterable
@@ -12,8 +13,7 @@ from baton.common.errors import RequestError
 from baton.common.tasks import wait_until
 from baton.frontend.interface import ApiLayer
 from baton.router.fleet.membership import ADAPTER_SECONDS, Fleet
-from baton.state.adapters import AdapterChange, merge_adapters
-from baton.state.store import Store
+from baton.state.adapters import AdapterChange, ScalesChange, StoredAdapters
 from baton.v1.types_pb2 import Adapter
 from baton.v1.worker_pb2 import LoadAdapterRequest, UnloadAdapterRequest
 
@@ -23,22 +23,36 @@ _MAX_NAME_LENGTH = 256
 
 
 class Adapters:
-    def __init__(self, api: ApiLayer, fleet: Fleet, store: Store) -> None:
+    def __init__(self, api: ApiLayer, fleet: Fleet, stored: StoredAdapters) -> None:
         self._api = api
         self._fleet = fleet
-        self._store = store
+        self._stored = stored
         self._changes: dict[str, AdapterChange] = {}
+        self._scales = ScalesChange({}, 0)
         self.loaded: dict[str, Adapter] = {}
-        self._apply(AdapterChange(name, path, 0) for name, path in (api.static_adapters or {}).items())
+        self.ids: dict[str, int] = {}  # an unloaded adapter keeps its id, so that no other gets its requests
+        static = enumerate((api.static_adapters or {}).items())
+        self._apply(AdapterChange(name, path, 0, id=number) for number, (name, path) in static)
+
+    @property
+    def default_scales(self) -> dict[str, float]:
+        return {name: scale for name, scale in self._scales.scales.items() if name in self.loaded}
 
     async def sync(self) -> None:
         if self._api.static_adapters is not None:
             # Those from --lora-modules stay out of Redis, or they would outlive the flag.
-            self._apply(await merge_adapters(self._store, (each for each in self._changes.values() if each.changed)))
+            self._apply(await self._stored.merge([each for each in self._changes.values() if each.changed]))
+            await self._merge_scales([self._scales] if self._scales.changed else [])
 
-    async def load(self, name: str, path: str, *, replace: bool) -> None:
+    async def set_default_scales(self, scales: dict[str, float]) -> None:
+        await self._merge_scales([ScalesChange(scales, _after(self._scales.changed))])
+
+    def require_lora(self) -> None:
         if self._api.static_adapters is None:
             raise RequestError(400, "LoRA is off: start Baton with --enable-lora")
+
+    async def load(self, name: str, path: str, *, replace: bool) -> None:
+        self.require_lora()
         if not (0 < len(name) <= _MAX_NAME_LENGTH and path):
             raise RequestError(400, f"give a lora_path, and a lora_name of 1 to {_MAX_NAME_LENGTH} characters")
         if name in self._api.model_names or (name in self.loaded and not replace):
@@ -69,14 +83,20 @@ class Adapters:
         if name not in self.loaded:
             raise RequestError(404, f"no adapter is named {name!r}", param="lora_name")
         await self._commit(self._next_change(name, None))
+        if name in self._scales.scales:  # or it would come back with the next adapter of that name
+            await self.set_default_scales(self.default_scales)
+
+    async def _merge_scales(self, known: list[ScalesChange]) -> None:
+        found = await self._stored.merge_scales(known)
+        self._scales = max([self._scales, *found], key=lambda each: each.changed)
 
     def _next_change(self, name: str, path: str | None) -> AdapterChange:
         last = self._changes[name].changed if name in self._changes else 0
-        return AdapterChange(name, path, max(int(time.time() * 1000), last + 1))
+        return AdapterChange(name, path, _after(last), id=self.ids.get(name, max(self.ids.values(), default=-1) + 1))
 
     async def _commit(self, change: AdapterChange) -> None:
         replaced = self.loaded.get(change.name)
-        self._apply(await merge_adapters(self._store, [change]) if self._store.is_configured else [change])
+        self._apply(await self._stored.merge([change]))
         if replaced:
             await self._unload_from_workers(replaced)
 
@@ -94,11 +114,27 @@ class Adapters:
         if newer:
             known |= newer
             self.loaded = {name: _for_engine(change) for name, change in known.items() if change.path}
+            self.ids = _ids(known.values())
             self._api.set_adapters(self.loaded)
+
+
+def _after(milliseconds: int) -> int:
+    return max(int(time.time() * 1000), milliseconds + 1)
+
+
+def _ids(changes: Iterable[AdapterChange]) -> dict[str, int]:
+    """The same on every router, also where two of them gave out one id, or an earlier release gave none."""
+    names: dict[int, str] = {}
+    for change in sorted(changes, key=lambda each: (each.id is None, each.changed, each.name)):
+        names[next(number for number in itertools.count(change.id or 0) if number not in names)] = change.name
+    return {name: number for number, name in sorted(names.items())}
 
 
 def _for_engine(change: AdapterChange) -> Adapter:
     """Names one load, not one adapter: the KV of weights that were replaced must not be found again."""
     name = f"{change.name}@{change.changed}"
-    number = int.from_bytes(hashlib.sha256(f"{name}\0{change.path}".encode()).digest()[:4]) % (2**31 - 1) + 1
-    return Adapter(engine_name=name, engine_id=number, path=change.path or "")
+    return Adapter(engine_name=name, engine_id=engine_id(f"{name}\0{change.path}"), path=change.path or "")
+
+
+def engine_id(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4]) % (2**31 - 1) + 1

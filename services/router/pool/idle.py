@@ -14,12 +14,14 @@ from baton.router.pool.loan import borrow
 from baton.router.pool.queue import Queue, Ticket
 from baton.router.pool.reservation import Reservation
 from baton.router.pool.suspects import Suspicion
+from baton.scheduling.shares import Tenant
 from baton.scheduling.views import Demand
 from baton.v1 import types_pb2 as pb
 from baton.v1.generation_pb2 import Start
 
 # A router remembers its latest conversations up to this size. Each one counts as at least the second figure.
 _MOST_TOKENS, _LEAST_TOKENS = 2 << 20, 1024
+_NOBODY = Tenant("idle conversations")
 
 
 class Conversation(NamedTuple):
@@ -90,7 +92,7 @@ class IdleConversations:
 
     async def _move(self, memory: _Memory) -> None:
         demand = Demand(memory.tokens, max_tokens=1, leaves=memory.worker.load.view)
-        ticket = Ticket(lambda: demand, lambda _: memory.hashes, "idle", 0, False, Suspicion(""))
+        ticket = Ticket(lambda: demand, lambda _: memory.hashes, _NOBODY, 0, False, Suspicion(""))
         try:
             self._queue.enter(ticket)  # and does not wait: requests need the room more
             if not isinstance(reservation := ticket.outcome, Reservation):

@@ -1,45 +1,88 @@
 """All that a router holds for one model."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 from baton.common.settings import RouterSettings
 from baton.frontend.interface import ApiLayer
 from baton.router.fleet.connection import Connection
 from baton.router.fleet.membership import Fleet
+from baton.router.metrics import VllmSeries
 from baton.router.pool.adapters import Adapters
 from baton.router.pool.idle import IdleConversations
+from baton.router.pool.mixes import Mixes
 from baton.router.pool.queue import Queue
 from baton.router.pool.suspects import Suspects
+from baton.state.adapters import StoredAdapters
 from baton.state.quarantine import Quarantine
 from baton.state.store import Store
-from baton.v1.types_pb2 import Adapter, Fingerprint
+from baton.v1.types_pb2 import Adapter, EngineInfo, Fingerprint
+
+
+class Served(NamedTuple):
+    """What a pool has once its API layer has loaded, which takes seconds."""
+
+    api: ApiLayer
+    adapters: Adapters
+    mixes: Mixes
 
 
 class Pool:
-    """The API layer takes seconds to load, so a pool begins without it, and without adapters."""
-
-    def __init__(self, router_id: str, settings: RouterSettings, store: Store) -> None:
-        self.api: ApiLayer | None = None
-        self.adapters: Adapters | None = None
-        self._store = store
-        self._quarantine = Quarantine(store, settings.retention_seconds)
-        self.suspects = Suspects(settings.max_crashes, self._quarantine)
-        self.fleet = Fleet(router_id, settings, self)
+    def __init__(
+        self, model: str, router_id: str, settings: RouterSettings, store: Store, quarantine: Quarantine
+    ) -> None:
+        self.model = model
+        self.served: Served | None = None
+        self.series: VllmSeries | None = None
+        self.problem: str | None = None  # why its API layer did not load
+        self._is_first = model == settings.model
+        self._stored_adapters = StoredAdapters(store, None if self._is_first else model)
+        self.suspects = Suspects(settings.max_crashes, quarantine)
+        self.fleet = Fleet(self)
         self.queue = Queue(self.fleet, settings, self.suspects)
         self.idle = IdleConversations(router_id, self.fleet, self.queue)
 
     @property
-    def fingerprint(self) -> Fingerprint:
-        return self.api.fingerprint if self.api else Fingerprint()
+    def api(self) -> ApiLayer | None:
+        return self.served.api if self.served else None
+
+    @property
+    def name(self) -> str:
+        return self.served.api.model_names[0] if self.served else self.model
+
+    @property
+    def engines(self) -> list[EngineInfo]:
+        return [each.report.info for each in self.fleet.workers.values() if each.report.HasField("info")]
+
+    @property
+    def available_workers(self) -> int:
+        return len(self.fleet.usable) + len(self.fleet.resting) if self.served else 0
+
+    @property
+    def fingerprint(self) -> Fingerprint | None:
+        if self.served:
+            return self.served.api.fingerprint
+        return Fingerprint() if self._is_first else None
 
     @property
     def loaded_adapters(self) -> Collection[Adapter]:
-        return self.adapters.loaded.values() if self.adapters else ()
+        return self.served.adapters.loaded.values() if self.served else ()
 
     def start(self, api: ApiLayer) -> None:
-        self.api, self.adapters = api, Adapters(api, self.fleet, self._store)
+        adapters = Adapters(api, self.fleet, self._stored_adapters)
+        self.served, self.problem = Served(api, adapters, Mixes(adapters, self.fleet)), None
+        self.series = VllmSeries(self.name, api.histogram_buckets) if api.histogram_buckets else None
+        for worker in list(self.fleet.workers.values()):
+            self.fleet.take_report(worker)
 
     def on_report(self) -> None:
+        api = self.api
+        if (
+            api
+            and api.needs_tasks
+            and (tasks := next(filter(None, (each.pooling_tasks for each in self.engines)), None))
+        ):
+            api.take_tasks(tasks)
         self.queue.advance()
 
     def on_leaving(self, worker: Connection) -> None:
@@ -48,9 +91,3 @@ class Pool:
     async def close(self) -> None:
         await self.idle.close()
         await self.fleet.close()
-
-    async def sync(self) -> None:
-        """Takes up what other routers have put in Redis."""
-        if self.adapters:
-            await self.adapters.sync()
-        await self._quarantine.sync()

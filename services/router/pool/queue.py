@@ -1,11 +1,11 @@
-"""Holds requests until a worker has room to decode them, in turn between callers."""
+"""Holds requests until a worker has room to decode them, and shares the work among callers by tokens."""
 
 import asyncio
 import bisect
 import contextlib
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from baton.common.errors import RequestError
@@ -13,7 +13,9 @@ from baton.common.settings import RouterSettings
 from baton.router.fleet.membership import Fleet
 from baton.router.pool.reservation import Reservation
 from baton.router.pool.suspects import Suspects, Suspicion
+from baton.scheduling.cost import MAX_SLICE_SECONDS
 from baton.scheduling.placement import Plan, first_group, place
+from baton.scheduling.shares import Shares, Tenant
 from baton.scheduling.views import Demand, Policy, Snapshot
 
 _RECOVERING = ""  # the queue of requests that had been admitted before; it goes first
@@ -24,7 +26,7 @@ _MOST_RETRY_SECONDS = 60
 class Ticket:
     demand: Callable[[], Demand]
     block_hashes: Callable[[int], Sequence[int]]
-    caller: str
+    tenant: Tenant
     priority: int
     recovering: bool
     suspicion: Suspicion
@@ -36,7 +38,7 @@ class Ticket:
 
     @property
     def queue(self) -> str:
-        return _RECOVERING if self.recovering else self.caller
+        return _RECOVERING if self.recovering else self.tenant.name
 
 
 class Queue:
@@ -48,35 +50,35 @@ class Queue:
         self._suspects = suspects
         self._policy = Policy(settings.disaggregate == "always", settings.first_token_target)
         self._rng = random.Random()
-        self._queues: dict[str, list[Ticket]] = {}  # in the order of their turns
+        self.shares = Shares()
+        self._queues: dict[str, list[Ticket]] = {}
+        self._turn: str | None = None  # the queue whose first ticket waits for room
         self._held_back: list[Ticket] = []  # by `suspects`, not for lack of room, so others may pass them
         self.queued = 0
 
-    @contextlib.asynccontextmanager
-    async def admit(self, ticket: Ticket, *, bounded: bool) -> AsyncIterator[Reservation]:
-        """`bounded` is false for more work of a call that is already in."""
-        try:
-            self.enter(ticket)
-            if ticket.outcome is None and bounded and self.queued > self._settings.max_queued:
-                self._refuse_one(ticket)
-            if ticket.outcome is None:
-                await self._wait(ticket)
-            if not isinstance(ticket.outcome, Reservation):
-                raise ticket.outcome or RequestError(503, "the request was not admitted")
-            yield ticket.outcome
-        finally:
-            self.leave(ticket)
+    async def admit(self, ticket: Ticket, *, bounded: bool) -> Reservation:
+        """However it ends, the ticket must `leave`. `bounded` is false for more work of a call that is already in."""
+        self.enter(ticket)
+        if ticket.outcome is None and bounded and self.queued > self._settings.max_queued:
+            self._refuse_one(ticket)
+        if ticket.outcome is None:
+            await self._wait(ticket)
+        if not isinstance(ticket.outcome, Reservation):
+            raise ticket.outcome or RequestError(503, "the request was not admitted")
+        return ticket.outcome
 
     def enter(self, ticket: Ticket) -> None:
-        """Takes a place in the queue ahead of `admit`. Without that, the ticket must `leave`."""
+        """Takes a place in the queue ahead of `admit`."""
         if ticket.entered_at is None:
             ticket.entered_at = time.monotonic()
+            if ticket.queue not in self._queues and not ticket.recovering:
+                self.shares.join(ticket.tenant)
             bisect.insort(self._queues.setdefault(ticket.queue, []), ticket, key=lambda each: each.priority)
             self.queued += 1
             self.advance()
 
     def leave(self, ticket: Ticket) -> None:
-        if ticket.outcome is None:
+        if ticket.outcome is None and ticket.entered_at is not None:
             self._decide(ticket, RequestError(499, "the request left the queue"))
             self.advance()
         elif isinstance(ticket.outcome, Reservation):
@@ -106,16 +108,23 @@ class Queue:
                 if ticket.outcome is None:
                     still_held.add(ticket.suspicion)
         while self._queues:
-            name = _RECOVERING if _RECOVERING in self._queues else next(iter(self._queues))
-            ticket = self._queues[name][0]
-            if not self._try(ticket):
+            if self._turn not in self._queues and _RECOVERING not in self._queues:
+                self._turn = self.shares.next(self._queues, self._has_backlog)
+            name = _RECOVERING if _RECOVERING in self._queues else self._turn
+            if name is None or not self._try(ticket := self._queues[name][0]):
                 self._fleet.wake()
                 return
+            if name == self._turn:
+                self._turn = None
             if ticket.outcome is None:
                 self._unqueue(ticket)
                 self._held_back.append(ticket)
-            if name in self._queues:
-                self._queues[name] = self._queues.pop(name)  # its next turn comes after everyone else's
+
+    def _has_backlog(self) -> bool:
+        """Whether every worker has prefill for more than its next step."""
+        fleet = self._fleet.snapshot
+        prefillers = fleet.context if self._policy.always_disaggregate and fleet.context else fleet.workers
+        return all(each.cost.prefill_seconds(each.prefill_tokens) > MAX_SLICE_SECONDS for each in prefillers)
 
     def _try(self, ticket: Ticket) -> bool:
         """Returns false for lack of room. Otherwise the ticket is decided, unless `suspects` holds it back."""
@@ -130,15 +139,19 @@ class Queue:
         hashes = ticket.block_hashes(fleet.snapshot.usual_cache.block_size)
         if (plan := self._plan(ticket, demand, hashes)) is None:
             return False
-        prefiller, decoder = (fleet.usable[view.slot] for view in (plan.context or plan.generation, plan.generation))
-        if not suspects.may_prefill(suspicion, prefiller.incarnation):
+        if not suspects.may_prefill(suspicion, fleet.usable[(plan.context or plan.generation).slot].incarnation):
+            plan = None if plan.context else self._plan_among(suspicion, demand, hashes)
+        if plan is None:
             return True
+        prefiller, decoder = (fleet.usable[view.slot] for view in (plan.context or plan.generation, plan.generation))
         # A lone request on an idle worker is no reason to wake the rest.
         lacks_role = not (fleet.snapshot.context and fleet.snapshot.generation)
         if plan.generation.streams or (lacks_role and self._policy.always_disaggregate):
             fleet.wake()
         reservation = Reservation(plan, demand, hashes, fleet, self.advance)
         reservation.for_prefill.callback(suspects.begin(suspicion, prefiller.incarnation, decoder.incarnation))
+        if not ticket.recovering:
+            reservation.for_prefill.callback(self.shares.begin(ticket.tenant, plan.prefill_tokens))
         self._decide(ticket, reservation)
         return True
 
@@ -152,6 +165,14 @@ class Queue:
             others = Snapshot(views, fleet.snapshot.lenders.values())
             plan = place(demand, holdings, others, self._policy, self._rng)
         return plan or place(demand, holdings, fleet.snapshot, self._policy, self._rng)
+
+    def _plan_among(self, suspicion: Suspicion, demand: Demand, hashes: Sequence[int]) -> Plan | None:
+        """On the workers that the call's other prompts are on."""
+        fleet = self._fleet
+        workers = (worker for worker in fleet.usable.values() if worker.incarnation in suspicion.prefilling_on)
+        views = [each.load.view for each in workers if self._suspects.may_prefill(suspicion, each.incarnation)]
+        allowed = Snapshot(views, fleet.snapshot.lenders.values())
+        return place(demand, fleet.look_up(hashes, demand.known_tokens), allowed, self._policy, self._rng)
 
     def _refuse_one(self, newcomer: Ticket) -> None:
         """The caller with the longest queue loses its last place, so nobody can fill the queue for the others."""

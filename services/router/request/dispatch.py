@@ -1,6 +1,8 @@
 """The request flow: admit, place, prefill, verify, finish or hand off, stream, recover."""
 
+import asyncio
 import contextlib
+from typing import NamedTuple
 
 from baton.common.settings import RouterSettings
 from baton.router.fleet.connection import Connection
@@ -13,21 +15,27 @@ from baton.router.pool.queue import Ticket
 from baton.router.pool.reservation import Reservation
 from baton.router.pool.suspects import Suspicion
 from baton.router.request.sequence import Sequence
+from baton.scheduling.shares import Tenant
 from baton.scheduling.views import WorkerView
 from baton.v1.generation_pb2 import Start
 from baton.v1.types_pb2 import FAILURE_CODE_CROWDED, DisaggregatedParams
 
 
+class Family(NamedTuple):
+    """What the sequences of one request share."""
+
+    tenant: Tenant
+    suspicion: Suspicion
+    turn: asyncio.Lock  # they join the queue one at a time, so that a batch cannot fill it
+
+
 class Dispatch:
     """One sequence's way through the fleet: a job for each group of choices, and one more for each failure or move."""
 
-    def __init__(
-        self, pool: Pool, settings: RouterSettings, sequence: Sequence, caller: str, suspicion: Suspicion
-    ) -> None:
+    def __init__(self, pool: Pool, settings: RouterSettings, sequence: Sequence, family: Family) -> None:
         self._pool = pool
         self._sequence = sequence
-        self._caller = caller
-        self._suspicion = suspicion
+        self._tenant, self._suspicion, self._turn = family
         self._retries = Retries(settings.max_retries)
         self._next_ticket: Ticket | None = None  # of a job that is about to move
         self._next_prefix: DisaggregatedParams | None = None
@@ -39,11 +47,16 @@ class Dispatch:
             while not sequence.is_finished:
                 ticket, self._next_ticket = self._next_ticket or self._ticket(recovering), None
                 is_new = not (ticket.recovering or sequence.position or sequence.output_tokens)
-                async with queue.admit(ticket, bounded=is_new) as reservation:
-                    sequence.recorder.note_placement(reservation)
+                try:
+                    async with contextlib.nullcontext() if ticket.recovering else self._turn:
+                        reservation = await queue.admit(ticket, bounded=is_new)
+                    sequence.note_placement(reservation)
                     recovering = not await self._attempt(reservation)
+                finally:
+                    queue.leave(ticket)
             self._pool.suspects.shared(self._suspicion).clear(sequence)
         finally:
+            queue.shares.charge(self._tenant, sequence.new_tokens)
             if self._next_ticket:
                 queue.leave(self._next_ticket)
 
@@ -153,7 +166,7 @@ class Dispatch:
         return Ticket(
             lambda: sequence.demand(may_transfer=retries.may_transfer, may_fetch=retries.may_fetch, leaves=leaves),
             sequence.block_hashes,
-            self._caller,
+            self._tenant,
             sequence.priority,
             recovering,
             self._suspicion,

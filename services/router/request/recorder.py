@@ -11,7 +11,7 @@ from baton.common.errors import RequestError
 from baton.common.metrics import KV_SOURCES, never_fails
 from baton.common.tracing import Tracer
 from baton.router.fleet.failure import MOVES, WorkerFailure
-from baton.router.metrics import RouterMetrics
+from baton.router.metrics import RouterMetrics, VllmSeries
 from baton.router.pool.reservation import Reservation
 from baton.state.records import FINAL_STATES, Record, Records, Score, State, Step
 from baton.v1.types_pb2 import FAILURE_CODE_INVALID, Output, Usage
@@ -43,14 +43,17 @@ class Telemetry:
 
 
 class Recorder:
-    def __init__(self, telemetry: Telemetry, record: Record, traceparent: str, arrived: float) -> None:
+    def __init__(
+        self, telemetry: Telemetry, record: Record, series: VllmSeries | None, traceparent: str, arrived: float
+    ) -> None:
         self.record = record
+        self.series = series
         self.placed = asyncio.Event()
         self.span = telemetry.tracer.start("request", traceparent, record.id)
         self.fixed_first_token_target = telemetry.first_token_target
         self._telemetry = telemetry
         self._metrics = telemetry.metrics
-        self._arrived = arrived
+        self.arrived = arrived
         self._began = arrived - (time.time() - record.created) if record.timeline else arrived  # before it resumed
         self._last_output_at: float | None = None
         self._first_token_target = self._gap_target = float("inf")
@@ -64,7 +67,7 @@ class Recorder:
             self.placed.set()
             default = reservation.prefiller.load.view.cost.default_first_token_target(reservation.demand.prompt_tokens)
             self._first_token_target = self.fixed_first_token_target or default
-            record.timings["admission_seconds"] = time.monotonic() - self._arrived
+            record.timings["admission_seconds"] = time.monotonic() - self.arrived
         if not record.output_tokens:
             record.placement = "disaggregated" if reservation.context else "local"
             record.placement_reason = plan.reason
@@ -121,13 +124,17 @@ class Recorder:
         now = time.monotonic()
         if self._last_output_at is None:
             self.record.timings.setdefault("first_token_seconds", now - self._began)
-            self._metrics.first_token.observe(now - self._arrived)
-        elif (gap := now - self._last_output_at) > 1e-3 or not output.choice:  # not between choices of one step
+            self._metrics.first_token.observe(now - self.arrived)
+        elif tokens and ((gap := now - self._last_output_at) > 1e-3 or not output.choice):  # not within one step
             self._metrics.token_gap.observe(gap)
+            if self.series:
+                self.series.observe_gap(gap)
             if gap > self._longest_gap:
                 self._longest_gap = gap
         self._last_output_at = now
         self._telemetry.output_tokens += tokens
+        if self.series:
+            self.series.generation_tokens += tokens
         if output.preemptions:
             self.record.preemptions += output.preemptions
             self.record.recomputed_tokens += output.recomputed_tokens
@@ -136,6 +143,11 @@ class Recorder:
         if output.HasField("timings") and not output.choice:
             for name in _TIMINGS:
                 self.record.timings[name] = self.record.timings.get(name, 0.0) + getattr(output.timings, name)
+
+    @never_fails
+    def count_spending(self, prompt_tokens: int, output_tokens: int) -> None:
+        for kind, tokens in (("prompt", prompt_tokens), ("output", output_tokens)):
+            self._metrics.key_tokens.labels(self.record.caller_name, self.record.model, kind).inc(tokens)
 
     def name(self, *, response_id: str | None = None, client_request_id: str | None = None) -> None:
         """Lets the record be found by the ids that the client knows."""
@@ -165,6 +177,8 @@ class Recorder:
     @never_fails
     def _publish(self, outcome: str, phase: str) -> None:
         self._metrics.requests.labels(outcome, phase).inc()
+        self._metrics.model_requests.labels(self.record.model, outcome).inc()
+        self._metrics.key_requests.labels(self.record.caller_name, self.record.model, outcome).inc()
         if self.record.timings.get("first_token_seconds", 0.0) > self._first_token_target:
             self._metrics.targets_missed.labels("first_token").inc()
         if self._longest_gap > self._gap_target:

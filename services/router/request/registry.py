@@ -3,7 +3,8 @@
 import re
 
 from baton.common.errors import RequestError
-from baton.router.request.request import Call, Caller, Request, Shared
+from baton.router.request.caller import Caller
+from baton.router.request.request import Call, Request, Shared
 from baton.state.members import Members
 from baton.state.records import FINAL_STATES, Record
 from baton.state.store import Store

@@ -14,11 +14,14 @@ from baton.common.budget import Budget
 from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
 from baton.frontend.interface import Decoded, Prompt
+from baton.router.pool.mixes import NO_ADAPTERS, Selection
 from baton.router.pool.pool import Pool
 from baton.router.pool.suspects import Suspicion
+from baton.router.request.caller import Caller
 from baton.router.request.delivery import Mailbox
-from baton.router.request.dispatch import Dispatch
+from baton.router.request.dispatch import Dispatch, Family
 from baton.router.request.journal import Journal
+from baton.router.request.meter import Limiter
 from baton.router.request.recorder import Recorder, Telemetry
 from baton.router.request.sequence import Sequence
 from baton.state.records import Record
@@ -30,20 +33,14 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Caller:
-    name: str  # whose records and responses it may see
-    credential: str  # a digest of the key that it sent, checked or not; scopes Idempotency-Key and the queue
-    is_admin: bool = False
-    sees_all: bool = False
-
-
-@dataclass(frozen=True, slots=True)
 class Call:
     """What the router keeps of a client's message."""
 
     caller: Caller
     request_id: str
     body_digest: str
+    pool: Pool
+    adapters: Selection = NO_ADAPTERS
     traceparent: str = ""
     client_request_id: str = ""
 
@@ -54,10 +51,10 @@ class Shared:
 
     router_id: str
     settings: RouterSettings
-    pool: Pool
     telemetry: Telemetry
     token_logs: TokenLogs
     responses: Responses
+    limiter: Limiter
     live: dict[str, "Request"] = field(default_factory=dict)  # those that have a record
 
 
@@ -67,22 +64,24 @@ class Request:
         self.id = owned_log.head.request_id if owned_log else call.request_id
         self.owned_log = owned_log
         self.budget = Budget(shared.settings)
+        self.mix = call.adapters.mix
+        self.meter = shared.limiter.meter(call.caller)
         self.error: RequestError | None = None
         self.ended = asyncio.Event()
         self.recorder: Recorder | None = None  # from the first prompt on: a call that generates nothing has no record
         self._shared = shared
         self._call = call
-        self._suspicion = Suspicion(call.body_digest)
+        self._family = Family(call.caller.tenant, Suspicion(call.body_digest), asyncio.Lock())
         self._earlier = earlier
         self._arrived = time.monotonic()
-        self._prompts = 0
+        self._sequences: list[Sequence] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._journal = Journal(shared.token_logs, owned_log) if owned_log else None
         self._id_source = random.Random(owned_log.head.id_seed) if owned_log else None
 
     @property
     def block_size(self) -> int:
-        snapshot = self._shared.pool.fleet.snapshot
+        snapshot = self._call.pool.fleet.snapshot
         return snapshot.usual_cache.block_size if snapshot.by_slot else 0
 
     @property
@@ -91,14 +90,15 @@ class Request:
         return bool(self._journal and self._journal.has_read_new)
 
     def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
-        if self.error:
-            raise self.error
+        if self.ended.is_set():
+            raise self.error or RequestError(499, "the request has ended")
         recorder = self.recorder or self._open_record()
         recorder.record.prompt_tokens += len(prompt.log.prompt_token_ids)
-        mailbox = Mailbox(prompt.decoder)
-        deliver = functools.partial(self._journal.deliver, self._prompts) if self._journal else mailbox.deliver
-        sequence = Sequence(prompt, self._prompts, recorder, deliver)
-        self._prompts += 1
+        mailbox, position = Mailbox(prompt.decoder), len(self._sequences)
+        deliver = functools.partial(self._journal.deliver, position) if self._journal else mailbox.deliver
+        self._sequences.append(sequence := Sequence(prompt, position, recorder, deliver))
+        if self.meter:
+            self.meter.expect(prompt.log)
         self.spawn(self._serve(sequence))
         return self._journal.read(sequence.position) if self._journal else mailbox.read()
 
@@ -119,6 +119,7 @@ class Request:
         for task in self._tasks:
             task.cancel()
         if self.recorder:
+            self._settle(self.recorder)
             self.recorder.close(error)
             self.recorder.placed.set()
             if self._shared.live.get(self.id) is self:
@@ -139,10 +140,18 @@ class Request:
             await self._journal.replay(sequence)
         if sequence.is_finished:
             sequence.recorder.placed.set()
-        else:
-            await Dispatch(
-                self._shared.pool, self._shared.settings, sequence, self._call.caller.credential, self._suspicion
-            ).serve()
+            return
+        if self.meter:
+            await self.meter.reserve()
+        await Dispatch(self._call.pool, self._shared.settings, sequence, self._family).serve()
+
+    def _settle(self, recorder: Recorder) -> None:
+        sequences, self._sequences = self._sequences, []
+        prompt_tokens = sum(each.prompt_tokens for each in sequences if each.was_placed)
+        output_tokens = sum(each.new_tokens for each in sequences)
+        recorder.count_spending(prompt_tokens, output_tokens)
+        if self.meter:
+            self.meter.settle(prompt_tokens + output_tokens)
 
     def _open_record(self) -> Recorder:
         shared = self._shared
@@ -155,7 +164,13 @@ class Request:
         )
         if self._earlier:
             record = self._earlier.resumed(shared.router_id, record.epoch)
-        self.recorder = Recorder(shared.telemetry, record, self._call.traceparent, self._arrived)
+        call = self._call
+        record.model, record.adapters, record.caller_name = (
+            call.pool.name,
+            dict(call.adapters.scales),
+            call.caller.label,
+        )
+        self.recorder = Recorder(shared.telemetry, record, call.pool.series, call.traceparent, self._arrived)
         self.recorder.name(client_request_id=self._call.client_request_id)
         shared.live[self.id] = self
         if self._journal:

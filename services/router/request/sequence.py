@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from baton.frontend.interface import Decoded, Prompt
 from baton.router.pool.idle import Conversation
+from baton.router.pool.reservation import Reservation
+from baton.router.request.choice_times import ChoiceTimes
 from baton.router.request.recorder import Recorder
 from baton.scheduling.views import Demand, WorkerView
 from baton.v1 import types_pb2 as pb
@@ -18,7 +20,9 @@ class Sequence:
         self.recorder = recorder
         self._deliver = deliver
         self.block_hashes = prompt.block_hashes
-        self.output_tokens = 0
+        self.prompt_tokens = len(prompt.log.prompt_token_ids)
+        self.output_tokens = self.new_tokens = 0  # the second leaves out what an earlier owner of the request got
+        self.was_placed = False
         self._decoder = prompt.decoder
         self._log = prompt.log
         self._log.request_id = f"{recorder.record.id}.{position}"
@@ -26,6 +30,7 @@ class Sequence:
         self._open: dict[int, list[int]] = {choice.index: [] for choice in prompt.log.choices}
         self._first_output = next(iter(self._open.values()))
         self._was_prefilled = False
+        self._times = ChoiceTimes(recorder.series, recorder.arrived, prompt.log)
 
     @property
     def is_finished(self) -> bool:
@@ -43,6 +48,10 @@ class Sequence:
         log, earlier = self._log, len(next(iter(self._open.values()), ()))
         choices = len(self._open) or 1  # it may end while it waits to move
         return Demand(len(log.prompt_token_ids), log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves)
+
+    def note_placement(self, reservation: Reservation) -> None:
+        self.was_placed = True
+        self.recorder.note_placement(reservation)
 
     def conversation(self) -> Conversation:
         return Conversation(self._log, self._first_output, self.block_hashes)
@@ -66,7 +75,12 @@ class Sequence:
         if output.HasField("usage"):
             self.recorder.count_usage(output.usage, again=self._was_prefilled)
         self.recorder.count_output(output, len(tokens))
+        self.new_tokens += len(tokens)
+        if not (log := self._open[output.choice]):
+            self._times.note_first(output)
         decoded, ended = self.append(output, tokens)
+        if ended:
+            self._times.note_last(output, len(log), is_last_choice=self.is_finished)
         self._deliver(output, decoded)
         return ended
 

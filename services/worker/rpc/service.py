@@ -8,7 +8,9 @@ from typing import Any
 import grpc
 
 from baton.common.rpc import status_text
+from baton.common.settings import WorkerSettings
 from baton.common.tasks import wait_at_most
+from baton.common.weights import adapter_rank
 from baton.v1 import worker_pb2 as pb
 from baton.v1.engine_pb2 import Call
 from baton.v1.worker_pb2_grpc import WorkerServiceServicer
@@ -23,9 +25,10 @@ _ADAPTER_SECONDS = 120
 
 
 class WorkerService(WorkerServiceServicer):
-    def __init__(self, worker_id: str, role: str, host: EngineHost, peers: Peers) -> None:
+    def __init__(self, worker_id: str, role: str, settings: WorkerSettings, host: EngineHost, peers: Peers) -> None:
         self._id = worker_id
         self._role = role
+        self._settings = settings
         self._host = host
         self._peers = peers
 
@@ -52,6 +55,8 @@ class WorkerService(WorkerServiceServicer):
                         grown_tokens=host.jobs.grown_tokens(),
                         phase=host.loading_phase,
                         loading_seconds=host.loading_seconds,
+                        model=self._settings.model,
+                        http_port=self._settings.http_port,
                     )
                     await asyncio.sleep(_BUSY_REPORT_SECONDS)
                     await wait_at_most(news, max(_QUIET_REPORT_SECONDS, request.quiet_seconds))
@@ -78,6 +83,12 @@ class WorkerService(WorkerServiceServicer):
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
         await self._call(Call(unload_adapter=request.adapter), _ADAPTER_SECONDS, context)
         return pb.UnloadAdapterResponse()
+
+    async def DescribeAdapter(self, request: pb.DescribeAdapterRequest, context: Context) -> pb.DescribeAdapterResponse:
+        try:
+            return pb.DescribeAdapterResponse(rank=await asyncio.to_thread(adapter_rank, request.adapter.path))
+        except (OSError, ValueError) as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, status_text(str(error)))
 
     async def _call(
         self, call: Call, seconds: float, context: Context, code: grpc.StatusCode = grpc.StatusCode.INVALID_ARGUMENT

@@ -1,4 +1,4 @@
-"""The tests in this folder share a cluster with keys, TLS, adapters, a reasoning parser and two router processes."""
+"""These tests share a cluster with keys, TLS all through, adapters, a reasoning parser and two processes."""
 
 import ssl
 
@@ -6,7 +6,8 @@ import pytest
 import trustme
 
 from harness.cluster import baton_up
-from tests.support.adapters import make_adapter
+from tests.support.adapters import make_adapter, make_wide_adapter
+from tests.support.certificates import write_cluster_tls
 
 
 @pytest.fixture(scope="package")
@@ -23,7 +24,8 @@ def trust(authority):
 
 @pytest.fixture(scope="package")
 def adapters(tmp_path_factory):
-    return {name: make_adapter(tmp_path_factory.mktemp(name), seed) for seed, name in enumerate(("first", "second"))}
+    alike = {name: make_adapter(tmp_path_factory.mktemp(name), seed) for seed, name in enumerate(("first", "second"))}
+    return alike | {"wide": make_wide_adapter(tmp_path_factory.mktemp("wide"))}
 
 
 @pytest.fixture(scope="package")
@@ -33,6 +35,7 @@ def secured_cluster(tmp_path_factory, authority, trust, adapters):
     flags = [
         *("--api-key", "key-of-ann", "key-of-bob", "--admin-key=key-of-root"),
         *(f"--ssl-certfile={pem}", f"--ssl-keyfile={pem}", "--processes=2", "--disaggregate=always"),
+        f"--cluster-tls={write_cluster_tls(folder / 'cluster', authority)}",
         *("--kv-cache-size=256MB", "--status-seconds=0.5", "--log-format=json", "--max-model-len=2048"),
         *("--dtype=float32", "--enable-lora", "--max-loras=2", f"--lora-modules=first={adapters['first']}"),
         *("--reasoning-parser=granite", "--structured-outputs-config.enable_in_reasoning=true"),

@@ -1,5 +1,6 @@
 """LoRA adapters across the fleet."""
 
+import itertools
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +35,7 @@ def test_each_adapter_answers_as_its_merged_weights_do_and_shares_no_kv(cluster,
         reply = cluster.post(complete(prompt, model=model, logprobs=0, return_token_ids=True, ignore_eos=True))
         record, choice = cluster.record(reply), reply.json()["choices"][0]
         assert (record["cached_tokens"], record["transferred_tokens"]) == (0, len(prompt))
-        expected = merged_logprobs(adapters.get(model), prompt, choice["token_ids"])
+        expected = merged_logprobs({adapters[model]: 1} if model in adapters else {}, prompt, choice["token_ids"])
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.02)
         answers.add(round(sum(expected), 1))
     assert len(answers) == 3
@@ -70,11 +71,63 @@ def test_a_broken_adapter_is_refused(cluster, tmp_path):
     assert {worker["pid"] for worker in cluster.workers().values() if worker["state"] == "ready"} == pids
 
 
-def test_a_worker_that_joins_later_has_the_adapters(cluster, second):
+@pytest.fixture
+def wide(cluster, adapters):
+    change(cluster, "load", lora_name="wide", lora_path=adapters["wide"]).raise_for_status()
+    yield "wide"
+    change(cluster, "unload", lora_name="wide")
+
+
+def entries(scales):
+    return [{"name": name, "scale": scale} for name, scale in scales.items()]
+
+
+def test_each_mix_answers_as_its_merged_weights_do_and_shares_kv_only_with_itself(cluster, adapters, wide):
+    prompt, answers = random_tokens(140), set()
+    for scales in ({"first": 0.5, wide: -0.7}, {"first": 0.5, wide: 0.7}, {"first": -0.5, wide: 0}):
+        body = complete(prompt, lora=entries(scales), logprobs=0, return_token_ids=True, ignore_eos=True)
+        reply = cluster.post(body)
+        record, choice = cluster.record(reply), reply.json()["choices"][0]
+        assert (record["cached_tokens"], record["transferred_tokens"]) == (0, len(prompt))
+        assert record["adapters"] == {name: scale for name, scale in scales.items() if scale}
+        expected = merged_logprobs({adapters[name]: each for name, each in scales.items()}, prompt, choice["token_ids"])
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.02)
+        answers.add(round(sum(expected), 1))
+    assert len(answers) == 3
+    again = cluster.post(complete(prompt, lora=entries({wide: -0.7, "first": 0.5})))
+    assert cluster.record(again)["cached_tokens"] == 128
+
+
+def test_more_mixes_than_an_engine_keeps_give_the_answers_that_each_gives_alone(cluster):
+    bodies = [complete(lora=entries({"first": step / 10}), logprobs=0, max_tokens=2) for step in range(-6, 7) if step]
+
+    def logprobs(body):
+        return cluster.post(body).json()["choices"][0]["logprobs"]["token_logprobs"]
+
+    alone = list(map(logprobs, bodies))
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        assert list(pool.map(logprobs, bodies)) == [pytest.approx(each, abs=0.002) for each in alone]
+    assert len({round(each[0], 3) for each in alone}) == len(bodies)
+
+
+def test_ranks_that_sum_past_the_limit_get_a_status_even_in_a_stream(cluster, second, wide):
+    body = complete(lora=entries({"first": 1, second: 1, wide: 1}), stream=True)
+    reply = cluster.http.post("/v1/completions", json=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "lora")
+    assert "sum to 20, and --max-lora-rank is 16" in reply.text
+
+
+def test_a_mix_outlives_its_worker_and_one_that_joins_later_has_the_adapters(cluster, second):
     bodies = [complete(model=model, **LONG) for model in ("first", second)]
     with ThreadPoolExecutor(2) as pool:
         expected = list(map(token_ids, pool.map(cluster.events, bodies)))
-    cluster.signal("generation-0", signal.SIGKILL)
+    mixed = complete(lora=entries({"first": 0.4, second: -0.3}), **LONG)
+    undisturbed = token_ids(cluster.events(mixed))
+    with cluster.stream(mixed) as (reply, events):
+        early = list(itertools.islice(events, 5))
+        cluster.signal("generation-0", signal.SIGKILL)
+        assert token_ids([*early, *events]) == undisturbed
+    assert cluster.final_record(reply)["generation_workers"] == ["generation-0", "context-0"]
     cluster.wait_until_whole()
     for body, tokens in zip(bodies, expected, strict=True):
         reply = cluster.post(body)

@@ -48,7 +48,7 @@ def test_a_salt_keeps_caches_apart(cluster):
 def test_a_family_is_prefilled_once_and_transferred_once(cluster):
     def computed():
         totals = [cluster.metrics(worker) for worker in cluster.workers()]
-        return sum(each["vllm:prompt_tokens_total"] - each["vllm:prompt_tokens_cached_total"] for each in totals)
+        return sum(each["vllm_job:prompt_tokens_total"] - each["vllm:prompt_tokens_cached_total"] for each in totals)
 
     before, size = computed(), BLOCK + 100
     record = cluster.record(cluster.post(complete(random_tokens(size), n=8, **SEEDED)))

@@ -6,42 +6,57 @@ import hashlib
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+from starlette.datastructures import QueryParams
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.common.errors import RequestError
-from baton.frontend.interface import BODY, Body
+from baton.frontend.interface import BODY, GENERATING_PATHS, POOLING_PATHS
 from baton.router.core import Router
 from baton.router.front.http import routes
 from baton.router.front.http.auth import Keys
 from baton.router.front.http.errors import error_response
-from baton.router.front.http.limits import parse_body, read_body
+from baton.router.front.http.limits import parse_body, parse_json, read_body
+from baton.router.front.http.models import find_model
+from baton.router.front.http.observing import open_route
 from baton.router.front.http.relay import Relay
 from baton.router.front.http.resuming import PastTheEnd, Resuming
-from baton.router.request.request import Call, Caller
+from baton.router.pool.mixes import NO_ADAPTERS
+from baton.router.request.caller import Caller
+from baton.router.request.meter import Meter
+from baton.router.request.request import Call
 from baton.state.store import RedisAway
 from baton.state.token_logs import OwnedLog
 
-Handler = Callable[[Router, Caller, str, dict[str, Any]], Awaitable[Response]]
+T = TypeVar("T")
 
-_GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_COMPUTING = (*GENERATING_PATHS, *POOLING_PATHS)
 _VLLM_ROUTES = re.compile(
-    rf"POST (?:{'|'.join(_GENERATING)}|/v1/messages/count_tokens|/tokenize|/detokenize)"
-    r"|GET /v1/(?:models|responses/[^/]+)"
+    rf"POST (?:{'|'.join(_COMPUTING)}|/v1/messages/count_tokens|/tokenize|/detokenize)"
+    r"|GET (?:/v1/responses/[^/]+|/tokenizer_info)"
 )
-_OWN_ROUTES: tuple[tuple[re.Pattern[str], Handler, bool], ...] = (  # the last field: for admins only
+_DOCS = re.compile(r"GET /(?:docs|redoc|openapi\.json|static/swagger-ui[\w.-]*)")
+_OWN_ROUTES: tuple[tuple[re.Pattern[str], routes.Handler, bool], ...] = (  # the last field: for admins only
+    (re.compile(r"GET /v1/models()"), routes.list_models, False),
     (re.compile(r"GET /v1/requests/(.+)"), routes.show_request, False),
     (re.compile(r"POST /v1/requests/(.+)/cancel"), routes.cancel_request, False),
     (re.compile(r"GET /admin/requests/(recent|slowest|failed)"), routes.list_requests, True),
     (re.compile(r"GET /admin/cluster()"), routes.show_cluster, True),
+    (re.compile(r"GET /admin/targets()"), routes.list_targets, True),
     (re.compile(r"POST /admin/workers/(.+)/drain"), routes.drain_worker, True),
     (re.compile(r"POST /admin/check_transfers()"), routes.check_transfers, True),
     (re.compile(r"POST /v1/load_lora_adapter()"), routes.load_adapter, True),
     (re.compile(r"POST /v1/unload_lora_adapter()"), routes.unload_adapter, True),
+    (re.compile(r"GET /lora-adapters()"), routes.list_adapters, False),
+    (re.compile(r"POST /lora-adapters()"), routes.set_default_scales, True),
+)
+_EXPOSED_HEADERS = (
+    *("x-request-id", "request-id", "retry-after"),
+    *(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset")),
 )
 _ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's and Anthropic's SDKs read it
 _BODY_SECONDS = 60
@@ -51,18 +66,24 @@ _MAX_ID_BYTES = 512
 
 
 class Gateway:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, keys: Keys) -> None:
         self.open_calls = 0
         self._router = router
         self._settings = router.settings
-        self._keys = Keys(router.settings)
+        self._keys = keys
+        self._root = ("/" + (router.settings.root_path or "").strip("/")).rstrip("/")
         self._with_cors: ASGIApp | None = None
+        self._outermost: ASGIApp | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._with_cors is None and self._router.pool.api:
-            self._with_cors = CORSMiddleware(
-                self._serve, expose_headers=["x-request-id", "request-id"], **self._router.pool.api.cors
-            )
+        if self._outermost is None and (api := self._router.pool.api):
+            self._with_cors = CORSMiddleware(self._serve, expose_headers=_EXPOSED_HEADERS, **api.cors)
+            self._outermost = api.with_middleware(self._enter)
+        await (self._outermost or self._enter)(scope, receive, send)
+
+    async def _enter(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._root and scope["path"].startswith(f"{self._root}/"):  # some proxies strip it, and some do not
+            scope = {**scope, "path": scope["path"].removeprefix(self._root)}
         from_browser = any(name == b"origin" for name, _ in scope["headers"])
         await (self._with_cors if from_browser and self._with_cors else self._serve)(scope, receive, send)
 
@@ -70,7 +91,7 @@ class Gateway:
         reply = _Reply(send, closes=self._router.is_draining)
         self.open_calls += 1
         try:
-            response = self._probe(scope["path"]) or await self._route(scope, receive, reply)
+            response = open_route(self._router, scope["path"]) or await self._route(scope, receive, reply)
         except RequestError as error:
             self._router.metrics.rejected.labels(error.status).inc()
             response = error_response(error, scope["path"])
@@ -79,27 +100,15 @@ class Gateway:
         if response:
             await response(scope, receive, reply.send)
 
-    def _probe(self, path: str) -> Response | None:
-        router = self._router
-        match path:
-            case "/live":
-                return routes.probe(None)
-            case "/ready":
-                return routes.probe(
-                    "the router is draining" if router.is_draining else None if router.pool.api else "loading"
-                )
-            case "/health" | "/ping":
-                return routes.probe(router.why_unhealthy())
-            case "/metrics":
-                return routes.render_metrics(router)
-        return None
-
     async def _route(self, scope: Scope, receive: Receive, reply: "_Reply") -> Response | None:
+        router, route = self._router, f"{scope['method']} {scope['path']}"
+        if _DOCS.fullmatch(route) and (api := router.pool.api) and api.docs:
+            await api.docs({**scope, "root_path": self._root, "path": self._root + scope["path"]}, receive, reply.send)
+            return None
         headers: dict[bytes, bytes] = dict(scope["headers"])
         caller = self._keys.identify(headers)
-        if why := self._router.why_closed():
+        if why := router.why_closed():
             raise RequestError(503, f"not ready: {why}")
-        route = f"{scope['method']} {scope['path']}"
         if _VLLM_ROUTES.fullmatch(route):
             await self._relay(scope, receive, reply, headers, caller)
             return None
@@ -107,28 +116,32 @@ class Gateway:
             if found := pattern.fullmatch(route):
                 if admin_only and not caller.is_admin:
                     raise RequestError(403, "this route takes the admin key")
-                return await handler(self._router, caller, found[1], (await self._read(receive, headers))[1].fields)
+                _, body = await self._read(receive, headers, lambda raw: parse_json(raw, self._settings))
+                return await handler(routes.Asked(router, caller, found[1], body, _model_in_query(scope)))
         raise RequestError(404, f"Baton does not serve {route[:200]}; docs/api.md lists what it does")
 
-    async def _read(self, receive: Receive, headers: Mapping[bytes, bytes]) -> tuple[bytes, Body]:
+    async def _read(
+        self, receive: Receive, headers: Mapping[bytes, bytes], parse: Callable[[bytes], T]
+    ) -> tuple[bytes, T]:
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 body = await read_body(receive, headers, self._settings)
         except TimeoutError:
             raise RequestError(408, f"the body did not arrive in {_BODY_SECONDS} s") from None
-        if len(body) > _INLINE_PARSE_BYTES:
-            return body, await asyncio.to_thread(parse_body, body, self._settings)
-        return body, parse_body(body, self._settings)
+        return body, await asyncio.to_thread(parse, body) if len(body) > _INLINE_PARSE_BYTES else parse(body)
 
     async def _relay(
         self, scope: Scope, receive: Receive, reply: "_Reply", headers: Mapping[bytes, bytes], caller: Caller
     ) -> None:
-        router, owned_log, resuming = self._router, None, None
-        raw, body = await self._read(receive, headers)
+        router, path, owned_log, resuming = self._router, scope["path"], None, None
+        raw, body = await self._read(receive, headers, lambda raw: parse_body(raw, self._settings, path))
         scope = {**scope, BODY: body}
-        if scope["path"] in _GENERATING:
+        model = body.fields.get("model") if scope["method"] == "POST" else _model_in_query(scope)
+        pool, served = find_model(router.pools, model, path, caller, must_exist=path in POOLING_PATHS)
+        adapters = await served.mixes.select(model, body.fields.get("lora")) if path in _COMPUTING else NO_ADAPTERS
+        if path in GENERATING_PATHS:
             last_event_id = _last_event_id(headers)
-            owned_log = await self._open_log(scope["path"], body.fields, headers, caller, reply.request_id)
+            owned_log = await self._open_log(path, body.fields, headers, caller, reply.request_id)
         if owned_log:
             # vLLM would name the completion after this header, which a retry may not repeat.
             scope["headers"] = [header for header in scope["headers"] if header[0] != b"x-request-id"]
@@ -137,14 +150,19 @@ class Gateway:
             )
         traceparent, own_id = (headers.get(name, b"")[:_MAX_ID_BYTES] for name in (b"traceparent", b"x-request-id"))
         call = Call(
-            caller, reply.request_id, body.digest, traceparent.decode("latin-1"), own_id.decode(errors="replace")
+            caller,
+            reply.request_id,
+            body.digest,
+            pool,
+            adapters,
+            traceparent.decode("latin-1"),
+            own_id.decode(errors="replace"),
         )
         request = await router.requests.open_resumable(call, owned_log) if owned_log else router.requests.open(call)
-        reply.request_id = request.id
+        reply.request_id, reply.meter = request.id, request.meter
         relay = Relay(request, scope, raw, reply.send, resuming)
         del raw, body, scope
-        assert router.pool.api
-        await relay.serve(router.pool.api.app, receive, self._settings.resume_grace_seconds)
+        await relay.serve(served.api.app, receive, self._settings.resume_grace_seconds)
         error, was_placed = request.error, request.recorder and request.recorder.record.placement
         is_refused = error is not None and error.status < 499 and not was_placed
         if error and is_refused:
@@ -173,15 +191,22 @@ class Gateway:
 class _Reply:
     def __init__(self, send: Send, *, closes: bool) -> None:
         self.request_id = f"req_{secrets.token_hex(12)}"
+        self.meter: Meter | None = None
         self._send = send
         self._closes = closes
 
     def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
             message["headers"] = [*message["headers"], *((name, self.request_id.encode()) for name in _ID_HEADERS)]
+            if self.meter:
+                message["headers"] += self.meter.headers
             if self._closes:
                 message["headers"].append((b"connection", b"close"))
         return self._send(message)
+
+
+def _model_in_query(scope: Scope) -> str | None:
+    return QueryParams(scope["query_string"]).get("model")
 
 
 def _last_event_id(headers: Mapping[bytes, bytes]) -> int:

@@ -12,7 +12,7 @@ from starlette.types import Receive
 from baton.common.budget import past_limit
 from baton.common.errors import RequestError
 from baton.common.settings import Limits
-from baton.frontend.interface import Body
+from baton.frontend.interface import POOLING_PATHS, Body
 
 _HANDLE_FIELDS = ("kv_transfer_params", "ec_transfer_params", "disaggregated_params")
 _SCHEMA_FIELDS = ("response_format", "structured_outputs", "tools", "text", "output_config")
@@ -20,6 +20,10 @@ _IMAGE_TYPES = ("image_url", "input_image", "image")
 _MEDIA_FIELDS = ("image_url", "audio_url", "video_url", "input_audio", "source")
 _LOGPROB_FIELDS = ("logprobs", "top_logprobs", "include")
 _PROMPT_FIELDS = ("prompt", "tokens", "messages", "system", "input", "instructions")
+_INPUT_FIELDS = (
+    *("input", "inputs", "texts", "images", "messages", "query", "queries", "documents", "items"),
+    *("text_1", "text_2", "data_1", "data_2"),
+)
 # A call with any of these, or past any of these sizes, may take the API layer more than a few milliseconds.
 _HEAVY_FIELDS = (*_SCHEMA_FIELDS, "echo", "prompt_logprobs", "previous_response_id", "bad_words", "chat_template")
 _LIGHT_BYTES, _LIGHT_CONTAINERS, _LIGHT_SEQUENCES = 32 << 10, 64, 8
@@ -40,7 +44,16 @@ async def read_body(receive: Receive, headers: Mapping[bytes, bytes], limits: Li
     raise past_limit(limits, "max_body_size", "the body's size", status=413)
 
 
-def parse_body(body: bytes, limits: Limits) -> Body:
+def parse_json(body: bytes, limits: Limits) -> Any:
+    """For Baton's own routes."""
+    check_shape(body, limits)
+    try:
+        return msgspec.json.decode(body or b"{}")
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(400, f"the body is not JSON: {error}") from None
+
+
+def parse_body(body: bytes, limits: Limits, path: str = "") -> Body:
     """Strict JSON: NaN and lone surrogates are refused here, before they can reach a tokenizer or an engine."""
     containers, values = check_shape(body, limits)
     try:
@@ -48,10 +61,15 @@ def parse_body(body: bytes, limits: Limits) -> Body:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise RequestError(400, f"the body is not a JSON object: {error}") from None
     _check_fields(fields, limits)
-    sequences = _check_totals(fields, len(body), values, limits)
+    is_pooling = path in POOLING_PATHS
+    sequences = _check_totals(fields, len(body), values, limits, is_pooling=is_pooling)
+    if is_pooling:
+        sequences = _check_inputs(fields, limits)
     has_all_logprobs = not fields.get("stream") and any(_is_set(fields.get(name)) for name in _LOGPROB_FIELDS)
     is_large = len(body) > _LIGHT_BYTES or containers > _LIGHT_CONTAINERS or sequences > _LIGHT_SEQUENCES
-    is_heavy = is_large or has_all_logprobs or any(_is_set(fields.get(name)) for name in _HEAVY_FIELDS)
+    is_heavy = (
+        is_large or has_all_logprobs or path == "/pooling" or any(_is_set(fields.get(name)) for name in _HEAVY_FIELDS)
+    )
     return Body(fields, hashlib.sha256(body).hexdigest()[:32], is_heavy)
 
 
@@ -104,15 +122,17 @@ def _check_fields(fields: dict[str, Any], limits: Limits) -> None:
         raise past_limit(limits, "max_images", "the number of images")
 
 
-def _check_totals(fields: dict[str, Any], size: int, values: int, limits: Limits) -> int:
+def _check_totals(fields: dict[str, Any], size: int, values: int, limits: Limits, *, is_pooling: bool) -> int:
     """The limits that span fields. Returns the number of sequences."""
-    prompts = _prompts(fields.get("prompt") or fields.get("tokens"))
+    prompts = _prompts(fields.get("input") if is_pooling else fields.get("prompt") or fields.get("tokens"))
     if values - sum(len(each) for each in prompts if isinstance(each, list)) > limits.max_message_values:
         raise past_limit(limits, "max_message_values", "the number of JSON values, token ids aside,")
     if size > limits.max_text_size:
         parts = _content_parts(fields.get("messages") or fields.get("input"))
         if size - sum(map(_inline_media_size, parts)) > limits.max_text_size:
             raise past_limit(limits, "max_text_size", "the body's size, images aside,", status=413)
+    if is_pooling:
+        return len(prompts)
     sequences = len(prompts) * int(max(1, _number(fields.get("n"))))
     if sequences > limits.max_sequences:
         raise past_limit(limits, "max_sequences", "the number of prompts times n", param="n")
@@ -121,6 +141,17 @@ def _check_totals(fields: dict[str, Any], size: int, values: int, limits: Limits
         if len(msgspec.json.encode(params)) * sequences > limits.max_params_size:
             raise past_limit(limits, "max_params_size", "the size of the parameters, times prompts and n,")
     return sequences
+
+
+def _check_inputs(fields: dict[str, Any], limits: Limits) -> int:
+    """Returns their number. A query is tokenized again with each of its documents, and so is what all inputs share."""
+    batches = {name: _prompts(fields[name]) for name in _INPUT_FIELDS if name in fields}
+    if (count := max(map(len, batches.values()), default=1)) > limits.max_inputs:
+        raise past_limit(limits, "max_inputs", "the number of inputs")
+    repeated = [value for name, value in fields.items() if len(batches.get(name, ())) < count]
+    if count > 1 and len(msgspec.json.encode(repeated)) * count > limits.max_text_size:
+        raise past_limit(limits, "max_text_size", "the size of the query and parameters, times the inputs,", status=413)
+    return count
 
 
 def _prompts(value: Any) -> list[Any]:

@@ -14,14 +14,16 @@ from baton.common.errors import RequestError
 from baton.common.rpc import status_text
 from baton.common.settings import Limits
 from baton.common.tasks import Tasks
-from baton.router.front.rpc.translate import from_http, to_http
+from baton.router.front.rpc.translate import AnyRequest, embed_response, from_http, rerank_response, to_http
 from baton.router.front.rpc.wire import check_counts
 from baton.v1 import inference_pb2 as pb
 
 T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_HEADERS = ("authorization", "x-api-key", "idempotency-key", "last-event-id", "traceparent", "x-request-id")
+# Other metadata passes as headers, for keys, resuming and middleware.
+_NOT_HEADERS = ("accept-encoding", "content-length", "content-type", "origin")
+_METADATA = (b"x-request-id", b"x-ratelimit-", b"retry-after")
 _INLINE_BYTES = 32 << 10
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -50,20 +52,24 @@ class InferenceService:
     def add_to(self, server: grpc.aio.Server) -> None:
         """Prompts arrive as bytes, to be measured before they are parsed."""
         unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
-        methods = {
+        methods: dict[str, Any] = {
             "Complete": unary(self.Complete),
             "StreamComplete": streaming(self.StreamComplete, None, pb.StreamCompleteResponse.SerializeToString),
             "Cancel": unary(self.Cancel, pb.CancelRequest.FromString, pb.CancelResponse.SerializeToString),
-            "GetModelInfo": unary(self.GetModelInfo, None, pb.GetModelInfoResponse.SerializeToString),
+            "GetModelInfo": unary(
+                self.GetModelInfo, pb.GetModelInfoRequest.FromString, pb.GetModelInfoResponse.SerializeToString
+            ),
+            "Embed": unary(self.Embed),
+            "Rerank": unary(self.Rerank),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self.name, methods)])
 
     async def Complete(self, request: bytes, context: Context) -> bytes:
-        path, body = await self._translated(request, context, stream=False)
+        path, body = await self._translated(request, pb.CompleteRequest, context)
         return await _aside_if_large(_complete_response, await self._unary("POST", path, body, context))
 
     async def StreamComplete(self, request: bytes, context: Context) -> AsyncIterator[pb.StreamCompleteResponse]:
-        path, body = await self._translated(request, context, stream=True)
+        path, body = await self._translated(request, pb.StreamCompleteRequest, context)
         async with contextlib.aclosing(self._call("POST", path, body, context)) as chunks:
             async for chunk in chunks:
                 lines = dict(line.partition(b": ")[::2] for line in chunk.partition(b"\n\n")[0].split(b"\n"))
@@ -80,19 +86,29 @@ class InferenceService:
         await self._unary("POST", f"/v1/requests/{request.request_id}/cancel", b"", context)
         return pb.CancelResponse()
 
-    async def GetModelInfo(self, request: bytes, context: Context) -> pb.GetModelInfoResponse:
-        models = msgspec.json.decode(await self._unary("GET", "/v1/models", b"", context))["data"]
-        adapters = [model["id"] for model in models if model["parent"]]
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
+        cards = msgspec.json.decode(await self._unary("GET", "/v1/models", b"", context))["data"]
+        models = {card["id"]: card for card in cards if not card["parent"]}
+        if not (model := models.get(request.model or next(iter(models), ""))):
+            await _abort(context, 404, f"The model `{request.model}` does not exist.")
+        names = [name for name, card in models.items() if card["root"] == model["root"]]
+        adapters = [card["id"] for card in cards if card["parent"] in names]
         return pb.GetModelInfoResponse(
-            model=models[0]["id"], max_model_len=models[0]["max_model_len"], adapters=adapters
+            model=model["id"], max_model_len=model["max_model_len"], adapters=adapters, models=models
         )
 
-    async def _translated(self, data: bytes, context: Context, *, stream: bool) -> tuple[str, bytes]:
-        kind = pb.StreamCompleteRequest if stream else pb.CompleteRequest
+    async def Embed(self, request: bytes, context: Context) -> bytes:
+        path, body = await self._translated(request, pb.EmbedRequest, context)
+        return await _aside_if_large(embed_response, await self._unary("POST", path, body, context))
 
+    async def Rerank(self, request: bytes, context: Context) -> bytes:
+        path, body = await self._translated(request, pb.RerankRequest, context)
+        return await _aside_if_large(rerank_response, await self._unary("POST", path, body, context))
+
+    async def _translated(self, data: bytes, kind: type[AnyRequest], context: Context) -> tuple[str, bytes]:
         def translate(data: bytes) -> tuple[str, bytes]:
             check_counts(data, kind.DESCRIPTOR, self._limits)
-            path, fields = to_http(kind.FromString(data), self._limits, stream=stream)
+            path, fields = to_http(kind.FromString(data), self._limits)
             return path, msgspec.json.encode(fields)
 
         try:
@@ -107,8 +123,8 @@ class InferenceService:
 
     async def _call(self, method: str, path: str, body: bytes, context: Context) -> AsyncGenerator[bytes, None]:
         """The chunks of a successful reply. Ending early, by a cancel or a deadline too, is a disconnect."""
-        metadata = [(name, value) for name, value in context.invocation_metadata() or () if name in _HEADERS]
-        headers = [(name.encode(), str(value).encode()) for name, value in metadata]
+        metadata = [(name, value) for name, value in context.invocation_metadata() or () if name not in _NOT_HEADERS]
+        headers = [(name.encode(), value.encode()) for name, value in metadata if isinstance(value, str)]
         scope = {
             "type": "http",
             "method": method,
@@ -120,11 +136,12 @@ class InferenceService:
         self._tasks.spawn(pipe.run(self._gateway, scope))
         try:
             start = await pipe.take()
-            await context.send_initial_metadata([("x-request-id", dict(start["headers"])[b"x-request-id"].decode())])
+            passed = [(name.decode(), value.decode()) for name, value in start["headers"] if name.startswith(_METADATA)]
+            await context.send_initial_metadata(passed)
             while True:
                 message = await pipe.take()
                 if start["status"] >= 400:
-                    await _abort(context, start["status"], msgspec.json.decode(message["body"])["error"]["message"])
+                    await _abort(context, start["status"], _error_text(message.get("body", b"")))
                 yield message.get("body", b"")
                 if not message.get("more_body"):
                     return
@@ -182,6 +199,13 @@ def _stream_response(data: bytes) -> pb.StreamCompleteResponse:
     if "error" in event:
         raise RequestError(event["error"]["code"], event["error"]["message"])
     return pb.StreamCompleteResponse(**from_http(event))
+
+
+def _error_text(body: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])
+    except (msgspec.DecodeError, LookupError, TypeError):  # a middleware's own
+        return body.decode(errors="replace")
 
 
 async def _abort(context: Context, status: int, message: str) -> NoReturn:

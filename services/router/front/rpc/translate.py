@@ -1,32 +1,65 @@
 """Between the Inference API's messages and the JSON of the HTTP API."""
 
+import base64
 import math
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from baton.common.errors import RequestError
 from baton.common.settings import Limits
 from baton.router.front.http.limits import check_shape
 from baton.v1 import inference_pb2 as pb
 
+AnyRequest = pb.CompleteRequest | pb.StreamCompleteRequest | pb.EmbedRequest | pb.RerankRequest
 
-def to_http(
-    request: pb.CompleteRequest | pb.StreamCompleteRequest, limits: Limits, *, stream: bool
-) -> tuple[str, dict[str, Any]]:
+
+def to_http(request: AnyRequest, limits: Limits) -> tuple[str, dict[str, Any]]:
     """The route and its body."""
+    if isinstance(request, pb.CompleteRequest | pb.StreamCompleteRequest):
+        return _completion_call(request, limits)
+    body = _extra_fields(request.extra_json or "{}", "extra_json", limits) | {"model": request.model or None}
+    if isinstance(request, pb.RerankRequest):
+        return "/rerank", body | {"query": request.query, "documents": list(request.documents)}
+    as_floats = {"encoding_format": "base64", "embed_dtype": "float32", "endianness": "little"}
+    return "/v1/embeddings", body | as_floats | {"input": list(request.inputs)}
+
+
+def embed_response(body: bytes) -> bytes:
+    reply = msgspec.json.decode(body)
+    vectors = (np.frombuffer(base64.b64decode(each["embedding"]), "<f4").tolist() for each in reply["data"])
+    usage = pb.TokenUsage(prompt_tokens=reply["usage"]["prompt_tokens"])
+    embeddings = [pb.Embedding(values=vector) for vector in vectors]
+    return pb.EmbedResponse(model=reply["model"], embeddings=embeddings, usage=usage).SerializeToString()
+
+
+def rerank_response(body: bytes) -> bytes:
+    reply = msgspec.json.decode(body)
+    results = [pb.RankedDocument(index=each["index"], score=each["relevance_score"]) for each in reply["results"]]
+    usage = pb.TokenUsage(prompt_tokens=reply["usage"]["prompt_tokens"])
+    return pb.RerankResponse(model=reply["model"], results=results, usage=usage).SerializeToString()
+
+
+def _extra_fields(text: str, name: str, limits: Limits) -> dict[str, Any]:
+    check_shape(text.encode(), limits)
+    try:
+        return msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(400, f"{name} is not a JSON object: {error}") from None
+
+
+def _completion_call(
+    request: pb.CompleteRequest | pb.StreamCompleteRequest, limits: Limits
+) -> tuple[str, dict[str, Any]]:
+    stream = isinstance(request, pb.StreamCompleteRequest)
     body: dict[str, Any] = {
         field.name: list(value) if field.is_repeated else value for field, value in request.sampling.ListFields()
     }
     for name, value in body.items():
         if isinstance(value, float) and not math.isfinite(value):  # as JSON it would be null, and so the default
             raise RequestError(400, f"sampling.{name} must be a finite number")
-    extra = body.pop("extra_json", "{}").encode()
-    check_shape(extra, limits)
-    try:
-        body = msgspec.json.decode(extra, type=dict[str, msgspec.Raw]) | body
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise RequestError(400, f"sampling.extra_json is not a JSON object: {error}") from None
+    body = _extra_fields(body.pop("extra_json", "{}"), "sampling.extra_json", limits) | body
     body |= {"model": request.model or None, "stream": stream, "return_token_ids": True}
     if stream:
         body["stream_options"] = {"include_usage": True}

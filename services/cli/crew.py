@@ -1,0 +1,190 @@
+"""The workers of `baton up`: each one's model, ports and devices."""
+
+import argparse
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from baton.cli import machine
+from baton.cli.devices import ROLES, seats, worker_counts
+from baton.cli.flags import flags_of, read_settings
+from baton.cli.models import Model
+from baton.cli.services import LOOPBACK, service_of
+from baton.cli.supervisor import Service
+from baton.cli.vllm_flags import known_flags
+from baton.common.environment import variable_name
+from baton.common.errors import StartError
+from baton.common.network import free_ports, join_address
+from baton.common.processes import share
+from baton.common.settings import Role, WorkerSettings
+
+_MEMORY_FLAG = "--gpu-memory-utilization"
+_SHARED_GPU_MEMORY = 0.85  # below vLLM's default, since each worker has a CUDA context too
+
+
+@dataclass(eq=False)
+class Member:
+    model: Model
+    role: Role
+    name: str
+    devices: Sequence[str] = ()  # its GPUs, or its cores
+    flags: list[str] = field(default_factory=list)  # between those of its model and those of its role
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+class Crew:
+    def __init__(
+        self, args: argparse.Namespace, folder: Path, shared: Mapping[str, Any], fetch_model: Callable[[Model], int]
+    ) -> None:
+        """`shared` are settings of every worker. `fetch_model` returns the size of the weights."""
+        self.members: dict[Member, Service] = {}
+        self.addresses_file = folder / "workers"
+        self.models: dict[str, Model] = {}
+        self._args = args
+        self._folder = folder
+        self._shared = shared
+        self._fetch_model = fetch_model
+        self._gpus = machine.visible_gpus()
+
+    def start(self, models: Sequence[Model], ports: Callable[[int], Iterator[int]]) -> str:
+        """Returns a summary of the devices. The first model takes the GPUs that the others leave."""
+        for model in models:
+            self.add_model(model)
+        first, *others = models
+        taken = sum((model.counts[role] or 0) * model.ranks(role) for model in others for role in ROLES)
+        counts = worker_counts(
+            max(0, len(self._gpus) - taken), first.counts, {role: first.ranks(role) for role in ROLES}
+        )
+        members = [
+            member
+            for model in models
+            for role in ROLES
+            for member in self._new(model, role, counts[role] if model is first else model.counts[role] or 0)
+        ]
+        if not members:
+            raise StartError("a cluster needs at least one worker")
+        weights = self._weights(members)
+        summary = self._share_gpus(members) if self._gpus else self._share_cores(members, weights)
+        self._enlist(members, ports(3 * len(members)))
+        return summary
+
+    def add_model(self, model: Model) -> None:
+        if self.of(model.name) or (
+            model.name in self.models and (self.models[model.name].is_first or not self.members)
+        ):
+            raise StartError(f"the model {model.name!r} is served already; --served-model-name gives it more names")
+        self.models[model.name] = model
+
+    def of(self, model: str, role: Role | None = None) -> list[Member]:
+        return [each for each in self.members if each.model.name == model and role in (None, each.role)]
+
+    def grow(self, model: Model, counts: Mapping[Role, int]) -> list[Member]:
+        """The running workers keep their devices. New ones get free GPUs, or the cores that are used least."""
+        members = [member for role, count in counts.items() for member in self._new(model, role, count)]
+        weights = self._weights(members)
+        load = Counter(dict.fromkeys(self._gpus or machine.usable_cores(), 0))
+        load.update(device for member in self.members for device in member.devices)
+        for member in members:
+            ranks = model.ranks(member.role)
+            wanted = ranks if self._gpus else max(ranks, len(load) // (len(self.members) + len(members)))
+            member.devices = sorted(load, key=load.__getitem__)[:wanted]
+            if self._gpus and (len(member.devices) < ranks or any(load[gpu] for gpu in member.devices)):
+                raise StartError(f"too few GPUs are free for {member.name}, which needs {ranks}")
+            load.update(member.devices)
+        if not self._gpus:
+            self._limit_caches(members, weights, 0)
+        self._enlist(members, iter(free_ports(3 * len(members))))
+        return members
+
+    def dismiss(self, member: Member) -> None:
+        del self.members[member]
+        self._list_addresses()
+
+    def _new(self, model: Model, role: Role, count: int) -> list[Member]:
+        prefix = ""
+        if not model.is_first:
+            namesakes = [name for name in self.models if Path(name).name == Path(model.name).name]
+            prefix = f"{Path(model.name).name}{namesakes.index(model.name) or ''}-"
+        taken = {member.name for member in self.members}
+        names = (name for index in itertools.count() if (name := f"{prefix}{role}-{index}") not in taken)
+        return [Member(model, role, name) for name in itertools.islice(names, count)]
+
+    def _weights(self, members: Sequence[Member]) -> int:
+        """The mean for a worker."""
+        sizes = {
+            name: self._fetch_model(self.models[name]) for name in dict.fromkeys(each.model.name for each in members)
+        }
+        doubled = (each.model.option("--dtype", role=each.role) in ("float32", "float") for each in members)
+        return sum(sizes[each.model.name] * (1 + twice) for each, twice in zip(members, doubled, strict=True)) // len(
+            members
+        )
+
+    def _share_gpus(self, members: Sequence[Member]) -> str:
+        gpus, first = self._gpus, next(iter(self.models.values()))
+        taken = seats(gpus, [member.model.ranks(member.role) for member in members])
+        for member, seat in zip(members, taken, strict=True):
+            member.devices = seat.gpus
+            if seat.tenants == 1:
+                continue
+            member.settings["load_locks"] = tuple(
+                str(self._folder / f"gpu-{gpus.index(gpu)}.lock") for gpu in seat.gpus
+            )
+            if not member.model.is_first and member.model.option(_MEMORY_FLAG):
+                continue
+            # A role's or a further model's own share stands. The cluster's is for each GPU, and its workers divide it.
+            whole = first.option(_MEMORY_FLAG) or _SHARED_GPU_MEMORY
+            try:
+                member.flags.append(f"{_MEMORY_FLAG}={float(whole) / seat.tenants:.3f}")
+            except ValueError:
+                raise StartError(f"{_MEMORY_FLAG} must be a number, not {whole!r}") from None
+        used = len({gpu for seat in taken for gpu in seat.gpus})
+        roles = Counter(member.role for member in members)
+        return (
+            f"{used} of {len(gpus)} GPUs, with {roles['context']} context and {roles['generation']} generation workers"
+        )
+
+    def _share_cores(self, members: Sequence[Member], weights: int) -> str:
+        self._limit_caches(members, weights, self._args.routers * self._args.processes)
+        cores = machine.usable_cores()
+        for index, member in enumerate(members):
+            each = max(member.model.ranks(member.role), len(cores) // len(members))
+            member.devices = share(cores, len(members), each)[index]
+        return f"{len(cores)} CPU cores"
+
+    def _limit_caches(self, members: Sequence[Member], weights: int, routers: int) -> None:
+        args, ranks = self._args, [member.model.ranks(member.role) for member in members]
+        # Besides its ranks, a parallel worker has a process that schedules.
+        others = routers + sum(count for count in ranks if count > 1)
+        room = machine.cache_room(
+            machine.free_memory(), weights + (args.kv_ram or 0), len(members), others, args.kv_cache_size
+        )
+        for member in members:
+            member.settings["kv_cache_cap"] = min(room, args.kv_cache_cap)
+
+    def _enlist(self, members: Sequence[Member], ports: Iterator[int]) -> None:
+        for member in members:
+            model, environment = member.model, {} if member.model.is_first else _without_vllms_variables()
+            if self._gpus:
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(member.devices)
+            else:
+                member.settings["cpus"] = ",".join(member.devices)
+            member.settings |= {name: next(ports) for name in ("port", "http_port", "kv_port")}
+            own = {"id": member.name, "model": model.name, "host": LOOPBACK, **self._shared, **member.settings}
+            flags = (*model.flags, *member.flags, *model.role_flags[member.role])
+            settings = read_settings(WorkerSettings, self._args, vllm_args=flags, **own)
+            self.members[member] = service_of(member.role, settings, environment, stop_order=1)
+        self._list_addresses()
+
+    def _list_addresses(self) -> None:
+        draft = self.addresses_file.with_suffix(".new")
+        draft.write_text("".join(f"{join_address(LOOPBACK, member.settings['port'])}\n" for member in self.members))
+        draft.replace(self.addresses_file)
+
+
+def _without_vllms_variables() -> dict[str, str]:
+    names = map(variable_name, known_flags().keys() - flags_of(WorkerSettings))
+    return {name: "" for name in names if name in os.environ}

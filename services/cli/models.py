@@ -1,0 +1,88 @@
+"""A model of `baton up`: its flags, and how many workers of each role are asked for."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from baton.cli.devices import ROLES
+from baton.cli.flags import flags_of, join_role_flags, number, worker_flags
+from baton.common.environment import variable_name
+from baton.common.errors import StartError
+from baton.common.settings import Role, RouterSettings, WorkerSettings
+
+_PARALLEL_SIZES = (
+    ("--tensor-parallel-size", "-tp"),
+    ("--pipeline-parallel-size", "-pp"),
+    ("--prefill-context-parallel-size", "-pcp"),
+)
+_OF_THE_ROUTER = {
+    *(set(flags_of(RouterSettings)) - set(flags_of(WorkerSettings))),
+    *("--middleware", "--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
+    *("--disable-fastapi-docs", "--enable-offline-docs"),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    flags: Sequence[str]
+    role_flags: Mapping[Role, Sequence[str]]
+    counts: Mapping[Role, int | None]
+    is_first: bool = False  # vLLM's flags in BATON_* variables are for this one alone
+
+    @classmethod
+    def of(cls, name: str, flags: Sequence[str], args: argparse.Namespace, *, is_first: bool) -> "Model":
+        role_flags = {role: getattr(args, f"{role}_args") for role in ROLES}
+        return cls(name, flags, role_flags, {role: getattr(args, role) for role in ROLES}, is_first)
+
+    def option(self, *spellings: str, role: Role | None = None) -> str | None:
+        value = flag_value([*self.flags, *(self.role_flags[role] if role else ())], *spellings)
+        return value or (os.environ.get(variable_name(spellings[0])) if self.is_first else None)
+
+    def ranks(self, role: Role) -> int:
+        """The devices of one worker."""
+        ranks = 1
+        for spellings in _PARALLEL_SIZES:
+            size = self.option(*spellings, role=role) or "1"
+            if not (size.isdecimal() and int(size)):
+                raise StartError(f"{spellings[0]} must be a whole number from 1, not {size!r}")
+            ranks *= int(size)
+        return ranks
+
+
+def flag_value(flags: Sequence[str], *spellings: str) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(*{*spellings, "--" + spellings[0][2:].replace("-", "_")}, dest="it")
+    value: str | None = parser.parse_known_args(flags)[0].it
+    return value
+
+
+def add_count_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    for role in ROLES:
+        parser.add_argument(f"--{role}", type=number(int, 0, 256), help=f"{role} workers (default: {default})")
+
+
+def add_role_arguments(parser: argparse.ArgumentParser) -> None:
+    add_count_arguments(parser, "1, or enough to use every GPU")
+    for role in ROLES:
+        text = f"flags for the {role} workers alone"
+        parser.add_argument(f"--{role}-args", type=worker_flags, default=[], metavar='"FLAGS"', help=text)
+
+
+def added_model(text: str) -> Model:
+    """`NAME [FLAGS]`, with one generation worker unless the flags say otherwise."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    add_role_arguments(parser)
+    parser.set_defaults(context=0, generation=1)
+    try:
+        name, *flags = shlex.split(text) or [""]
+        if not name or name.startswith("-"):
+            raise ValueError("it must begin with the model's name")
+        args, flags = parser.parse_known_args(join_role_flags(flags))
+        for flag in _OF_THE_ROUTER.intersection(flag.partition("=")[0].replace("_", "-") for flag in flags):
+            raise ValueError(f"{flag} is for the whole router, so give it outside --add-model")
+    except (ValueError, argparse.ArgumentError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+    return Model.of(name, worker_flags(shlex.join(flags)), args, is_first=False)

@@ -1,0 +1,81 @@
+"""Makes one LoRA adapter out of several, each with a scale, on a thread beside the steps."""
+
+import copy
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from vllm.lora.lora_model import LoRAModel
+from vllm.lora.lora_weights import LoRALayerWeights
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.platforms import current_platform
+
+from baton.common.errors import one_line
+from baton.common.weights import revision_of
+from baton.v1 import types_pb2 as pb
+from baton.vllm_forms.params import lora_request
+
+
+class CannotMix(Exception):
+    """No worker could."""
+
+
+class _Mix(NamedTuple):
+    weights: LoRAModel
+    revision: str
+
+
+class Mixer:
+    """Answers vLLM when it would read a mix from the disk, as it does again after each eviction from its own cache."""
+
+    def __init__(self, manager: Any, device: Any) -> None:
+        self._max_rank = manager.lora_config.max_lora_rank
+        self._read, manager._load_adapter = manager._load_adapter, self._load
+        # On a GPU the weights are pinned, which would otherwise open the first device.
+        self._thread = ThreadPoolExecutor(1, "mix-adapters", current_platform.set_device, (device,))
+        self._mixes: dict[int, Future[_Mix]] = {}
+
+    def begin(self, mix: pb.Adapter) -> None:
+        self._mixes[mix.engine_id] = self._thread.submit(self._build, mix)
+
+    def outcome(self, engine_id: int) -> tuple[int, str] | None:
+        """No failure code and its revision, or a code and its message. None until it is built."""
+        built = self._mixes[engine_id]
+        if not built.done():
+            return None
+        if error := built.exception():
+            return pb.FAILURE_CODE_INVALID if isinstance(error, CannotMix) else pb.FAILURE_CODE_REFUSED, one_line(error)
+        return pb.FAILURE_CODE_UNSPECIFIED, built.result().revision
+
+    def drop(self, engine_id: int) -> None:
+        self._mixes.pop(engine_id).cancel()
+
+    def _load(self, request: Any) -> LoRAModel:
+        if request.lora_int_id not in self._mixes:
+            return self._read(request)
+        mix = self._mixes[request.lora_int_id].result().weights
+        return LoRAModel(
+            mix.id, mix.rank, {name: copy.copy(each) for name, each in mix.loras.items()}
+        )  # vLLM packs them
+
+    def _build(self, mix: pb.Adapter) -> _Mix:
+        parts = [(self._read(lora_request(part.adapter)), part.scale) for part in mix.parts]
+        names = dict.fromkeys(name for adapter, _ in parts for name in adapter.loras)
+        if any(adapter.modules_to_save for adapter, _ in parts) or any(".experts" in name for name in names):
+            raise CannotMix("adapters that replace whole modules or change experts cannot be mixed or scaled")
+        layers = {
+            name: _joined(name, [(adapter.loras[name], scale) for adapter, scale in parts if name in adapter.loras])
+            for name in names
+        }
+        if (rank := max(layer.rank for layer in layers.values())) > self._max_rank:
+            raise CannotMix(f"the adapters' ranks sum to {rank}, and --max-lora-rank is {self._max_rank}")
+        revisions = (revision_of(get_adapter_absolute_path(part.adapter.path), None) for part in mix.parts)
+        return _Mix(LoRAModel(mix.engine_id, rank, layers), "+".join(revisions))
+
+
+def _joined(name: str, layers: Sequence[tuple[LoRALayerWeights, float]]) -> LoRALayerWeights:
+    """The sum of the products B x A is one such product, with the As stacked and the Bs side by side."""
+    down = torch.cat([layer.lora_a for layer, _ in layers])
+    up = torch.cat([layer.lora_b * (layer.scaling * scale) for layer, scale in layers], dim=1)
+    return LoRALayerWeights(name, len(down), len(down), down, up, scaling=1)

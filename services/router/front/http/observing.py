@@ -1,0 +1,147 @@
+"""What an operator sees of a router: its probes, its metrics and its workers."""
+
+import math
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.responses import JSONResponse, Response
+
+from baton.common.sizes import CacheBytes
+from baton.common.versions import versions
+from baton.router.core import Router
+from baton.router.fleet.connection import Connection
+from baton.router.metrics import Joined
+from baton.router.pool.pool import Pool
+from baton.scheduling.cost import CostModel
+
+_STATES = ("loading", "ready", "draining", "sleeping", "dead")
+
+
+def open_route(router: Router, path: str) -> Response | None:
+    """These take no key."""
+    match path:
+        case "/live":
+            return _probe(None)
+        case "/ready":
+            return _probe("the router is draining" if router.is_draining else None if router.pool.api else "loading")
+        case "/health" | "/ping":
+            return _probe(router.why_unhealthy())
+        case "/metrics":
+            return render_metrics(router)
+        case "/version":
+            return JSONResponse({"version": versions().vllm, "baton": versions().baton})
+        case "/load":
+            return JSONResponse({"server_load": len(router.requests.live)})
+    return None
+
+
+def render_metrics(router: Router) -> Response:
+    metrics = router.metrics
+    router.telemetry.publish_tokens()
+    metrics.active.set(len(router.requests.live))
+    metrics.queued.set(router.queued)
+    metrics.redis_up.set(router.store.is_up if router.store.is_configured else math.nan)
+    counts = Counter((pool.name, worker.report.role, _state(pool, worker)) for pool, worker in workers_of(router))
+    queued: Counter[str] = Counter()
+    for pool in router.pools.offered:
+        queued[pool.name] += pool.queue.queued
+    metrics.model_queued.clear()
+    metrics.model_workers.clear()
+    for model, count in queued.items():
+        metrics.model_queued.labels(model).set(count)
+    for role in ("context", "generation"):
+        for state in _STATES:
+            metrics.workers.labels(role, state).set(sum(counts[model, role, state] for model in queued))
+            for model in queued:
+                metrics.model_workers.labels(model, role, state).set(counts[model, role, state])
+    vllm_series = {pool.name: pool.series for pool in router.pools.offered if pool.series}
+    text = generate_latest(Joined([metrics.registry, *vllm_series.values()]))
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def workers_of(router: Router) -> list[tuple[Pool, Connection]]:
+    return [(pool, each) for pool in router.pools for each in sorted(pool.fleet.workers.values(), key=lambda x: x.id)]
+
+
+def describe_cluster(router: Router) -> dict[str, Any]:
+    routers, store = {member.id: member for member in (*router.routers, router.as_member())}, router.store
+    return {
+        "model": router.pools.offered[0].model,
+        "models": [
+            {"name": pool.name, "model": pool.model, "queued": pool.queue.queued} for pool in router.pools.offered
+        ],
+        "redis": "off" if not store.is_configured else "up" if store.is_up else "away",
+        "workers": [_describe(pool, worker) for pool, worker in workers_of(router)],
+        "routers": [
+            {"id": member.id, "url": member.address, "pid": member.pid, **member.activity}
+            for _, member in sorted(routers.items())
+        ],
+    }
+
+
+def scrape_targets(router: Router) -> list[dict[str, Any]]:
+    """Prometheus's HTTP service discovery."""
+    return [
+        {"targets": [address], "labels": {"worker": worker.id, "model": pool.name}}
+        for pool, worker in workers_of(router)
+        if (address := _metrics_address(worker))
+    ]
+
+
+def _probe(why_not: str | None) -> Response:
+    return JSONResponse(
+        {"status": "unavailable", "reason": why_not} if why_not else {"status": "ok"}, 503 if why_not else 200
+    )
+
+
+def _metrics_address(worker: Connection) -> str | None:
+    return f"{worker.address.rpartition(':')[0]}:{worker.report.http_port}" if worker.report.http_port else None
+
+
+def _refusal(pool: Pool, worker: Connection) -> str | None:
+    return pool.fleet.refusals.get(worker) or (None if pool.served else pool.problem)
+
+
+def _state(pool: Pool, worker: Connection) -> str:
+    """A worker is ready when this router would give it work."""
+    if worker.state != "ready" or worker.load.view.slot in pool.fleet.usable:
+        return worker.state
+    return "dead" if _refusal(pool, worker) else "loading"
+
+
+def _describe(pool: Pool, worker: Connection) -> dict[str, Any]:
+    report = worker.report
+    cache = CacheBytes.of(report.info, report.stats)
+    return {
+        "id": worker.id,
+        "model": pool.name,
+        "tasks": list(report.info.pooling_tasks) or ["generate"] * report.HasField("info"),
+        "role": report.role or None,
+        "state": _state(pool, worker),
+        "phase": report.phase or None,
+        "loading_seconds": report.loading_seconds,
+        "pid": report.pid or None,
+        "address": worker.address,
+        "metrics_address": _metrics_address(worker),
+        "refused": _refusal(pool, worker),
+        "set_aside": not worker.load.view.can_transfer,
+        "running": report.stats.running,
+        "waiting": report.stats.waiting,
+        "preempted": report.stats.preempted,
+        "held_handles": report.held_handles,
+        "reserved_streams": worker.load.own.streams,
+        "kv_mode": "dynamic" if cache.dynamic else "static",
+        "kv_used_bytes": cache.used,
+        "kv_committed_bytes": cache.committed,
+        "kv_total_bytes": cache.total,
+        "kv_total_tokens": report.info.kv_total_tokens,
+        "kv_tiers": {
+            tier.name: {"used_bytes": tier.used_bytes, "total_bytes": tier.total_bytes} for tier in cache.tiers
+        },
+        "block_size": report.info.fingerprint.block_size,
+        "max_streams": report.info.max_streams,
+        "gap_target_seconds": report.stats.gap_target_seconds,
+        "cost": asdict(CostModel.from_proto(report.cost)),
+    }
