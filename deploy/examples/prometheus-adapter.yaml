@@ -12,3 +12,7 @@ rules:
       seriesQuery: baton_kv_cache_used_bytes{namespace!="", pod!=""}
       metricsQuery: max by (<<.GroupBy>>) (baton_kv_cache_used_bytes{<<.LabelMatchers>>} / (baton_kv_cache_total_bytes > 0))
       resources: *pods
+    - name: {as: baton_reserved_room_ratio}
+      seriesQuery: baton_reserved_room_ratio{namespace!="", pod!=""}
+      metricsQuery: max by (<<.GroupBy>>) (avg_over_time(baton_reserved_room_ratio{<<.LabelMatchers>>}[1m]))
+      resources: *pods

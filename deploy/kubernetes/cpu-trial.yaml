@@ -45,7 +45,7 @@ spec:
     matchExpressions:
       - key: app.kubernetes.io/component
         operator: In
-        values: ["context","generation"]
+        values: ["context","generation","further-worker"]
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 9000}]
@@ -67,7 +67,7 @@ spec:
             matchExpressions:
               - key: app.kubernetes.io/component
                 operator: In
-                values: ["context","generation"]
+                values: ["context","generation","further-worker"]
     - ports: [{port: 9001}]
       from:
         - namespaceSelector:
@@ -103,7 +103,7 @@ spec:
             matchExpressions:
               - key: app.kubernetes.io/component
                 operator: In
-                values: ["router","context","generation"]
+                values: ["router","context","generation","further-worker"]
 
 ---
 # Source: baton/templates/disruption-budgets.yaml
@@ -119,13 +119,14 @@ spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels:
-      app.kubernetes.io/name: baton
-      app.kubernetes.io/instance: "baton"
     matchExpressions:
-      - key: app.kubernetes.io/component
-        operator: In
-        values: ["router"]
+    - key: app.kubernetes.io/component
+      operator: In
+      values:
+      - router
+    matchLabels:
+      app.kubernetes.io/instance: baton
+      app.kubernetes.io/name: baton
 ---
 # Source: baton/templates/disruption-budgets.yaml
 apiVersion: policy/v1
@@ -140,13 +141,14 @@ spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels:
-      app.kubernetes.io/name: baton
-      app.kubernetes.io/instance: "baton"
     matchExpressions:
-      - key: app.kubernetes.io/component
-        operator: In
-        values: ["context"]
+    - key: app.kubernetes.io/component
+      operator: In
+      values:
+      - context
+    matchLabels:
+      app.kubernetes.io/instance: baton
+      app.kubernetes.io/name: baton
 ---
 # Source: baton/templates/disruption-budgets.yaml
 apiVersion: policy/v1
@@ -161,13 +163,14 @@ spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
-    matchLabels:
-      app.kubernetes.io/name: baton
-      app.kubernetes.io/instance: "baton"
     matchExpressions:
-      - key: app.kubernetes.io/component
-        operator: In
-        values: ["generation"]
+    - key: app.kubernetes.io/component
+      operator: In
+      values:
+      - generation
+    matchLabels:
+      app.kubernetes.io/instance: baton
+      app.kubernetes.io/name: baton
 
 ---
 # Source: baton/templates/service-account.yaml

@@ -127,3 +127,17 @@ tests:
           - exp_labels: {severity: warning, job: a}
             exp_annotations: {summary: Redis is away for 1 of the routers of a}
       - {alertname: BatonRedisAway, eval_time: 11m}
+
+  - name: one model without workers, beside one that sleeps
+    interval: 1m
+    input_series:
+      - {series: 'baton_model_workers{job="a", model="chat", state="ready"}', values: 1x4 0x10}
+      - {series: 'baton_model_workers{job="a", model="embed", state="ready"}', values: 0x15}
+      - {series: 'baton_model_workers{job="a", model="embed", state="sleeping"}', values: 1x15}
+    alert_rule_test:
+      - {alertname: BatonModelHasNoWorkers, eval_time: 6m}
+      - alertname: BatonModelHasNoWorkers
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: a, model: chat}
+            exp_annotations: {summary: No worker of a serves chat}

@@ -11,6 +11,7 @@ CHART = DEPLOY / "helm/baton"
 CPU_TRIAL = DEPLOY / "examples/cpu-trial.yaml"
 GPU_8B = DEPLOY / "examples/gpu-8b.yaml"
 EVERY_OPTION = Path(__file__).with_name("every-option.yaml")
+FURTHER_MODELS = Path(__file__).with_name("further-models.yaml")
 SERVICES = ("router", "context", "generation")
 
 

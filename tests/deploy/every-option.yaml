@@ -2,7 +2,9 @@
 image: {repository: registry.example/baton, tag: "1", pullSecrets: [pull]}
 listenHost: 0.0.0.0
 env: [{name: UCX_TLS, value: all}, {name: HF_HOME, value: /models/hub}]
-secrets: {apiKeys: [first, second], adminKey: admin, workerToken: workers, redisPassword: store, hubToken: hub}
+secrets:
+  {apiKeys: [first, second], adminKey: admin, workerToken: workers, redisPassword: store, hubToken: hub, keysSecret: teams}
+clusterTls: {existingSecret: baton-tls}
 router:
   processes: 3
   autoscaling: {enabled: true}

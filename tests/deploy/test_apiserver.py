@@ -7,7 +7,7 @@ import pytest
 
 from harness.programs import DEPLOY, ProgramFailed
 from tests.deploy.apiserver import Kubernetes, running_kubernetes
-from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, GPU_8B, SERVICES
+from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, FURTHER_MODELS, GPU_8B, SERVICES
 
 # Other projects' kinds are registered without their schemas, so the server checks only their metadata.
 FOREIGN_KINDS = [
@@ -64,7 +64,7 @@ def admitted_components(kubernetes: Kubernetes, namespace: str) -> set[str]:
     return {create_pod(kubernetes, namespace, deployment) for deployment in kubernetes.get(namespace, "deployments")}
 
 
-@pytest.mark.parametrize("values", [CPU_TRIAL, GPU_8B, EVERY_OPTION], ids=lambda path: path.stem)
+@pytest.mark.parametrize("values", [CPU_TRIAL, GPU_8B, EVERY_OPTION, FURTHER_MODELS], ids=lambda path: path.stem)
 def test_the_chart_installs_and_its_pods_are_admitted(kubernetes, namespace, values):
     kubernetes.helm("install", "baton", CHART, "--namespace", namespace, "--values", values)
     assert admitted_components(kubernetes, namespace) == {*SERVICES, "redis"}

@@ -9,7 +9,17 @@ import yaml
 
 from baton.common.sizes import parse_size
 from harness.programs import DEPLOY, ROOT, ProgramFailed, run
-from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, GPU_8B, SERVICES, Release, render, selects
+from tests.deploy.chart import (
+    CHART,
+    CPU_TRIAL,
+    EVERY_OPTION,
+    FURTHER_MODELS,
+    GPU_8B,
+    SERVICES,
+    Release,
+    render,
+    selects,
+)
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +45,8 @@ def test_plain_manifests_are_in_step(tmp_path):
     [
         ({"contxt": {"replicas": 2}}, "contxt"),
         ({"generation": {"replica": 2}}, "replica"),
+        ({"models": [{"name": "a", "model": "x"}, {"name": "b", "model": "x"}]}, "a second time"),
+        ({"models": [{"name": "Not_a_label", "model": "x"}]}, "name"),
         ({"device": "tpu"}, "device"),
         ({"context": {"tensorParallelSize": 0}}, "tensorParallelSize"),
         ({"context": {"args": ["--dtype=float32"]}}, "args"),
@@ -222,3 +234,35 @@ def test_extra_volumes_pod_labels_and_sentinel_with_tls():
         assert mount in release.container(component)["volumeMounts"]
     given = release.pod("router")["metadata"]["labels"]
     assert (given["team"], given["app.kubernetes.io/component"]) == ("serving", "router")
+
+
+def test_each_further_model_has_workers_that_are_scaled_on_their_own():
+    release, alone = render(FURTHER_MODELS), render(FURTHER_MODELS, models=[])
+    deployments = {each["metadata"]["name"].removeprefix("baton-"): each["spec"] for each in release.all("Deployment")}
+    replicas = {name: spec.get("replicas") for name, spec in deployments.items() if name not in ("router", "redis")}
+    assert replicas == {"context": 1, "generation": 3, "embed-gen": None, "small-con": 2, "small-gen": 1}
+    for name, spec in deployments.items():
+        owners = [
+            other
+            for other, each in deployments.items()
+            if selects(each["selector"], spec["template"]["metadata"]["labels"])
+        ]
+        assert owners == [name]
+    assert release.flag("small-gen", "--model") == "distilbert/distilgpt2"
+    assert release.container("small-gen")["args"][-2:] == ["--tensor-parallel-size=1", "--dtype=float32"]
+    assert release.pod("embed-gen")["spec"]["nodeSelector"] == {"pool": "gpu"}
+    assert release.pod("generation") == alone.pod("generation"), "a further model must not restart the first"
+    assert release.flag("embed-gen", "--cluster") == release.flag("router", "--cluster")
+    (scaler,) = release.all("ScaledObject")
+    assert 'model="intfloat/e5-small-v2"' in scaler["spec"]["triggers"][0]["metadata"]["query"]
+    labels = release.pod("embed-gen")["metadata"]["labels"]
+    assert selects(release.get("NetworkPolicy", "baton-workers")["spec"]["podSelector"], labels)
+    assert selects(release.get("PodMonitor", "baton")["spec"]["selector"], labels)
+
+
+def test_certificates_reach_every_service_and_named_keys_the_router_alone(release):
+    for service in SERVICES:
+        mounts = {each["name"]: each["mountPath"] for each in release.container(service)["volumeMounts"]}
+        assert release.flag(service, "--cluster-tls") == mounts["cluster-tls"]
+        assert ("keys" in mounts) == (service == "router")
+    assert release.flag("router", "--keys") == "/keys/keys.yaml"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from baton.common.metrics import VLLM_REQUEST_HISTOGRAMS
 from baton.router.metrics import RouterMetrics
 from baton.worker.metrics import WorkerMetrics
 from harness.programs import ROOT, run
@@ -17,7 +18,7 @@ SUFFIXES = {"gauge": [""], "counter": ["_total"], "histogram": ["_bucket", "_sum
 
 def families() -> dict[str, str]:
     """The type of each of Baton's metrics, by name."""
-    collected = [*RouterMetrics().registry.collect(), *WorkerMetrics("context").registry.collect()]
+    collected = [*RouterMetrics().registry.collect(), *WorkerMetrics("context", "model").registry.collect()]
     return {family.name: family.type for family in collected if family.name.startswith("baton_")}
 
 
@@ -45,6 +46,7 @@ def test_selectors_are_told_from_the_rest_of_a_query():
 
 def test_every_query_names_series_that_the_services_define():
     defined = {name + suffix for name, kind in families().items() for suffix in SUFFIXES[kind]}
+    defined |= {f"vllm:{name}_bucket" for name in VLLM_REQUEST_HISTOGRAMS}
     named = {selector.partition("{")[0] for query in all_queries() for selector in selectors(query)}
     assert named and named <= defined
 

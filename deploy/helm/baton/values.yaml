@@ -2,6 +2,13 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # vLLM's flags that all services must agree on, such as --dtype and --max-model-len.
 modelArgs: []
+# Further models behind the same routers, each with one generation worker unless it says otherwise:
+#   - name: embed                 # for its Kubernetes objects
+#     model: intfloat/e5-small-v2
+#     modelArgs: []
+#     pooling: true               # scales by the share of its room in use, as it has no KV cache
+#     generation: {replicas: 2}   # and `context`, with the same fields as below
+models: []
 # cuda or cpu. It picks the image tag, and whether workers ask for GPUs.
 device: cuda
 gpuResource: nvidia.com/gpu
@@ -34,6 +41,12 @@ secrets:
   workerToken: ""
   redisPassword: ""
   hubToken: ""
+  # A Secret with the key keys.yaml, for --keys. Routers follow its changes.
+  keysSecret: ""
+
+clusterTls:
+  # A Secret with tls.crt, tls.key and ca.crt for the DNS name "baton", as cert-manager writes it. It may be renewed.
+  existingSecret: ""
 
 router:
   replicas: 2

@@ -57,6 +57,13 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.job }} fail"
 
+      - alert: BatonModelHasNoWorkers
+        expr: sum by (job, model) (baton_model_workers{state=~"ready|sleeping"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No worker of {{ $labels.job }} serves {{ $labels.model }}"
+
       - alert: BatonRedisAway
         expr: count by (job) (baton_redis_up == 0)
         for: 1m

@@ -5,7 +5,7 @@ capabilities:
   drop: [ALL]
 {{- end -}}
 
-{{/* The pod fields that `podSpec` may add to or replace. Takes the root context and the component. */}}
+{{/* The pod fields that `podSpec` may add to or replace. Takes the root context and the group. */}}
 {{- define "baton.podDefaults" -}}
 {{- $root := first . -}}
 serviceAccountName: {{ include "baton.name" $root }}
@@ -33,11 +33,11 @@ topologySpreadConstraints:
     topologyKey: kubernetes.io/hostname
     whenUnsatisfiable: ScheduleAnyway
     labelSelector:
-      {{- include "baton.componentSelector" . | nindent 6 }}
+      {{- include "baton.groupSelector" . | nindent 6 }}
 {{- end -}}
 
 {{- define "baton.podSpec" -}}
-{{- $own := (get (first .).Values (last .)).podSpec -}}
+{{- $own := (last .).values.podSpec -}}
 {{- mergeOverwrite (include "baton.podDefaults" . | fromYaml) $own | toYaml -}}
 {{- end -}}
 

@@ -5,6 +5,9 @@ args:
   - --grpc-port=8001
   - --metrics-port=9100
   - --processes={{ int .Values.router.processes }}
+  {{- if .Values.models }}
+  - --worker-flags=any
+  {{- end }}
 env:
   {{- range list
     (include "baton.secretVariable" (list . "BATON_API_KEY" "api-keys"))

@@ -21,6 +21,7 @@
 {{- $existing := $root.Values.secrets.existingSecret -}}
 {{- $optional := list "admin-key" "hub-token" -}}
 {{- if $root.Values.redis.url }}{{ $optional = append $optional "redis-password" }}{{ end -}}
+{{- if $root.Values.secrets.keysSecret }}{{ $optional = append $optional "api-keys" }}{{ end -}}
 {{- if or $existing (hasKey (include "baton.secretData" $root | fromYaml) $key) -}}
 - name: {{ index . 1 }}
   valueFrom:

@@ -1,7 +1,7 @@
-{{/* What sets a worker's container apart, for deployments.yaml to merge. Takes the root context and the role. */}}
+{{/* What sets a worker's container apart, for deployments.yaml to merge. Takes the root context and its group's values. */}}
 {{- define "baton.workerContainer" -}}
 {{- $values := (first .).Values -}}
-{{- $worker := get $values (last .) -}}
+{{- $worker := last . -}}
 {{- $devices := deepCopy $values.rdma.resources -}}
 {{- if eq $values.device "cuda" }}{{ $_ := set $devices $values.gpuResource $worker.tensorParallelSize }}{{ end -}}
 args:

@@ -1,11 +1,14 @@
 {{- $autoscaler := .Values.autoscaler }}
 {{- $job := $autoscaler.job | default (printf "%s/%s" .Release.Namespace (include "baton.name" .)) }}
-{{- range $role := list "router" "context" "generation" }}
-{{- $scaling := (get $.Values $role).autoscaling }}
-{{- $name := printf "%s-%s" (include "baton.name" $) $role }}
+{{- range $group := include "baton.groups" . | fromYamlArray }}
+{{- $role := $group.role }}
+{{- $scaling := $group.values.autoscaling }}
+{{- $name := printf "%s-%s" (include "baton.name" $) $group.name }}
+{{- $gauge := eq $role "context" | ternary "baton_queued_prefill_seconds" "" }}
+{{- if $group.pooling }}{{ $gauge = "baton_reserved_room_ratio" }}{{ end }}
 {{- if $scaling.enabled }}
 {{- if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}
-{{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $role) }}
+{{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $group.name) }}
 {{- end }}
 ---
 {{- if and (ne $role "router") (eq $autoscaler.kind "keda") }}
@@ -13,6 +16,7 @@
 {{- fail "KEDA reads Prometheus: set monitoring.podMonitor, or autoscaler.job if you scrape Baton yourself" }}
 {{- end }}
 {{- $workers := printf "{job=%q, role=%q}" $job $role }}
+{{- $ofModel := empty $.Values.models | ternary "" (printf " and on (instance) baton_worker_info{job=%q, model=%q}" $job $group.model) }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -32,10 +36,10 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: {{ quote $autoscaler.prometheusUrl }}
-        {{- if eq $role "context" }}
-        query: 'sum(avg_over_time(baton_queued_prefill_seconds{{ $workers }}[1m]))'
+        {{- if $gauge }}
+        query: {{ printf "sum(avg_over_time(%s%s[1m])%s)" $gauge $workers $ofModel | quote }}
         {{- else }}
-        query: 'sum(baton_kv_cache_used_bytes{{ $workers }} / (baton_kv_cache_total_bytes > 0))'
+        query: {{ printf "sum(baton_kv_cache_used_bytes%s / (baton_kv_cache_total_bytes > 0)%s)" $workers $ofModel | quote }}
         {{- end }}
         threshold: {{ quote $scaling.target }}
         # Missing series are an error, not an idle fleet to shrink.
@@ -62,7 +66,7 @@ spec:
     {{- else }}
     - type: Pods
       pods:
-        metric: {name: {{ eq $role "context" | ternary "baton_queued_prefill_seconds" "baton_kv_cache_usage" }}}
+        metric: {name: {{ $gauge | default "baton_kv_cache_usage" }}}
         target: {type: AverageValue, averageValue: {{ mulf $scaling.target 1000 | int }}m}
     {{- end }}
 {{- end }}

@@ -1,22 +1,26 @@
-{{- range $role := list "router" "context" "generation" }}
-{{- $service := get $.Values $role }}
+{{- $tls := (.Values.clusterTls | default dict).existingSecret }}
+{{- range $group := include "baton.groups" . | fromYamlArray }}
+{{- $role := $group.role }}
+{{- $service := $group.values }}
+{{- $identity := merge (dict "app.kubernetes.io/component" $group.component) $group.labels }}
 {{- $isRouter := eq $role "router" }}
 {{- $own := dict }}
 {{- if $isRouter }}
 {{- $own = include "baton.routerContainer" $ | fromYaml }}
 {{- else }}
-{{- $own = include "baton.workerContainer" (list $ $role) | fromYaml }}
+{{- $own = include "baton.workerContainer" (list $ $service) | fromYaml }}
 {{- end }}
 {{- $kvClaim := $isRouter | ternary "" ($.Values.kvCache | default dict).existingClaim }}
+{{- $keys := $isRouter | ternary $.Values.secrets.keysSecret "" }}
 {{- $preStopSeconds := $isRouter | ternary 5 0 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "baton.name" $ }}-{{ $role }}
+  name: {{ include "baton.name" $ }}-{{ $group.name }}
   labels:
     {{- include "baton.labels" $ | nindent 4 }}
-    app.kubernetes.io/component: {{ $role }}
+    {{- toYaml $identity | nindent 4 }}
 spec:
   {{- if not $service.autoscaling.enabled }}
   replicas: {{ int $service.replicas }}
@@ -33,11 +37,11 @@ spec:
   selector:
     matchLabels:
       {{- include "baton.selector" $ | nindent 6 }}
-      app.kubernetes.io/component: {{ $role }}
+      {{- toYaml $identity | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- $ours := set (include "baton.labels" $ | fromYaml) "app.kubernetes.io/component" $role }}
+        {{- $ours := merge (include "baton.labels" $ | fromYaml) $identity }}
         {{- merge $ours ($service.podLabels | default dict) | toYaml | nindent 8 }}
       {{- $annotations := deepCopy $service.podAnnotations }}
       {{- with include "baton.secretData" $ }}
@@ -48,7 +52,7 @@ spec:
         {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- include "baton.podSpec" (list $ $role) | nindent 6 }}
+      {{- include "baton.podSpec" (list $ $group) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $preStopSeconds $service.drainSeconds 10 }}
       containers:
         - name: {{ $role }}
@@ -56,13 +60,19 @@ spec:
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           command: [baton, {{ $role }}]
           args:
-            - {{ printf "--model=%s" $.Values.model | quote }}
+            - {{ printf "--model=%s" $group.model | quote }}
             - {{ printf "--cluster=%s" (include "baton.clusterName" $) | quote }}
             - "--id=$(POD_NAME)"
             - "--host={{ $.Values.listenHost }}"
             - "--advertise-host=$(POD_IP)"
             - "--drain-seconds={{ int $service.drainSeconds }}"
-            {{- range concat $own.args $.Values.modelArgs $.Values.args $service.args }}
+            {{- if $tls }}
+            - "--cluster-tls=/cluster-tls"
+            {{- end }}
+            {{- if $keys }}
+            - "--keys=/keys/keys.yaml"
+            {{- end }}
+            {{- range concat $own.args $group.modelArgs $.Values.args $service.args }}
             - {{ quote . }}
             {{- end }}
           env:
@@ -102,6 +112,12 @@ spec:
             {{- if $kvClaim }}
             - {name: kv, mountPath: /kv}
             {{- end }}
+            {{- if $tls }}
+            - {name: cluster-tls, mountPath: /cluster-tls, readOnly: true}
+            {{- end }}
+            {{- if $keys }}
+            - {name: keys, mountPath: /keys, readOnly: true}
+            {{- end }}
             {{- with $.Values.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -114,6 +130,14 @@ spec:
         {{- with $kvClaim }}
         - name: kv
           persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
+        {{- with $tls }}
+        - name: cluster-tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with $keys }}
+        - name: keys
+          secret: {secretName: {{ quote . }}}
         {{- end }}
         {{- with $.Values.extraVolumes }}
         {{- toYaml . | nindent 8 }}

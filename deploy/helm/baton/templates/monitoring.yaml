@@ -10,7 +10,7 @@ metadata:
     {{- toYaml $labels | nindent 4 }}
 spec:
   selector:
-    {{- include "baton.componentSelector" (list . "router" "context" "generation") | nindent 4 }}
+    {{- include "baton.componentSelector" (list . "router" "context" "generation" "further-worker") | nindent 4 }}
   podMetricsEndpoints:
     {{- range until (int .Values.router.processes) }}
     - port: metrics-{{ . }}

@@ -32,7 +32,7 @@ metadata:
     {{- include "baton.labels" . | nindent 4 }}
 spec:
   podSelector:
-    {{- include "baton.componentSelector" (list . "context" "generation") | nindent 4 }}
+    {{- include "baton.componentSelector" (list . "context" "generation" "further-worker") | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 9000}]
@@ -42,7 +42,7 @@ spec:
     # Every port, since UCX picks its own.
     - from:
         - podSelector:
-            {{- include "baton.componentSelector" (list . "context" "generation") | nindent 12 }}
+            {{- include "baton.componentSelector" (list . "context" "generation" "further-worker") | nindent 12 }}
     {{- with .Values.networkPolicy.monitoring }}
     - ports: [{port: 9001}]
       from:
@@ -64,6 +64,6 @@ spec:
     - ports: [{port: 6379}]
       from:
         - podSelector:
-            {{- include "baton.componentSelector" (list . "router" "context" "generation") | nindent 12 }}
+            {{- include "baton.componentSelector" (list . "router" "context" "generation" "further-worker") | nindent 12 }}
 {{- end }}
 {{- end }}

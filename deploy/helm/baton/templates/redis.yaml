@@ -25,7 +25,7 @@ spec:
         checksum/secrets: {{ sha256sum . | quote }}
       {{- end }}
     spec:
-      {{- include "baton.podSpec" (list . "redis") | nindent 6 }}
+      {{- include "baton.podSpec" (list . (dict "component" "redis" "labels" dict "values" .Values.redis)) | nindent 6 }}
       terminationGracePeriodSeconds: 10
       containers:
         - name: redis
