@@ -46,6 +46,7 @@ def render(record: dict[str, Any]) -> RenderableType:
         "Tokens: " + ", ".join(f"{record[f'{name}_tokens']} {name}" for name in counts),
         _sources(record),
         record["placement"] and f"Placed: {record['placement']} ({record['placement_reason']})",
+        len(record.get("prefill_workers", ())) > 1 and f"Prefilled by: {', '.join(record['prefill_workers'])}",
         *(f"At {step['seconds']:.3f} s: {step['note']}" for step in steps if "note" in step),
         record["error"] and f"Error: {record['error']}",
     ]

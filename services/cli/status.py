@@ -47,27 +47,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def render(cluster: dict[str, Any]) -> RenderableType:
-    workers = plain_table("Worker", "State", "Run", "Wait", "Held", "Cache")
-    models = [model["name"] for model in cluster.get("models", ())]
-    for index, worker in enumerate(cluster["workers"]):
-        if len(models) > 1 and (not index or worker["model"] != cluster["workers"][index - 1]["model"]):
-            workers.add_row(Text(worker["model"], "bold"), Text(", ".join(worker["tasks"]), "dim"))
-        state = "refused" if worker["refused"] else "set aside" if worker["set_aside"] else worker["state"]
-        if state == "loading" and worker.get("phase"):
-            state = f"{worker['phase']} ({worker['loading_seconds']:.0f} s)"
-        counts = (str(worker[name]) for name in ("running", "waiting", "held_handles"))
-        workers.add_row(
-            Text(worker["id"]),
-            Text(state, "red" if worker["set_aside"] else _COLOURS.get(worker["state"], "red")),
-            *counts,
-            _cache(worker),
-        )
     routers = plain_table("Router", "URL", "Active", "Queued", "Requests/s", "Tokens/s")
     for router in cluster["routers"]:
         rates = f"{router['requests_per_second']:.1f}", f"{router['tokens_per_second']:.0f}"
         routers.add_row(Text(router["id"]), Text(router["url"]), str(router["active"]), str(router["queued"]), *rates)
+    models = [model["name"] for model in cluster.get("models", ())]
     title = f"{len(models)} models" if len(models) > 1 else cluster["model"]
-    parts: list[RenderableType] = [Text(f"{title}, Redis {cluster['redis']}", "bold"), workers, routers]
+    parts: list[RenderableType] = [Text(f"{title}, Redis {cluster['redis']}", "bold")]
+    for model in models if len(models) > 1 else ():
+        parts += [Text(f" {model}", "bold"), _workers([each for each in cluster["workers"] if each["model"] == model])]
+    parts += [routers] if len(models) > 1 else [_workers(cluster["workers"]), routers]
 
     sources = sum((Counter(router.get("prompt_tokens")) for router in cluster["routers"]), Counter[str]())
     if total := sources.total():
@@ -81,6 +70,23 @@ def render(cluster: dict[str, Any]) -> RenderableType:
             recoveries.add_row(ago, each["request"], Text(each["worker"]), each["cause"].replace("_", " "))
         parts.append(recoveries)
     return Group(*parts)
+
+
+def _workers(listed: list[dict[str, Any]]) -> Table:
+    workers = plain_table("Worker", "State", "Run", "Wait", "Held", "Cache")
+    workers.columns[0].no_wrap = True  # it is there to be copied
+    for worker in listed:
+        state = "refused" if worker["refused"] else "set aside" if worker["set_aside"] else worker["state"]
+        if state == "loading" and worker.get("phase"):
+            state = f"{worker['phase']} ({worker['loading_seconds']:.0f} s)"
+        counts = (str(worker[name]) for name in ("running", "waiting", "held_handles"))
+        workers.add_row(
+            Text(worker["id"]),
+            Text(state, "red" if worker["set_aside"] else _COLOURS.get(worker["state"], "red")),
+            *counts,
+            _cache(worker),
+        )
+    return workers
 
 
 def plain_table(*columns: str) -> Table:

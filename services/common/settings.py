@@ -120,6 +120,7 @@ class RouterSettings(ServiceSettings, Limits):
     root_path: str | None = setting(None, "path prefix under which a proxy serves the router")
     probe_socket: str | None = setting(None, "abstract Unix socket on which `baton up` asks whether it is ready")
     disaggregate: str = setting("auto", "when to prefill on a context worker", choices=("auto", "always"))
+    split_prefill: str = setting("auto", "whether idle CPU workers share a long prefill", choices=("auto", "off"))
     first_token_target: float | None = setting(
         None, "wanted time to first token, in seconds (default: 5 times each prompt's unloaded time)", minimum=0.001
     )

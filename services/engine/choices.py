@@ -37,6 +37,8 @@ class ChoiceState:
     cached_tokens: int = 0
     transferred_tokens: int = 0
     restored_tokens: int = 0
+    helped_tokens: int = 0
+    is_helper: bool = False  # it runs only in the rounds of a split
     restore_deadline: float | None = None  # while it waits for the disk
     adapter_revision: str = ""
     lost_tokens: int = 0  # what it had computed when it was preempted, until it runs again
@@ -63,6 +65,7 @@ class ChoiceState:
             pulled_tokens=pulled,
             restored_tokens=restored,
             transferred_tokens=read - pulled,
+            helped_tokens=self.helped_tokens,
             computed_tokens=tokens - local - read - restored,
         )
 

@@ -42,6 +42,7 @@ class EngineJobs:
         self._jobs: dict[str, dict[int, Request]] = {}
         self._held: dict[str, _Held] = {}
         self._transfers: dict[str, _Transfer] = {}
+        self._helpers: dict[str, Request] = {}
         self._pins = Pins(core)
 
     def start(self, submit: Submit, adapter_revision: str) -> None:
@@ -64,6 +65,8 @@ class EngineJobs:
             self._jobs[job_id][choice.index] = request
             self._core.add_request(request)
             self._metrics.add(draft)
+        if submit.job.HasField("split"):
+            self._join_split(submit.job, requests[0])
         if submit.handle:
             self._transfers[job_id] = _Transfer(requests[0], submit.lease.valid_until)
 
@@ -75,6 +78,7 @@ class EngineJobs:
         if not job:
             self._jobs.pop(job_id, None)
             self._transfers.pop(job_id, None)
+            self._helpers.pop(job_id, None)
             self.release(job_id)
 
     def pin(self, call_id: int, request: PinRequest) -> None:
@@ -116,6 +120,13 @@ class EngineJobs:
             elif reading and now - state.started_at > self._transfer_seconds:
                 self.fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "the KV transfer did not end")
 
+    def end_helpers(self) -> None:
+        """Call it after each step. What they have computed stays in the cache."""
+        splits = self._scheduler.splits
+        for job_id in [job_id for job_id, each in self._helpers.items() if not (splits and splits.is_member(each))]:
+            self.stop(job_id)
+            self.event.outputs.add(job_id=job_id, finish_reason="stop", timings=pb.Timings())
+
     def add_output(self, output: EngineCoreOutput) -> None:
         job_id, _, index = output.request_id.rpartition("/")
         request = self._jobs.get(job_id, {}).get(int(index))
@@ -141,6 +152,12 @@ class EngineJobs:
             if request.is_prefill_chunk:
                 state = request.baton
                 self.event.prefilled[state.job_id] = state.usage(request.num_computed_tokens).computed_tokens
+
+    def _join_split(self, job: pb.Job, request: Request) -> None:
+        if job.split.rank < len(job.split.kv_endpoints) - 1:
+            self._helpers[job.job_id], request.baton.is_helper = request, True
+        if self._scheduler.splits:
+            self._scheduler.splits.join(request, job.split)
 
     def _write_output(self, request: Request, output: EngineCoreOutput) -> None:
         state = request.baton

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from baton.scheduling.holdings import Holdings
 from baton.scheduling.score import Option, Prefix, Scorer
+from baton.scheduling.split import NO_ROUNDS, Rounds
 from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
 
 # A fleet of over twice this size is sampled: this many of the prefix's best holders, and as many others.
@@ -28,6 +29,8 @@ class Plan:
     reason: str
     prefix: Prefix = Prefix(0)  # noqa: RUF009
     best: Sequence[Option] = ()  # the winner and the runner-up
+    helpers: Sequence[WorkerView] = ()  # they share the prefill with `generation`
+    rounds: Rounds = NO_ROUNDS
 
 
 def first_group(demand: Demand, fleet: Snapshot, policy: Policy) -> Demand:
@@ -61,9 +64,23 @@ def place(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, r
     best = heapq.nsmallest(2, options, key=_RANK)
     _, _, _, prefiller, decoder, prefix = best[0]
     reason = _reason(best[0], decoders, demand, fleet, policy)
-    return Plan(
-        None if prefiller is decoder else prefiller, decoder, demand.known_tokens - prefix.tokens, reason, prefix, best
-    )
+    tokens = demand.known_tokens - prefix.tokens
+    plan = Plan(None if prefiller is decoder else prefiller, decoder, tokens, reason, prefix, best)
+    may_split = policy.splits_prefill and demand.may_split and not plan.context and scorer.could_help(decoder, best[0])
+    return _with_helpers(plan, scorer, decoders) if may_split else plan
+
+
+def _with_helpers(plan: Plan, scorer: Scorer, candidates: Sequence[WorkerView]) -> Plan:
+    """Takes one more, the fastest first, for as long as that lowers the score."""
+    whole = plan.best[0]
+    idle = [worker for worker in candidates if worker is not whole.decoder and scorer.could_help(worker, whole)]
+    idle.sort(key=lambda worker: worker.cost.prefill_token)
+    for count in range(1, len(idle) + 1):
+        option, rounds = scorer.split(whole, idle[:count])
+        if not rounds.seconds or _RANK(option) >= _RANK(plan.best[0]):
+            break
+        plan = replace(plan, best=[option, whole], helpers=idle[:count], rounds=rounds)
+    return plan
 
 
 def _decoders(fleet: Snapshot, policy: Policy) -> list[WorkerView]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from baton.scheduling.cost import MIN_CHUNK_TOKENS
 from baton.scheduling.holdings import Holdings, Promise
+from baton.scheduling.split import Rounds, plan_rounds
 from baton.scheduling.views import RESERVED_OUTPUT_TOKENS, Demand, WorkerView
 
 # A second of a worker's time delays the requests after this one too, so it weighs this much more than waiting.
@@ -104,6 +105,29 @@ class Scorer:
         )
         misses = prefill.misses + (move > decoder.gap_target)
         return Option(misses, sum(terms), terms, prefill.prefiller, decoder, prefill.prefix)
+
+    def split(self, whole: Option, helpers: Sequence[WorkerView]) -> tuple[Option, Rounds]:
+        """A `whole` option on an idle worker, with idle helpers.
+
+        A helper leaves for any other request, which so waits for one round at most. That is all the price of its time.
+        """
+        members, start, cost = [*helpers, whole.decoder], whole.prefix.tokens, whole.decoder.cost
+        most_tokens = min(member.split_tokens for member in members)
+        rounds = plan_rounds([each.cost for each in members], start, self._known, whole.decoder.block_size, most_tokens)
+        shared = rounds.cuts[-1]
+        alone = cost.prefill_seconds(self._known - shared, shared)
+        stretch = whole.terms.prefill / max(cost.prefill_seconds(self._known - start, start), 1e-9)
+        copies = sum((shared - start) * helper.cost.transfer_token for helper in helpers)
+        price = whole.terms.price + WORK_PRICE * copies + len(helpers) * max(rounds.seconds, default=0.0)
+        terms = whole.terms._replace(prefill=sum(rounds.seconds) + alone * stretch, price=price)
+        misses = whole.misses - (whole.terms.first_token > self._target >= terms.first_token)
+        return whole._replace(misses=misses, score=sum(terms), terms=terms), rounds
+
+    def could_help(self, worker: WorkerView, whole: Option) -> bool:
+        """Every member starts from the same prefix, out of its own cache."""
+        decoder = whole.decoder
+        is_fit = worker.split_tokens > 0 and worker.is_idle and worker.can_fetch_from(decoder)
+        return is_fit and self._cached(worker) == whole.prefix.tokens
 
     def _prefixes(self, worker: WorkerView) -> Iterator[Prefix]:
         cost, cached = worker.cost, self._cached(worker)

@@ -29,10 +29,15 @@ class WorkerView:
     kv_tokens: int = 0
     prefill_tokens: int = 0
     can_pin: bool = True  # whether it can lend and borrow a cached prefix
+    split_tokens: int = 0  # the most in a round of a split, if it can take part in one
 
     @property
     def block_size(self) -> int:
         return self.cache.block_size
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.streams or self.kv_tokens or self.prefill_tokens)
 
     def can_read(self, holder: "WorkerView") -> bool:
         return self.kv_format is not None and self.kv_format == holder.kv_format
@@ -79,6 +84,7 @@ class Snapshot:
 class Policy:
     always_disaggregate: bool = False
     first_token_target: float | None = None  # seconds; by default a multiple of each prompt's unloaded time
+    splits_prefill: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +96,7 @@ class Demand:
     may_transfer: bool = True
     may_fetch: bool = True
     leaves: WorkerView | None = None  # the worker that it runs on now, which has all of its KV
+    may_split: bool = True
 
     @property
     def known_tokens(self) -> int:

@@ -163,7 +163,7 @@ class Cluster:
             self.workers[source.slot].release(job, lent)
             self.clock.call_at(self.clock.now + source.step_seconds(), partial(worker.prefill, job, lent))
         else:
-            worker.prefill(job)
+            worker.prefill(job, helpers=[self.workers[helper.slot] for helper in plan.helpers])
 
 
 def _job(request: Request) -> Job:

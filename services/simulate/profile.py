@@ -15,6 +15,7 @@ class WorkerProfile:
     kv_total_tokens: int
     max_streams: int
     kv_bytes_per_token: int = 0  # 0 if unknown
+    split_tokens: int = 0  # 0 if it cannot share a prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,7 @@ class Profile:
                 cache=CacheShape(block_size or worker.block_size),
                 kv_total_tokens=worker.kv_total_tokens,
                 max_streams=worker.max_streams,
+                split_tokens=worker.split_tokens,
             )
             for slot, worker in enumerate([self.context] * context + [self.generation] * generation)
         ]

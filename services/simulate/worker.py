@@ -1,7 +1,7 @@
 """A simulated engine: its steps take what the cost model says."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -27,6 +27,8 @@ class _Prompt:
     queued_at: float
     known_tokens: int
     started: bool = False
+    helpers: Sequence["Worker"] = ()
+    rounds_done: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -69,11 +71,12 @@ class Worker:
         self._joining: list[Job] = []
         self._run: _Run | None = None
         self._awake = False
+        self._helps_until = 0.0
 
-    def prefill(self, job: Job, lent_tokens: int = 0) -> None:
+    def prefill(self, job: Job, lent_tokens: int = 0, helpers: Sequence["Worker"] = ()) -> None:
         """Starts from what another worker lends, or else from its own cache and tier."""
         now, cost, cached = self._clock.now, self.view.cost, self.cached_tokens(job)
-        prompt = _Prompt(job, now, max(cached, lent_tokens or self._leading_tokens(self._tier, job)))
+        prompt = _Prompt(job, now, max(cached, lent_tokens or self._leading_tokens(self._tier, job)), helpers=helpers)
         if prompt.known_tokens == cached:
             self._queue(prompt)
             return
@@ -132,7 +135,7 @@ class Worker:
     def _wake(self) -> None:
         if not self._awake:
             self._awake = True
-            self._clock.call_at(self._clock.now, self._begin)
+            self._clock.call_at(max(self._clock.now, self._helps_until), self._begin)
         elif (run := self._run) and run.steps > 1:
             steps = max(1, math.ceil((self._clock.now - run.began_at) / run.step_seconds))
             if steps < run.steps:
@@ -151,6 +154,8 @@ class Worker:
         if not (batch.streams or self._prompts):
             self._awake = False
             return
+        if not batch.streams and self._begin_round():
+            return
         chunks = self._chunks(Streams(batch.streams, batch.context_tokens, bool(transfers)))
         steps = 1 if chunks or transfers else batch.steps_until_one_ends()
         seconds = cost.decode_seconds(batch.streams, batch.context_tokens + batch.streams * (steps - 1) // 2)
@@ -160,6 +165,29 @@ class Worker:
                 job.longest_gap = now + pause + seconds - job.first_token_at
         self._run = _Run(now, pause, seconds, steps, chunks, transfers)
         self._clock.call_at(now + pause + steps * seconds, partial(self._end, self._run))
+
+    def _begin_round(self) -> bool:
+        """Of a shared prefill, which ends for good when any of its workers has other work."""
+        prompt, now = self._prompts[0], self._clock.now
+        if not (prompt.helpers and (plan := prompt.job.plan)):
+            return False
+        cuts, seconds = plan.rounds.cuts[:: len(prompt.helpers) + 1], plan.rounds.seconds[prompt.rounds_done :]
+        is_alone = len(self._prompts) == 1 and not any(
+            each._awake or each._helps_until > now for each in prompt.helpers
+        )
+        if not (is_alone and seconds and prompt.known_tokens == cuts[prompt.rounds_done]):
+            prompt.helpers = ()
+            return False
+        if not prompt.started:
+            self._start(prompt)
+        prompt.rounds_done += 1
+        for helper in prompt.helpers:
+            helper._helps_until = now + seconds[0]
+            helper.work_seconds += seconds[0]
+            self._clock.call_at(now + seconds[0], partial(helper.release, prompt.job, cuts[prompt.rounds_done]))
+        self._run = _Run(now, 0.0, seconds[0], 1, [(prompt, cuts[prompt.rounds_done] - prompt.known_tokens)], [])
+        self._clock.call_at(now + seconds[0], partial(self._end, self._run))
+        return True
 
     def _chunks(self, streams: Streams) -> list[tuple[_Prompt, int]]:
         view = self.view

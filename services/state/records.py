@@ -82,6 +82,7 @@ class Record(msgspec.Struct):
     pulled_tokens: int = 0  # of `cached_tokens`, from another worker
     restored_tokens: int = 0  # of `cached_tokens`, from a tier
     scores: list[Score] = []  # of the winner and the runner-up
+    prefill_workers: list[str] = []
     model: str | None = None
     adapters: dict[str, float] = {}  # their scales, by name
     caller_name: str | None = None

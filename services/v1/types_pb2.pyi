@@ -185,6 +185,7 @@ class Job(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_TARGET_SECONDS_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     router_id: _builtins.str
     """The router that placed the job, and what it counts the job as. Other routers are told of this load."""
@@ -194,6 +195,8 @@ class Job(_message.Message):
     def load(self) -> Global___Load: ...
     @_builtins.property
     def log(self) -> Global___TokenLog: ...
+    @_builtins.property
+    def split(self) -> Global___Split: ...
     def __init__(
         self,
         *,
@@ -202,14 +205,52 @@ class Job(_message.Message):
         load: Global___Load | None = ...,
         log: Global___TokenLog | None = ...,
         first_token_target_seconds: _builtins.float = ...,
+        split: Global___Split | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "log", b"log"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "log", b"log", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "router_id", b"router_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "router_id", b"router_id", "split", b"split"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Split(_message.Message):
+    """Several workers prefill one log. The last goes on to decode it, and the jobs of the others end with no token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    KV_ENDPOINTS_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    CUTS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    rank: _builtins.int
+    """This worker's place among them."""
+    @_builtins.property
+    def kv_endpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Of the workers, in the order of their ranges."""
+
+    @_builtins.property
+    def cuts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In round r, worker i of n computes the tokens from cuts[r * n + i] to the next cut."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        kv_endpoints: _abc.Iterable[_builtins.bytes] | None = ...,
+        rank: _builtins.int = ...,
+        cuts: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cuts", b"cuts", "id", b"id", "kv_endpoints", b"kv_endpoints", "rank", b"rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Split: _TypeAlias = Split  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
@@ -377,6 +418,7 @@ class Usage(_message.Message):
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     PULLED_TOKENS_FIELD_NUMBER: _builtins.int
     RESTORED_TOKENS_FIELD_NUMBER: _builtins.int
+    HELPED_TOKENS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     computed_tokens: _builtins.int
@@ -388,6 +430,8 @@ class Usage(_message.Message):
     pulled_tokens: _builtins.int
     """The parts of `cached_tokens` that came from another worker's cache, and from a tier."""
     restored_tokens: _builtins.int
+    helped_tokens: _builtins.int
+    """The part of `computed_tokens` that the other workers of a split computed."""
     def __init__(
         self,
         *,
@@ -399,10 +443,11 @@ class Usage(_message.Message):
         first_token_seconds: _builtins.float = ...,
         pulled_tokens: _builtins.int = ...,
         restored_tokens: _builtins.int = ...,
+        helped_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_written_tokens", b"cache_written_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "first_token_seconds", b"first_token_seconds", "pulled_tokens", b"pulled_tokens", "restored_tokens", b"restored_tokens", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_written_tokens", b"cache_written_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "first_token_seconds", b"first_token_seconds", "helped_tokens", b"helped_tokens", "pulled_tokens", b"pulled_tokens", "restored_tokens", b"restored_tokens", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -701,6 +746,7 @@ class EngineInfo(_message.Message):
     FLAGS_FIELD_NUMBER: _builtins.int
     POOLING_TASKS_FIELD_NUMBER: _builtins.int
     MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
+    SPLIT_TOKENS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     kv_endpoint: _builtins.bytes
     """What another engine needs to connect to this one."""
@@ -722,6 +768,8 @@ class EngineInfo(_message.Message):
     can_pin: _builtins.bool
     """Whether it can pin a cached prefix, and start from another engine's."""
     max_lora_rank: _builtins.int
+    split_tokens: _builtins.int
+    """The most tokens in one round of a split. 0 if it cannot take part in one."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     @_builtins.property
@@ -756,10 +804,11 @@ class EngineInfo(_message.Message):
         flags: _abc.Iterable[_builtins.str] | None = ...,
         pooling_tasks: _abc.Iterable[_builtins.str] | None = ...,
         max_lora_rank: _builtins.int = ...,
+        split_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "flags", b"flags", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_lora_rank", b"max_lora_rank", "max_streams", b"max_streams", "no_transfers", b"no_transfers", "pooling_tasks", b"pooling_tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "flags", b"flags", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_lora_rank", b"max_lora_rank", "max_streams", b"max_streams", "no_transfers", b"no_transfers", "pooling_tasks", b"pooling_tasks", "split_tokens", b"split_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

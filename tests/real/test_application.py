@@ -65,7 +65,8 @@ def test_the_example_embeds_reranks_and_answers(cluster):
     variables = ENVIRONMENT | {"BATON_URL": cluster.url, "BATON_API_KEY": "key-of-app"}
     printed = run(sys.executable, ROOT / "examples/search_and_answer.py", env=variables)
     assert re.search(r"Source: On Saturdays the library closes at four\.\nAnswer: \w", printed)
-    assert all(model in baton(cluster, "status") for model in (MODEL, EMBEDDER))
+    status = baton(cluster, "status")
+    assert all(model in status for model in (MODEL, RERANKER, "ms-marco-MiniLM-L6-v2-generation-0"))
 
 
 @pytest.mark.parametrize("model", CALLS)

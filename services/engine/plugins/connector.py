@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -38,6 +38,7 @@ class NixlConnector(NixlPullConnector):
             super().__init__(vllm_config, role, kv_cache_config)
         self._released: set[str] = set()
         self._clock = ReadClock()
+        self.before_attention: Callable[[str], None] | None = None  # in a round of a split
         self._can_copy = keeps_every_token(kv_cache_config)
 
     # In the scheduler's process.
@@ -119,6 +120,11 @@ class NixlConnector(NixlPullConnector):
             worker.consumer_notification_counts_by_req.pop(request_id, None)
             worker.expected_consumer_notifications_by_req.pop(request_id, None)
             self._released.add(request_id)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """No hook, as a GPU's graphs pass it by. A round in which it was not called counts as broken."""
+        if self.before_attention:
+            self.before_attention(layer_name)
 
     @hook
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:

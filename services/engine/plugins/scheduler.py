@@ -1,5 +1,6 @@
 """vLLM's scheduler, with prefill cut to fit the gap target and ordered by the work that remains."""
 
+import contextlib
 import math
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from baton.engine.choices import shareable_tokens
 from baton.engine.connectors import nixl_and_tiers
 from baton.engine.hooks import hook
 from baton.engine.plugins.cache_events import CacheEventCollector
+from baton.engine.plugins.split_steps import SplitSteps
 from baton.scheduling.fit import CostFit, StepWork
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 
@@ -42,10 +44,11 @@ class BatonScheduler(Scheduler):
         self._most_tokens: int = self.max_num_scheduled_tokens
         self._blocks_of_a_step = math.ceil(self.layout.shape.room(self._most_tokens) / self.layout.tokens_per_block)
         config = self.scheduler_config
-        self._can_chunk = config.enable_chunked_prefill and not config.disable_chunked_mm_input
+        self.can_chunk = config.enable_chunked_prefill and not config.disable_chunked_mm_input
         self._passed_over: set[Request] = set()
         self._allotted: dict[Request, int] | None = None  # None while steps are not cut
         self._planner = StepPlanner()
+        self.splits = SplitSteps.if_possible(self)
         self.steps_ended = 0
         self._steps: deque[tuple[float, StepWork | None]] = deque()
         self._last_step_ended = 0.0
@@ -88,7 +91,7 @@ class BatonScheduler(Scheduler):
         while self._touched_blocks < len(blocks) and blocks[self._touched_blocks].ref_cnt:
             self._touched_blocks += 1
         output.committed_blocks = self.committed_blocks
-        self._steps.append((now, self._work_of(output)))
+        self._steps.append((now, (self.splits.narrow(output) if self.splits else None) or self._work_of(output)))
         return output
 
     @hook
@@ -97,7 +100,8 @@ class BatonScheduler(Scheduler):
         self.steps_ended += 1
         now = time.monotonic()
         if work:
-            self.fit.add_step(work, now - max(began, self._last_step_ended))  # steps overlap on a GPU
+            waited = self.splits.waited_seconds if self.splits else 0.0
+            self.fit.add_step(work, now - max(began, self._last_step_ended) - waited)  # steps overlap on a GPU
         self._last_step_ended = now
         reads = getattr(model_runner_output.kv_connector_output, "kv_connector_worker_meta", None)
         if reads and self.tiers:
@@ -106,7 +110,13 @@ class BatonScheduler(Scheduler):
             self.fit.add_restore(*restores)
         for request_id, bounds in reads.bounds.items() if reads else ():
             self.fit.add_transfer(self.requests[request_id].baton.transferred_tokens, *bounds)
-        return super().update_from_output(scheduler_output, model_runner_output)
+        with self.splits.ending(scheduler_output) if self.splits else contextlib.nullcontext():
+            return super().update_from_output(scheduler_output, model_runner_output)
+
+    @hook
+    def _build_kv_connector_meta(self, connector: Any, scheduler_output: Any) -> Any:
+        with self.splits.hidden_from_tiers(scheduler_output) if self.splits else contextlib.nullcontext():
+            return super()._build_kv_connector_meta(connector, scheduler_output)
 
     @hook
     def add_request(self, request: Request) -> None:
@@ -123,9 +133,16 @@ class BatonScheduler(Scheduler):
                 ready.remove(request)
             elif tokens:
                 transfers.append(request)
-        if self.gap_target is None or not self._can_chunk:
+        if self.gap_target is None or not self.can_chunk:
             return ready
         self._allotted = {}
+        if self.splits:
+            has_reads = bool(transfers or self.kv_holding_waiting)
+            if (tokens := self.splits.next_round([*self.running, *ready], has_other_work=has_reads)) is not None:
+                self._allotted = tokens
+                self._sit_out([request for request in self.running if request not in tokens])
+                return [request for request in ready if request in tokens]
+            ready, transfers = ([each for each in group if not each.baton.is_helper] for group in (ready, transfers))
         if self._can_hurry(transfers):
             self._sit_out(self.running)
             return transfers
@@ -139,7 +156,9 @@ class BatonScheduler(Scheduler):
         for request in (*self.running, *arrived, *others):
             state = request.baton
             known = request.num_computed_tokens or max(state.cached_tokens, shareable_tokens(request))
-            if request.num_tokens - known <= 1:
+            if state.is_helper:
+                self._sit_out([request])
+            elif request.num_tokens - known <= 1:
                 streams.append(request)
             else:
                 left, waited = request.num_tokens - known, now - state.queued_at

@@ -48,7 +48,9 @@ class Queue:
         self._fleet = fleet
         self._settings = settings
         self._suspects = suspects
-        self._policy = Policy(settings.disaggregate == "always", settings.first_token_target)
+        self._policy = Policy(
+            settings.disaggregate == "always", settings.first_token_target, settings.split_prefill == "auto"
+        )
         self._rng = random.Random()
         self.shares = Shares()
         self._queues: dict[str, list[Ticket]] = {}

@@ -9,6 +9,7 @@ from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import MOVES, Retries, WorkerFailure
 from baton.router.fleet.job import Job
 from baton.router.fleet.verify import checked_results, verified_params
+from baton.router.pool.helpers import enlist_helpers
 from baton.router.pool.loan import borrow
 from baton.router.pool.pool import Pool
 from baton.router.pool.queue import Ticket
@@ -120,6 +121,8 @@ class Dispatch:
 
         loads = reservation.decode_load, reservation.prefill_load
         start = Start(job=sequence.job(self._group(reservation), *loads), disaggregated_params=prefix)
+        if reservation.helpers and start.job.log.choices:
+            enlist_helpers(reservation, start.job)
         with worker.generate(start, sequence.accept, prefilled, self._find_room) as job:
             del start
             await self._stream(job, worker)
@@ -164,7 +167,9 @@ class Dispatch:
     def _ticket(self, recovering: bool, leaves: WorkerView | None = None) -> Ticket:
         sequence, retries = self._sequence, self._retries
         return Ticket(
-            lambda: sequence.demand(may_transfer=retries.may_transfer, may_fetch=retries.may_fetch, leaves=leaves),
+            lambda: sequence.demand(
+                may_transfer=retries.may_transfer, may_fetch=retries.may_fetch, leaves=leaves, may_split=not recovering
+            ),
             sequence.block_hashes,
             self._tenant,
             sequence.priority,

@@ -81,6 +81,9 @@ class Recorder:
         self._gap_target = reservation.generation.load.view.gap_target
         self._metrics.placements.labels(plan.reason).inc()
 
+    def note_prefillers(self, workers: list[str]) -> None:
+        self.record.prefill_workers = list(dict.fromkeys((*self.record.prefill_workers, *workers)))
+
     def enter(self, state: State, worker: str) -> None:
         workers = self.record.generation_workers
         if state == "generating" and workers[-1:] != [worker] and len(workers) < _MAX_STEPS:

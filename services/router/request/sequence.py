@@ -23,6 +23,7 @@ class Sequence:
         self.prompt_tokens = len(prompt.log.prompt_token_ids)
         self.output_tokens = self.new_tokens = 0  # the second leaves out what an earlier owner of the request got
         self.was_placed = False
+        self._prefillers: list[str] = []
         self._decoder = prompt.decoder
         self._log = prompt.log
         self._log.request_id = f"{recorder.record.id}.{position}"
@@ -30,6 +31,10 @@ class Sequence:
         self._open: dict[int, list[int]] = {choice.index: [] for choice in prompt.log.choices}
         self._first_output = next(iter(self._open.values()))
         self._was_prefilled = False
+        params = prompt.log.params  # a helper has no encoder's output, and returns no logprobs
+        self._can_split = not (
+            params.media or params.sampling.HasField("prompt_logprobs") or params.sampling.skip_reading_prefix_cache
+        )
         self._times = ChoiceTimes(recorder.series, recorder.arrived, prompt.log)
 
     @property
@@ -44,13 +49,15 @@ class Sequence:
     def priority(self) -> int:
         return self._log.priority
 
-    def demand(self, *, may_transfer: bool, may_fetch: bool, leaves: WorkerView | None) -> Demand:
+    def demand(self, *, may_transfer: bool, may_fetch: bool, leaves: WorkerView | None, may_split: bool) -> Demand:
         log, earlier = self._log, len(next(iter(self._open.values()), ()))
         choices = len(self._open) or 1  # it may end while it waits to move
-        return Demand(len(log.prompt_token_ids), log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves)
+        may_split &= self._can_split and not self.output_tokens
+        return Demand(self.prompt_tokens, log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves, may_split)
 
     def note_placement(self, reservation: Reservation) -> None:
         self.was_placed = True
+        self._prefillers = [worker.id for worker in (*reservation.helpers, reservation.prefiller)]
         self.recorder.note_placement(reservation)
 
     def conversation(self) -> Conversation:
@@ -74,6 +81,8 @@ class Sequence:
         """Adds a worker's output to the log and passes it on. Returns whether its choice has ended."""
         if output.HasField("usage"):
             self.recorder.count_usage(output.usage, again=self._was_prefilled)
+            if not self._was_prefilled:
+                self.recorder.note_prefillers(self._prefillers if output.usage.helped_tokens else self._prefillers[-1:])
         self.recorder.count_output(output, len(tokens))
         self.new_tokens += len(tokens)
         if not (log := self._open[output.choice]):
