@@ -132,6 +132,7 @@ SYSTEMS: Systems = {
     "baton": partial(baton, flags=[]),
     "baton-static": partial(baton, flags=[f"--kv-cache-size={Setup.cache_bytes_per_core}"]),
     "baton-unsplit": partial(baton, flags=["--context=0", "--generation=2"]),
+    "baton-lone-prefill": partial(baton, flags=["--split-prefill=off"]),
     "baton-disk": _baton_with_disk,
     "baton-always": partial(baton, flags=["--disaggregate", "always"]),
 }

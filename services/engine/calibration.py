@@ -16,6 +16,15 @@ _LONG_STEP_SECONDS = 0.15
 
 
 def calibrate(core: EngineCore) -> None:
+    """Other services start on the same cores, so where this thread runs the model, its own time is what counts."""
+    config, clock = core.vllm_config, core.scheduler.step_clock
+    if config.device_config.device_type == "cpu" and config.parallel_config.distributed_executor_backend == "uni":
+        clock.go_by(time.thread_time)
+    (_calibrate_pooler if config.model_config.runner_type == "pooling" else _calibrate_generator)(core)
+    clock.go_by(time.monotonic)
+
+
+def _calibrate_generator(core: EngineCore) -> None:
     scheduler = core.scheduler
     # What compiles at its first use must do so now, for one stream and for several: later it would look like a hang.
     options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 0.1, "logprobs": 1}
@@ -32,7 +41,7 @@ def calibrate(core: EngineCore) -> None:
     scheduler.make_stats()  # takes the counts of these requests, so that no metric shows them
 
 
-def calibrate_pooler(core: EngineCore) -> None:
+def _calibrate_pooler(core: EngineCore) -> None:
     task = core.vllm_config.model_config.get_pooling_task(core.get_supported_tasks())
 
     def run(tokens: int) -> float:
@@ -72,7 +81,7 @@ def _run(core: EngineCore, streams: int, prompt_tokens: int, output_tokens: int,
 
 
 def _finish(core: EngineCore) -> float:
-    began = time.monotonic()
+    began = core.scheduler.step_clock.now()
     while core.scheduler.has_requests() or core.batch_queue:
         core.post_step(core.step_fn()[1])
-    return time.monotonic() - began
+    return float(core.scheduler.step_clock.now() - began)

@@ -16,7 +16,7 @@ from vllm.v1.executor import Executor
 from baton.common.errors import StartError
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
-from baton.engine.calibration import calibrate, calibrate_pooler
+from baton.engine.calibration import calibrate
 from baton.engine.connectors import transfer_config
 from baton.engine.hooks import hooks_by_call, require_hooks
 from baton.engine.refusals import refuse_what_is_wrong
@@ -37,7 +37,7 @@ def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) ->
         log_stats = not parse_vllm_arguments(settings).disable_log_stats
         core = EngineCore(config, Executor.get_class(config), log_stats=log_stats)
         tell_phase("calibrating")
-        (calibrate_pooler if pools else calibrate)(core)
+        calibrate(core)
     scheduler = core.scheduler
     plugins = () if pools else (scheduler.nixl, scheduler.tiers, scheduler.kv_event_publisher)
     require_hooks(

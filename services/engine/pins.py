@@ -39,12 +39,12 @@ class Pins:
         handle = KvHandle(opaque=msgspec.msgpack.encode(opaque), token_count=tokens)
         # vLLM counts a block as computed once its step is scheduled, so the reader must wait for the steps under way.
         answer = CallResult(call_id=call_id, value=handle.SerializeToString())
-        self._unanswered.append((self._scheduler.steps_begun, answer))
+        self._unanswered.append((self._scheduler.step_clock.steps_begun, answer))
         return True
 
     def take_answers(self) -> list[CallResult]:
         answers = []
-        while self._unanswered and self._unanswered[0][0] <= self._scheduler.steps_ended:
+        while self._unanswered and self._unanswered[0][0] <= self._scheduler.step_clock.steps_ended:
             answers.append(self._unanswered.popleft()[1])
         return answers
 

@@ -68,7 +68,7 @@ def test_tokens_are_those_of_one_worker(cluster, tokens, fields):
         if set(cluster.record(reply)["prefill_workers"]) == WORKERS:
             return
         cluster.wait_until_nothing_is_held()
-    pytest.fail("the prefill was never shared")
+    pytest.fail(f"the prefill was never shared: {cluster.record(reply)['scores']}")
 
 
 @pytest.fixture(scope="module")

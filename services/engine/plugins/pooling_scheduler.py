@@ -1,13 +1,12 @@
 """vLLM's scheduler for a pooling model, with steps that are timed and kept short."""
 
-import time
-from collections import deque
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from baton.engine.hooks import hook
+from baton.engine.step_clock import StepClock
 from baton.scheduling.cost import MAX_SLICE_SECONDS
 from baton.scheduling.fit import CostFit, StepWork
 
@@ -21,8 +20,7 @@ class PoolingScheduler(Scheduler):
         super().__init__(*args, **kwargs)
         self.fit = CostFit()
         self._most_tokens: int = self.max_num_scheduled_tokens
-        self._steps: deque[tuple[float, StepWork]] = deque()
-        self._last_step_ended = 0.0
+        self.step_clock = StepClock()
 
     @property
     def step_tokens(self) -> int:
@@ -30,7 +28,7 @@ class PoolingScheduler(Scheduler):
 
     @hook
     def schedule(self, throttle_prefills: bool = False) -> Any:
-        began, tokens = time.monotonic(), self.step_tokens
+        began, tokens = self.step_clock.now(), self.step_tokens
         if self.waiting and not self.scheduler_config.enable_chunked_prefill:
             tokens = max(tokens, self.waiting.peek_request().num_tokens)
         self.max_num_scheduled_tokens = tokens
@@ -38,15 +36,14 @@ class PoolingScheduler(Scheduler):
         work = StepWork()
         for request_id, tokens in output.num_scheduled_tokens.items():
             work.add(tokens, self.requests[request_id].num_computed_tokens - tokens, decoding=False)
-        self._steps.append((began, work))
+        self.step_clock.begin(began, work if work.prefill_tokens else None)
         return output
 
     @hook
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        (began, work), now = self._steps.popleft(), time.monotonic()
-        if work.prefill_tokens:
-            self.fit.add_step(work, now - max(began, self._last_step_ended))
-        self._last_step_ended = now
+        work, seconds = self.step_clock.end()
+        if work:
+            self.fit.add_step(work, seconds)
         return super().update_from_output(scheduler_output, model_runner_output)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import time
-from collections import deque
 from typing import Any
 
 from vllm.sampling_params import SamplingType
@@ -18,6 +17,7 @@ from baton.engine.connectors import nixl_and_tiers
 from baton.engine.hooks import hook
 from baton.engine.plugins.cache_events import CacheEventCollector
 from baton.engine.plugins.split_steps import SplitSteps
+from baton.engine.step_clock import StepClock
 from baton.scheduling.fit import CostFit, StepWork
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 
@@ -49,9 +49,7 @@ class BatonScheduler(Scheduler):
         self._allotted: dict[Request, int] | None = None  # None while steps are not cut
         self._planner = StepPlanner()
         self.splits = SplitSteps.if_possible(self)
-        self.steps_ended = 0
-        self._steps: deque[tuple[float, StepWork | None]] = deque()
-        self._last_step_ended = 0.0
+        self.step_clock = StepClock()
         if self.num_spec_tokens and not (self.use_v2_model_runner or self.dynamic_sd_lookup):
             # With a table of draft counts vLLM pads no step with blank drafts, on which V1 would spend a seed's draws.
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
@@ -61,25 +59,21 @@ class BatonScheduler(Scheduler):
         """What a dynamic cache commits: the blocks that have been used, and as many as two steps could fill."""
         return int(min(self._touched_blocks + 2 * self._blocks_of_a_step, self.kv_cache_config.num_blocks))
 
-    @property
-    def steps_begun(self) -> int:
-        return self.steps_ended + len(self._steps)
-
     def hooks_not_needed(self) -> list[str]:
         return [] if self.need_mamba_block_aligned_split else [BatonScheduler._mamba_block_aligned_split.__qualname__]
 
     @hook
     def schedule(self, throttle_prefills: bool = False) -> Any:
-        now = time.monotonic()
+        now, began = time.monotonic(), self.step_clock.now()
         waiting = list(self.waiting)
         chosen = self._choose(waiting, now)
         self._drop_seeded_drafts()
         self.waiting.clear()
         self.waiting.extend(chosen)
-        computed = {request: request.num_computed_tokens for request in self.running}
+        computed = {request.request_id: request.num_computed_tokens for request in self.running}
         output = super().schedule(throttle_prefills)
-        for request in map(self.requests.__getitem__, output.preempted_req_ids):
-            request.baton.lost_tokens = computed[request]
+        for request_id in computed.keys() & output.preempted_req_ids:
+            self.requests[request_id].baton.lost_tokens = computed[request_id]
         self._passed_over = set(self.waiting).intersection(chosen)
         offered = set(chosen)
         self.waiting.extend(request for request in waiting if request not in offered)
@@ -91,18 +85,14 @@ class BatonScheduler(Scheduler):
         while self._touched_blocks < len(blocks) and blocks[self._touched_blocks].ref_cnt:
             self._touched_blocks += 1
         output.committed_blocks = self.committed_blocks
-        self._steps.append((now, (self.splits.narrow(output) if self.splits else None) or self._work_of(output)))
+        self.step_clock.begin(began, (self.splits.narrow(output) if self.splits else None) or self._work_of(output))
         return output
 
     @hook
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        began, work = self._steps.popleft()
-        self.steps_ended += 1
-        now = time.monotonic()
+        work, seconds = self.step_clock.end()
         if work:
-            waited = self.splits.waited_seconds if self.splits else 0.0
-            self.fit.add_step(work, now - max(began, self._last_step_ended) - waited)  # steps overlap on a GPU
-        self._last_step_ended = now
+            self.fit.add_step(work, seconds - (self.splits.waited_seconds if self.splits else 0.0))
         reads = getattr(model_runner_output.kv_connector_output, "kv_connector_worker_meta", None)
         if reads and self.tiers:
             reads = reads.metadata[0]
@@ -242,7 +232,8 @@ class BatonScheduler(Scheduler):
         state.lost_tokens = 0
 
     def _is_ready(self, request: Request) -> bool:
-        if not self._unblock(request):
+        # The runner and the connector must hear of a preemption in a step before the one that resumes it.
+        if request.request_id in self.reset_preempted_req_ids or not self._unblock(request):
             return False
         leader = request.baton.leader
         if leader is not None and leader.request_id not in self.requests:

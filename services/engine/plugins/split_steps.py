@@ -35,9 +35,8 @@ class SplitSteps:
         is_plain = not (
             config.speculative_config or config.scheduler_config.async_scheduling or scheduler.use_v2_model_runner
         )
-        if not (
-            current_platform.is_cpu() and has_kv_transfer_group() and is_plain
-        ):  # with several ranks, they have the connector
+        has_one_rank = has_kv_transfer_group()  # several would each have a connector, in a process of its own
+        if not (current_platform.is_cpu() and has_one_rank and is_plain):
             return None
         connector = nixl_and_tiers(get_kv_transfer_group())[0]
         can_split = scheduler.can_pin and scheduler.can_chunk and LayerLink.fits(connector.connector_worker)

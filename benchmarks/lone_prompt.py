@@ -1,0 +1,70 @@
+"""`python -m benchmarks.lone_prompt`: the first token of one long prompt, with and without a split prefill."""
+
+import argparse
+import contextlib
+import random
+import signal
+import statistics
+import time
+from dataclasses import replace
+
+import httpx
+
+from baton.scheduling.views import Policy
+from baton.simulate.cluster import Cluster
+from baton.simulate.profile import h100_estimate
+from baton.simulate.request import Request
+from benchmarks.goodput.settings import Settings
+from benchmarks.goodput.setup import Setup, add_setup_arguments, setup_from
+from benchmarks.goodput.systems import running
+
+LENGTHS, TURNS = (1200, 2100), 3
+SYSTEMS = {"baton": Settings(), "baton-lone-prefill": Settings(), "vllm": Settings(in_process=True)}
+H100_STEP_TOKENS = 8192  # vLLM's default there
+
+
+def first_token_seconds(url: str, setup: Setup, tokens: int) -> float:
+    body = {"model": setup.model, "prompt": random.choices(range(1000, 9000), k=tokens), "max_tokens": 1}
+    began = time.monotonic()
+    httpx.post(f"{url}/v1/completions", json=body, timeout=300, trust_env=False).raise_for_status()
+    return time.monotonic() - began
+
+
+def measure(setup: Setup) -> None:
+    """The systems take turns, and each is paused during the others'."""
+    samples = {(name, tokens): [] for name in SYSTEMS for tokens in LENGTHS}
+    with contextlib.ExitStack() as stack:
+        systems = {}
+        for name, settings in SYSTEMS.items():
+            systems[name] = stack.enter_context(running(name, settings, setup))
+            first_token_seconds(systems[name].url, setup, 600)
+            systems[name].pause()
+        for _ in range(TURNS):
+            for name, system in systems.items():
+                with system.resumed():
+                    for tokens in LENGTHS:
+                        time.sleep(1)  # until every worker has reported that it is idle
+                        samples[name, tokens].append(first_token_seconds(system.url, setup, tokens))
+    print(f"| tokens | {' | '.join(SYSTEMS)} |\n{'| --- ' * (1 + len(SYSTEMS))}|")
+    for tokens in LENGTHS:
+        ours, *others = (statistics.median(samples[name, tokens]) for name in SYSTEMS)
+        cells = (f"{each:.2f} s (ours is {ours / each:.2f})" for each in others)
+        print(f"| {tokens} | {ours:.2f} s | {' | '.join(cells)} |")
+
+
+def predict() -> None:
+    profile = h100_estimate()
+    worker = replace(profile.generation, split_tokens=H100_STEP_TOKENS)
+    print("\nA prediction for 100,000 tokens on H100s, where the split is not built:")
+    for workers in (1, 2, 4, 8):
+        cluster = Cluster(replace(profile, generation=worker), 0, workers, Policy(), block_size=worker.block_size)
+        (job,) = cluster.replay([Request(0, 100_000, 1)])
+        print(f"  {workers} workers: {job.first_token_seconds:.1f} s, on {1 + len(job.plan.helpers)} of them")
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # only an orderly exit stops the servers
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_setup_arguments(parser)
+    measure(setup_from(parser.parse_args()))
+    predict()
