@@ -2,11 +2,14 @@
 
 import argparse
 import contextlib
+import itertools
 import random
 import signal
 import statistics
+import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 
@@ -17,6 +20,9 @@ from baton.simulate.request import Request
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import Setup, add_setup_arguments, setup_from
 from benchmarks.goodput.systems import running
+from harness.cluster import Cluster as RealCluster
+from harness.cluster import baton_up
+from harness.requests import complete, random_tokens
 
 LENGTHS, TURNS = (1200, 2100), 3
 SYSTEMS = {"baton": Settings(), "baton-lone-prefill": Settings(), "vllm": Settings(in_process=True)}
@@ -52,6 +58,24 @@ def measure(setup: Setup) -> None:
         print(f"| {tokens} | {ours:.2f} s | {' | '.join(cells)} |")
 
 
+def hand_off_gaps(setup: Setup) -> None:
+    """The first gap of a stream holds its hand-off."""
+    print("\n| --split-prefill | first gap | other gaps | ratio |\n| --- | --- | --- | --- |")
+    for mode in ("auto", "off"):
+        flags = "--disaggregate=always", f"--split-prefill={mode}", f"--dtype={setup.dtype}"
+        with tempfile.TemporaryDirectory() as folder, baton_up(Path(folder), setup.model, *flags) as cluster:
+            streams = [gaps(cluster) for _ in range(2 * TURNS + 1)]
+        first, other = statistics.median(each[0] for each in streams), statistics.median(each[-1] for each in streams)
+        print(f"| {mode} | {first * 1000:.0f} ms | {other * 1000:.0f} ms | {first / other:.2f} |", flush=True)
+
+
+def gaps(cluster: RealCluster) -> tuple[float, float]:
+    """The first, and the median of the rest."""
+    with cluster.stream(complete(random_tokens(LENGTHS[0]), max_tokens=12, ignore_eos=True)) as (_, events):
+        first, *rest = (after - before for before, after in itertools.pairwise(time.monotonic() for _ in events))
+    return first, statistics.median(rest)
+
+
 def predict() -> None:
     profile = h100_estimate()
     worker = replace(profile.generation, split_tokens=H100_STEP_TOKENS)
@@ -66,5 +90,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # only an orderly exit stops the servers
     parser = argparse.ArgumentParser(description=__doc__)
     add_setup_arguments(parser)
-    measure(setup_from(parser.parse_args()))
+    setup = setup_from(parser.parse_args())
+    measure(setup)
+    hand_off_gaps(setup)
     predict()

@@ -203,13 +203,16 @@ class ScriptedEngine:
 
     def _prefill(self) -> set[str]:
         """Returns the jobs that have more to do."""
-        left = {name: len(job.submit.job.log.prompt_token_ids) - job.prefilled for name, job in self.jobs.items()}
+        computing = {name: job for name, job in self.jobs.items() if not job.submit.job.only_reads}
+        left = {name: len(job.submit.job.log.prompt_token_ids) - job.prefilled for name, job in computing.items()}
         budget = self.script.prefill_tokens_per_step
         for name in sorted(filter(left.get, left), key=left.get):
             tokens = min(budget, left[name])
             budget, left[name] = budget - tokens, left[name] - tokens
             self.jobs[name].prefilled += tokens
             self._event.prefilled[name] = self.jobs[name].prefilled
+            if self.jobs[name].submit.hold:
+                self._keep(self.jobs[name].submit.job.log.prompt_token_ids[: self.jobs[name].prefilled - tokens])
         return set(filter(left.get, left))
 
     def _pin(self, request: PinRequest) -> bytes:

@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import itertools
 import random
+import re
 import statistics
 import sys
 import time
@@ -30,16 +31,16 @@ WORKER_FLAGS = (*FLAGS, "--lease-seconds=2", "--kv-ram=1")
 STEP_SECONDS, OUTPUT_TOKENS, FREEZE_SECONDS = 0.02, 24, 1.5
 FAULTS = ("kill",) * 5 + ("freeze",) * 2 + ("redis restart",) * 2 + ("drain",)
 ROUTER_KILL_EVERY = 30
-LONGEST_PROMPT = 300
+LENGTHS, LONGEST_PROMPT = (40, 40, 250), 300
 HELD = ("running", "waiting", "held_handles", "reserved_streams", "kv_used_bytes")
 
 
 class Chaos:
-    def __init__(self, stack: contextlib.ExitStack, seed: int) -> None:
+    def __init__(self, stack: contextlib.ExitStack, seed: int, disaggregate: str) -> None:
         self.rng = random.Random(seed)
         self.redis = stack.enter_context(RedisServer("appendonly yes"))
         self.steady, self.doomed = (
-            stack.enter_context(processes.router(name, self.redis.url, "--disaggregate=always", *FLAGS))
+            stack.enter_context(processes.router(name, self.redis.url, f"--disaggregate={disaggregate}", *FLAGS))
             for name in ("steady", "doomed")
         )
         self.workers = [
@@ -84,7 +85,11 @@ class Chaos:
             for number in range(count):
                 due += self.rng.expovariate(rate)
                 await asyncio.sleep(due - time.monotonic())
-                prompt, reply, has_key = self.rng.choices(range(1000, 9000), k=40), Reply(), number % 5 == 0
+                prompt, reply, has_key = (
+                    self.rng.choices(range(1000, 9000), k=self.rng.choice(LENGTHS)),
+                    Reply(),
+                    number % 5 == 0,
+                )
                 if number % 2 and len(earlier := self.rng.choice(requests[-40:])[0]) < LONGEST_PROMPT:
                     prompt = [*earlier, *expected_tokens(earlier, OUTPUT_TOKENS), *prompt]
                 body, urls = {"prompt": prompt, "max_tokens": OUTPUT_TOKENS}, [self.doomed.url, self.steady.url]
@@ -143,7 +148,7 @@ def report(chaos: Chaos, requests: list[tuple[list[int], Reply, bool]], is_free:
 
 async def main(args: argparse.Namespace) -> bool:
     with contextlib.ExitStack() as stack:
-        chaos = Chaos(stack, args.seed)
+        chaos = Chaos(stack, args.seed, args.disaggregate)
         for router in (chaos.steady, chaos.doomed):
             await router.wait_for_workers(chaos.workers)
         faults = asyncio.create_task(chaos.cause_faults())
@@ -152,6 +157,8 @@ async def main(args: argparse.Namespace) -> bool:
         with contextlib.suppress(asyncio.CancelledError):
             await faults
         await chaos.steady.wait_for("/admin/cluster", print_sources)
+        async with aiohttp.request("GET", f"{chaos.steady.url}/metrics") as reply:
+            print(re.search(r"^baton_shared_prefills_total.*", await reply.text(), re.MULTILINE)[0])
         return report(chaos, requests, await chaos.is_all_free())
 
 
@@ -159,5 +166,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--rate", type=float, default=45, help="requests/s")
+    parser.add_argument("--disaggregate", default="always", help="with auto and a low rate, prefills are shared")
     parser.add_argument("--seed", type=int, default=0)
     sys.exit(0 if uvloop.run(main(parser.parse_args())) else 1)

@@ -49,9 +49,12 @@ class Tasks:
 
         return self.spawn(keep_alive())
 
-    async def close(self) -> None:
+    def cancel(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=10)
 

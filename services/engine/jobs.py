@@ -24,6 +24,7 @@ from baton.vllm_forms.arrays import write_logprobs
 class _Transfer:
     leader: Request
     valid_until: float
+    ends_job: bool
 
 
 @dataclass(slots=True)
@@ -68,7 +69,7 @@ class EngineJobs:
         if submit.job.HasField("split"):
             self._join_split(submit.job, requests[0])
         if submit.handle:
-            self._transfers[job_id] = _Transfer(requests[0], submit.lease.valid_until)
+            self._transfers[job_id] = _Transfer(requests[0], submit.lease.valid_until, submit.job.only_reads)
 
     def stop(self, job_id: str, choice: int | None = None) -> None:
         job = self._jobs.get(job_id, {})
@@ -117,6 +118,11 @@ class EngineJobs:
             elif leader.request_id in self._scheduler.finished_recving_kv_req_ids:
                 state.transfer_seconds = now - state.started_at
                 del self._transfers[job_id]
+                if transfer.ends_job:
+                    self._scheduler.cache_what_was_read(leader)
+                    usage = state.usage(leader.num_computed_tokens)
+                    usage.transfer_seconds = state.transfer_seconds
+                    self._end_without_token(job_id, usage)
             elif reading and now - state.started_at > self._transfer_seconds:
                 self.fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "the KV transfer did not end")
 
@@ -124,8 +130,7 @@ class EngineJobs:
         """Call it after each step. What they have computed stays in the cache."""
         splits = self._scheduler.splits
         for job_id in [job_id for job_id, each in self._helpers.items() if not (splits and splits.is_member(each))]:
-            self.stop(job_id)
-            self.event.outputs.add(job_id=job_id, finish_reason="stop", timings=pb.Timings())
+            self._end_without_token(job_id)
 
     def add_output(self, output: EngineCoreOutput) -> None:
         job_id, _, index = output.request_id.rpartition("/")
@@ -152,6 +157,10 @@ class EngineJobs:
             if request.is_prefill_chunk:
                 state = request.baton
                 self.event.prefilled[state.job_id] = state.usage(request.num_computed_tokens).computed_tokens
+
+    def _end_without_token(self, job_id: str, usage: pb.Usage | None = None) -> None:
+        self.stop(job_id)
+        self.event.outputs.add(job_id=job_id, finish_reason="stop", timings=pb.Timings(), usage=usage)
 
     def _join_split(self, job: pb.Job, request: Request) -> None:
         if job.split.rank < len(job.split.kv_endpoints) - 1:

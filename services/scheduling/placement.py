@@ -31,6 +31,7 @@ class Plan:
     best: Sequence[Option] = ()  # the winner and the runner-up
     helpers: Sequence[WorkerView] = ()  # they share the prefill with `generation`
     rounds: Rounds = NO_ROUNDS
+    copies_ahead: bool = False  # `generation` reads the KV while `context` still prefills
 
 
 def first_group(demand: Demand, fleet: Snapshot, policy: Policy) -> Demand:
@@ -66,8 +67,12 @@ def place(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, r
     reason = _reason(best[0], decoders, demand, fleet, policy)
     tokens = demand.known_tokens - prefix.tokens
     plan = Plan(None if prefiller is decoder else prefiller, decoder, tokens, reason, prefix, best)
-    may_split = policy.splits_prefill and demand.may_split and not plan.context and scorer.could_help(decoder, best[0])
-    return _with_helpers(plan, scorer, decoders) if may_split else plan
+    if not (policy.splits_prefill and demand.may_split):
+        return plan
+    if plan.context:
+        can_stream = prefiller.split_tokens > 0 and decoder.split_tokens > 0 and demand.may_fetch
+        return replace(plan, copies_ahead=can_stream and demand.max_tokens > 1)
+    return _with_helpers(plan, scorer, decoders) if scorer.could_help(decoder, best[0]) else plan
 
 
 def _with_helpers(plan: Plan, scorer: Scorer, candidates: Sequence[WorkerView]) -> Plan:

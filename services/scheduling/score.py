@@ -117,8 +117,7 @@ class Scorer:
         shared = rounds.cuts[-1]
         alone = cost.prefill_seconds(self._known - shared, shared)
         stretch = whole.terms.prefill / max(cost.prefill_seconds(self._known - start, start), 1e-9)
-        copies = sum((shared - start) * helper.cost.transfer_token for helper in helpers)
-        price = whole.terms.price + WORK_PRICE * copies + len(helpers) * max(rounds.seconds, default=0.0)
+        price = whole.terms.price + len(helpers) * max(rounds.seconds, default=0.0)
         terms = whole.terms._replace(prefill=sum(rounds.seconds) + alone * stretch, price=price)
         misses = whole.misses - (whole.terms.first_token > self._target >= terms.first_token)
         return whole._replace(misses=misses, score=sum(terms), terms=terms), rounds

@@ -27,7 +27,8 @@ def plan_rounds(costs: Sequence[CostModel], start: int, tokens: int, block_size:
         begin = cuts[-1]
         most_blocks = min(blocks_left, most_tokens // block_size)
         aim = min(MAX_SLICE_SECONDS, costs[0].prefill_seconds(most_blocks * block_size, begin) / len(costs))
-        ends, times, at = [], [], begin
+        times: list[float] = []
+        ends, at = [], begin
         for later, cost in zip(reversed(range(len(costs))), costs, strict=True):
             # The first range sets the time, and later ones are shorter, since they attend to more.
             wanted = cost.chunk_tokens(max(times, default=aim), at) / block_size

@@ -98,7 +98,7 @@ def test_a_salt_another_model_or_another_adapter_revision_finds_nothing(folder):
     with patch("baton.engine.description.revision_of", return_value="retrained"):
         assert restored(Bench(kv_disk=str(folder))) == 0
     retrained = Bench(kv_disk=str(folder))
-    retrained._loop._jobs._adapter_revisions[0] = "retrained"
+    retrained._loop._adapters._start = lambda submit, _: retrained._loop._jobs.start(submit, "retrained")
     assert restored(retrained) == 0
 
 

@@ -176,7 +176,7 @@ async def test_a_batch_is_spread_returns_in_order_and_outlives_a_worker(stack):
     inputs = [[1000 + index, 2000] for index in range(300)]
     batch = asyncio.create_task(front.http.post("/v1/embeddings", json={"input": inputs}))
     await until(lambda: min(doomed.engine.submitted, other.engine.submitted) > 20)
-    assert (await front.http.post("/v1/embeddings", json={"input": "a"})).status_code == 200
+    assert (await front.http.post("/v1/embeddings", json={"input": [[1000, 3000]]})).status_code == 200
     assert not batch.done()
     await until(lambda: doomed.engine.jobs)
     doomed.engine.crash()

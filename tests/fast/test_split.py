@@ -204,3 +204,17 @@ def test_the_router_frees_every_member_and_the_request_goes_on(fault):
         await world.assert_nothing_is_held()
 
     simulate(scenario, disaggregate="auto")
+
+
+@pytest.mark.parametrize(("mode", "is_ahead"), [("auto", True), ("off", False)])
+def test_a_generation_worker_reads_a_prefill_while_it_is_computed(mode, is_ahead):
+    async def scenario(world):
+        script = {"step_seconds": 0.5, "prefill_token": 0.01, "prefill_tokens_per_step": 50, "split_tokens": 2048}
+        _, generation = await world.start("context-0", "generation-0", **script)
+        call = world.call(list(range(1000, 1400)), max_tokens=2)
+        await world.until(lambda: call.tokens[0])
+        assert (call.record.transferred_tokens > 200) == is_ahead == (generation.engine.submitted > 1)
+        await call.succeeds()
+        await world.assert_nothing_is_held(2)
+
+    simulate(scenario, split_prefill=mode)

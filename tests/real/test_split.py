@@ -17,7 +17,8 @@ SAMPLED = {"temperature": 0.9, "seed": 3, "max_tokens": 6, "logprobs": 0, "retur
 @pytest.fixture(scope="module")
 def split_cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("split")
-    flags = ["--dtype=float32", "--max-model-len=2048", f"--kv-disk={folder / 'kv'}"]
+    # With small blocks a split pays by a wide margin, however slow or uneven the machine is.
+    flags = ["--dtype=float32", "--max-model-len=2048", "--block-size=32", f"--kv-disk={folder / 'kv'}"]
     with baton_up(folder, *flags, "--enable-lora", f"--lora-modules=a={make_adapter(folder / 'a', 0)}") as cluster:
         yield cluster
 

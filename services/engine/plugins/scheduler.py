@@ -113,6 +113,10 @@ class BatonScheduler(Scheduler):
         request.baton.cached_tokens = self.kv_cache_manager.get_computed_blocks(request)[1]
         super().add_request(request)
 
+    def cache_what_was_read(self, request: Request) -> None:
+        """vLLM would wait with that until it runs the request."""
+        self._unblock(request)
+
     def _choose(self, waiting: list[Request], now: float) -> list[Request]:
         """The waiting requests to offer. Allots tokens to prefills, and makes the others sit the step out."""
         self._allotted = None
@@ -128,10 +132,10 @@ class BatonScheduler(Scheduler):
         self._allotted = {}
         if self.splits:
             has_reads = bool(transfers or self.kv_holding_waiting)
-            if (tokens := self.splits.next_round([*self.running, *ready], has_other_work=has_reads)) is not None:
-                self._allotted = tokens
-                self._sit_out([request for request in self.running if request not in tokens])
-                return [request for request in ready if request in tokens]
+            if (shared := self.splits.next_round([*self.running, *ready], has_other_work=has_reads)) is not None:
+                self._allotted = shared
+                self._sit_out([request for request in self.running if request not in shared])
+                return [request for request in ready if request in shared]
             ready, transfers = ([each for each in group if not each.baton.is_helper] for group in (ready, transfers))
         if self._can_hurry(transfers):
             self._sit_out(self.running)

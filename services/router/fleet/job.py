@@ -69,7 +69,7 @@ class Job:
         self._outbox = outbox
         self._open = {choice.index for choice in job.log.choices}
         self._is_pooling = job.log.params.HasField("pooling")
-        self._is_helper = job.split.rank + 1 < len(job.split.kv_endpoints)
+        self._needs_no_token = job.only_reads or job.split.rank + 1 < len(job.split.kv_endpoints)
         self._on_start = on_start
         self._has_ended = False
         self._wakes = asyncio.Event()
@@ -122,7 +122,7 @@ class Job:
             self._outbox.stop(Stop(job_id=self.id))
 
     def _is_whole_without_tokens(self, output: pb.Output) -> bool:
-        return self._is_helper or (self._is_pooling and output.HasField("pooled"))
+        return self._needs_no_token or (self._is_pooling and output.HasField("pooled"))
 
     def _close_choice(self, output: pb.Output) -> None:
         self._open.remove(output.choice)

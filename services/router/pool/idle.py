@@ -1,7 +1,6 @@
 """Moves the cache of conversations that are between two turns off a worker that drains."""
 
 import contextlib
-import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from baton.common.tasks import Tasks
 from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import WorkerFailure
 from baton.router.fleet.membership import Fleet
+from baton.router.pool.copies import bare_log, copy_prefix, new_job
 from baton.router.pool.loan import borrow
 from baton.router.pool.queue import Queue, Ticket
 from baton.router.pool.reservation import Reservation
@@ -17,7 +17,6 @@ from baton.router.pool.suspects import Suspicion
 from baton.scheduling.shares import Tenant
 from baton.scheduling.views import Demand
 from baton.v1 import types_pb2 as pb
-from baton.v1.generation_pb2 import Start
 
 # A router remembers its latest conversations up to this size. Each one counts as at least the second figure.
 _MOST_TOKENS, _LEAST_TOKENS = 2 << 20, 1024
@@ -38,8 +37,6 @@ class _Memory(NamedTuple):
 
 
 class IdleConversations:
-    """Each move is a job for one token that starts from a pin, and so leaves the prefix in its worker's cache."""
-
     def __init__(self, router_id: str, fleet: Fleet, queue: Queue) -> None:
         self._router_id = router_id
         self._fleet = fleet
@@ -53,13 +50,8 @@ class IdleConversations:
         view = worker.load.view
         if not (view.can_pin and (hashes := block_hashes(view.block_size))) or old.params.media:
             return
-        log = pb.TokenLog(prompt_token_ids=old.prompt_token_ids, max_tokens=1, choices=[pb.Choice()])
+        log = bare_log(old)
         log.prompt_token_ids.extend(reply[:-1])  # the last token has no KV
-        log.params.sampling.temperature = 0
-        if old.params.HasField("cache_salt"):
-            log.params.cache_salt = old.params.cache_salt
-        if old.HasField("adapter"):
-            log.adapter.CopyFrom(old.adapter)
         self._forget(hashes[-1])
         memory = self._latest[hashes[-1]] = _Memory(worker, log.SerializeToString(), hashes, len(log.prompt_token_ids))
         self._tokens += max(memory.tokens, _LEAST_TOKENS)
@@ -97,13 +89,8 @@ class IdleConversations:
             self._queue.enter(ticket)  # and does not wait: requests need the room more
             if not isinstance(reservation := ticket.outcome, Reservation):
                 return
-            job = pb.Job(job_id=secrets.token_hex(8), router_id=self._router_id, log=pb.TokenLog.FromString(memory.log))
-            job.log.request_id = job.job_id
+            job = new_job(pb.TokenLog.FromString(memory.log), self._router_id)
             if params := await borrow(reservation, job, self._fleet.directory):
-                job.job_id = secrets.token_hex(8)
-                del job.log.prompt_token_ids[params.handle.token_count + 1 :]
-                start = Start(job=job, disaggregated_params=params)
-                with reservation.generation.generate(start, lambda *_: True) as running:
-                    await running.wait()
+                await copy_prefix(reservation.generation, job, params)
         finally:
             self._queue.leave(ticket)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 
 from baton.common.tasks import wait_at_most
+from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import WorkerFailure
 from baton.router.fleet.verify import verified_params
 from baton.router.pool.reservation import Reservation
@@ -14,7 +15,7 @@ from baton.v1.types_pb2 import DisaggregatedParams, Job
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 0.1
+REPORT_SECONDS = 0.1
 _LEAST_PIN_SECONDS = 1.0
 
 
@@ -32,13 +33,20 @@ async def borrow(
             async with asyncio.timeout(worth):
                 await _until_computed(prefix.promise, last_block, directory)
     reservation.for_prefill.enter_context(source.handle(job.job_id))
+    return await pin(source, reader, job, worth, running_job_id)
+
+
+async def pin(
+    source: Connection, reader: Connection, job: Job, seconds: float, running_job_id: str = ""
+) -> DisaggregatedParams | None:
+    """The caller owns the handle of the job's id."""
     try:
-        reply = await source.pin(job, running_job_id, max(worth, _LEAST_PIN_SECONDS))
+        reply = await source.pin(job, running_job_id, max(seconds, _LEAST_PIN_SECONDS))
         if not reply.HasField("disaggregated_params"):
             return None
         params = verified_params(reply, job, source.id, source.report.info, reader.report.info)
     except WorkerFailure as failure:
-        logger.info("Computing a prefix that could not be pinned on %s", failure)
+        logger.info("A prefix could not be pinned on %s", failure)
         return None
     params.worker_address = source.address
     return params
@@ -48,4 +56,4 @@ async def _until_computed(promise: Promise, block: int, directory: Directory) ->
     ended = asyncio.Event()
     promise.on_end.append(ended.set)
     while not (promise.has_ended or directory.cached.holds(promise.slot, block)):
-        await wait_at_most(ended, _REPORT_SECONDS)
+        await wait_at_most(ended, REPORT_SECONDS)

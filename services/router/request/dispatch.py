@@ -9,6 +9,7 @@ from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import MOVES, Retries, WorkerFailure
 from baton.router.fleet.job import Job
 from baton.router.fleet.verify import checked_results, verified_params
+from baton.router.pool.copies import AdvanceCopy
 from baton.router.pool.helpers import enlist_helpers
 from baton.router.pool.loan import borrow
 from baton.router.pool.pool import Pool
@@ -86,11 +87,15 @@ class Dispatch:
         with contextlib.ExitStack() as held:
             mark_read = held.enter_context(context.handle(job.job_id))
             sequence.recorder.enter("prefilling", context.id)
+            ahead = AdvanceCopy(reservation, self._pool.fleet.directory, sequence.recorder.count_transfer)
+            if reservation.plan.copies_ahead:
+                held.enter_context(contextlib.closing(ahead)).start(job)
             reply = await context.prefill(job, prefix)
             results = checked_results(reply, job, context.id)
             reservation.prefill_done()
             if sum(sequence.accept(result, result.token_ids[:]) for result in results) == len(group):
                 return
+            await ahead.finish()
             context.require_connection()
             generation.require_connection()
             params = verified_params(reply, job, context.id, context.report.info, generation.report.info)

@@ -81,8 +81,11 @@ class Recorder:
         self._gap_target = reservation.generation.load.view.gap_target
         self._metrics.placements.labels(plan.reason).inc()
 
+    @never_fails
     def note_prefillers(self, workers: list[str]) -> None:
         self.record.prefill_workers = list(dict.fromkeys((*self.record.prefill_workers, *workers)))
+        if len(workers) > 1:
+            self._metrics.shared_prefills.inc()
 
     def enter(self, state: State, worker: str) -> None:
         workers = self.record.generation_workers
@@ -101,6 +104,9 @@ class Recorder:
             {"time": time.time(), "request": self.record.id, "worker": failure.worker, "cause": failure.cause}
         )
         self._step("queued", note=str(failure))
+
+    def count_transfer(self, tokens: int) -> None:
+        self.record.transferred_tokens += tokens
 
     @never_fails
     def count_usage(self, usage: Usage, *, again: bool) -> None:

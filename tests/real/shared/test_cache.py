@@ -38,6 +38,17 @@ def test_a_next_turn_fetches_the_last_answer_and_says_the_same(cluster):
     cluster.wait_until_nothing_is_held()
 
 
+def test_a_long_prompt_is_read_while_it_is_prefilled_and_only_once(cluster):
+    def reads():
+        return sum(cluster.metrics(worker)["baton_kv_transfer_seconds_count"] for worker in cluster.workers())
+
+    before, size = reads(), 8 * BLOCK + 5
+    record = cluster.record(cluster.post(complete(random_tokens(size), max_tokens=2)))
+    assert (record["transferred_tokens"], record["recomputed_tokens"]) == (size, 0)
+    assert reads() - before > 1
+    cluster.wait_until_nothing_is_held()
+
+
 def test_a_salt_keeps_caches_apart(cluster):
     prompt = random_tokens(BLOCK + 1)
     records = [cluster.record(cluster.post(complete(prompt, cache_salt=salt, max_tokens=2))) for salt in "aba"]
