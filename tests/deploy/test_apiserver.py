@@ -67,7 +67,8 @@ def admitted_components(kubernetes: Kubernetes, namespace: str) -> set[str]:
 @pytest.mark.parametrize("values", [CPU_TRIAL, GPU_8B, EVERY_OPTION, FURTHER_MODELS], ids=lambda path: path.stem)
 def test_the_chart_installs_and_its_pods_are_admitted(kubernetes, namespace, values):
     kubernetes.helm("install", "baton", CHART, "--namespace", namespace, "--values", values)
-    assert admitted_components(kubernetes, namespace) == {*SERVICES, "redis"}
+    further = {"further-worker"} if values == FURTHER_MODELS else set()
+    assert admitted_components(kubernetes, namespace) == {*SERVICES, "redis", *further}
 
     # Helm lets an unknown field through with a warning.
     manifests = kubernetes.folder / "installed.yaml"

@@ -183,7 +183,8 @@ def test_replicas_are_left_to_an_autoscaler_where_there_is_one(values):
 
 def test_the_adapter_supplies_what_the_hpas_read(release):
     rules = yaml.safe_load((DEPLOY / "examples/prometheus-adapter.yaml").read_text())["rules"]["custom"]
-    metrics = [item["spec"]["metrics"][0] for item in release.all("HorizontalPodAutoscaler")]
+    releases = release, render(FURTHER_MODELS, autoscaler={"kind": "hpa"})
+    metrics = [item["spec"]["metrics"][0] for each in releases for item in each.all("HorizontalPodAutoscaler")]
     read = {metric["pods"]["metric"]["name"] for metric in metrics if metric["type"] == "Pods"}
     assert read == {rule["name"]["as"] for rule in rules}
 

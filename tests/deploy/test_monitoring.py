@@ -53,7 +53,7 @@ def test_every_query_names_series_that_the_services_define():
 
 def test_the_manual_lists_every_series_and_alert():
     manual = (ROOT / "docs/metrics.md").read_text()
-    assert set(re.findall(r"(?:^\||`,) `(baton_\w+)`", manual, re.MULTILINE)) == {
+    assert set(re.findall(r"(?:^\||,) `(baton_\w+)`", manual, re.MULTILINE)) == {
         f"{name}_total" if kind == "counter" else name for name, kind in families().items()
     }
     assert set(re.findall(r"^\| `(Baton\w+)`", manual, re.MULTILINE)) == {rule["alert"] for rule in alert_rules()}

@@ -32,8 +32,9 @@ def test_every_override_is_a_hook_and_takes_what_vllms_method_takes(ours):
     theirs = next(each for each in ours.__mro__ if each.__module__.startswith("vllm."))
     methods = {name: each for name, each in vars(ours).items() if inspect.isfunction(each) and name != "__init__"}
     hooks = {name for name, method in methods.items() if hasattr(method, "was_called")}
-    assert hooks == {name for name in methods if hasattr(theirs, name)}
-    for name in hooks:
+    overrides = {name for name in methods if hasattr(theirs, name)}
+    assert hooks == overrides - {"wait_for_layer_load"}  # without which no prefill is shared, and nothing is wrong
+    for name in overrides:
         assert list(inspect.signature(methods[name]).parameters) == list(
             inspect.signature(getattr(theirs, name)).parameters
         )
