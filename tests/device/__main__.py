@@ -90,7 +90,7 @@ def check(flags: list[str], load_seconds: float) -> Iterator[Finding | str]:
             yield "      These workers do not share a prefill"
         elif load_seconds:
             with baton_up(folder, *flags, "--context=0", "--generation=2") as cluster:
-                (answer,) = found["from idle workers"] = answers.lone_and_long(cluster, block)
+                (answer,) = found["to a lone prompt"] = answers.lone_and_long(cluster, block)
             yield f"      A lone prompt was prefilled by {' and '.join(answer.record['prefill_workers'])}"
         # Afterwards, since it needs the same memory.
         with vllm_serve(folder, given.model, *without_speculation(given.vllm_args)) as vllm:

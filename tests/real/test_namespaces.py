@@ -22,6 +22,7 @@ pytestmark = pytest.mark.root
 
 API_KEY = "client-key"
 VALUES = {
+    "modelArgs": ["--dtype=float32"],  # many CPUs only emulate the model's bfloat16
     "env": [{"name": "UCX_TLS", "value": "tcp"}],
     "secrets": {"apiKeys": ["another", API_KEY], "workerToken": "worker-token", "redisPassword": "redis-password"},
     "router": {"args": ["--disaggregate=always"]},
