@@ -39,9 +39,7 @@ def lay_out(args: argparse.Namespace, folder: Path, fetch_model: Callable[[Model
     taken = {*http_ports, *range(args.grpc_port, args.grpc_port + args.routers)} if args.grpc_port else {*http_ports}
 
     def ports(count: int) -> Iterator[int]:
-        chosen = [port for port in free_ports(count + len(taken)) if port not in taken][:count]
-        taken.update(chosen)
-        return iter(chosen)
+        return iter([port for port in free_ports(count + len(taken)) if port not in taken][:count])
 
     services: list[Service] = []
     redis = args.redis or private_redis(services, folder, next(ports(1)))

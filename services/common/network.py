@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import ipaddress
+import itertools
 import random
 import socket
 from pathlib import Path
@@ -11,6 +12,7 @@ from baton.common.errors import StartError
 
 # Below the ports that Linux gives out by default, so that no connection takes one while its service is loading.
 _SPARE_PORTS = range(10_000, 30_000)
+_ports_in_turn = itertools.cycle(random.Random().sample(_SPARE_PORTS, len(_SPARE_PORTS)))
 _MOST_TAKEN_PORTS = 200  # that `free_ports` passes over
 
 
@@ -66,9 +68,9 @@ def listen_unix(path: str) -> socket.socket:
 
 
 def free_ports(count: int) -> list[int]:
-    """Distinct ports that are free now."""
+    """Ports that are free now. Calls take them in turn, as an earlier caller may not be listening yet."""
     ports: list[int] = []
-    for port in random.SystemRandom().sample(_SPARE_PORTS, min(count + _MOST_TAKEN_PORTS, len(_SPARE_PORTS))):
+    for port in itertools.islice(_ports_in_turn, min(count + _MOST_TAKEN_PORTS, len(_SPARE_PORTS))):
         if len(ports) == count:
             return ports
         with contextlib.suppress(StartError), listen("127.0.0.1", port):

@@ -92,10 +92,10 @@ class Stack(contextlib.AsyncExitStack):
         worker = Worker(role, settings, lambda: engine)
         life = asyncio.create_task(worker.serve([ContextService(worker), GenerationService(worker)]))
         self._lives.append(life)
-        self.workers.append(RunningWorker(worker, engine, life))
+        self.workers.append(running := RunningWorker(worker, engine, life))
         await until(lambda: worker.host.state == "ready" or life.done())
         await asyncio.sleep(0.02)  # its first heartbeat
-        return self.workers[-1]
+        return running
 
     async def add_router(self, wait: bool = True, **settings) -> Front:
         flags, (port, grpc_port) = settings.pop("vllm_args", ()), free_ports(2)
@@ -118,7 +118,8 @@ class Stack(contextlib.AsyncExitStack):
         return Front(router, await self.enter_async_context(client), f"127.0.0.1:{grpc_port}", stop, life)
 
     async def start(self, **settings) -> Front:
-        await asyncio.gather(self.add_worker("context"), self.add_worker("generation"))
+        for worker in await asyncio.gather(self.add_worker("context"), self.add_worker("generation")):
+            assert not worker.life.done(), worker.life.exception()
         return await self.add_router(**settings)
 
     async def wait_until_idle(self) -> None:
