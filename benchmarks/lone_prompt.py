@@ -49,7 +49,6 @@ def measure(setup: Setup) -> None:
             for name, system in systems.items():
                 with system.resumed():
                     for tokens in LENGTHS:
-                        time.sleep(1)  # until every worker has reported that it is idle
                         samples[name, tokens].append(first_token_seconds(system.url, setup, tokens))
     print(f"| tokens | {' | '.join(SYSTEMS)} |\n{'| --- ' * (1 + len(SYSTEMS))}|")
     for tokens in LENGTHS:

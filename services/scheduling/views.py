@@ -30,6 +30,7 @@ class WorkerView:
     prefill_tokens: int = 0
     can_pin: bool = True  # whether it can lend and borrow a cached prefix
     split_tokens: int = 0  # the most in a round of a split, if it can take part in one
+    unclaimed_tokens: int = 0  # of `kv_tokens`, what no router has reserved, such as a job's that has just ended
 
     @property
     def block_size(self) -> int:
@@ -37,7 +38,7 @@ class WorkerView:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.streams or self.kv_tokens or self.prefill_tokens)
+        return not (self.streams or self.prefill_tokens) and self.kv_tokens == self.unclaimed_tokens
 
     def can_read(self, holder: "WorkerView") -> bool:
         return self.kv_format is not None and self.kv_format == holder.kv_format

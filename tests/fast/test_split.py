@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from baton.engine import split_member
 from baton.engine.split_member import SplitMember
+from baton.router.fleet.load import WorkerLoad
 from baton.scheduling.cost import CostModel
 from baton.scheduling.holdings import Directory
 from baton.scheduling.placement import place
@@ -19,7 +20,8 @@ from baton.scheduling.views import Demand, Policy, Snapshot
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile, WorkerProfile
 from baton.simulate.request import Request
-from baton.v1.types_pb2 import Split
+from baton.v1.types_pb2 import Load, Split
+from baton.v1.worker_pb2 import WatchResponse
 from tests.support.world import simulate
 
 COST = CostModel(step=0.047, prefill_token=2.9e-3, prefill_attention=2.5e-6, decode_stream=5e-3, transfer_token=3e-5)
@@ -66,6 +68,16 @@ def test_the_score_splits_a_long_prompt_over_as_many_idle_workers_as_pay():
     assert 1 <= len(plan_for(1200, workers=8).helpers) < len(plan_for(3000, workers=8).helpers)
     split, whole = plan_for(2100).best
     assert 0.5 < split.terms.first_token / whole.terms.first_token < 0.6
+
+
+def test_a_worker_is_idle_once_its_last_job_is_released_though_its_report_lags():
+    load, helping = WorkerLoad(0), Load(kv_tokens=1280)
+    load.add(helping, 1)
+    load.update(WatchResponse(stats={"kv_used_tokens": 1280}))
+    assert not load.view.is_idle
+    load.add(helping, -1)
+    assert load.view.is_idle
+    assert load.view.kv_tokens == 1280
 
 
 def test_a_cached_prefix_is_not_split():

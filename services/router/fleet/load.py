@@ -76,4 +76,5 @@ class WorkerLoad:
         reserved = own.kv_tokens + others.kv_tokens + report.grown_tokens - report.stats.kv_shared_tokens
         # Whatever is free belongs to the streams that have been preempted.
         view.kv_tokens = max(reserved, view.kv_total_tokens if report.stats.preempted else report.stats.kv_used_tokens)
+        view.unclaimed_tokens = view.kv_tokens - own.kv_tokens - others.kv_tokens
         view.prefill_tokens = max(0, own.prefill_tokens - report.prefilled_tokens) + others.prefill_tokens
