@@ -94,3 +94,17 @@ def test_new_poison_does_not_get_a_request_on_trial_blamed():
             await call.succeeds()
 
     simulate(scenario)
+
+
+@MODES
+def test_a_body_that_was_served_is_not_blamed_for_earlier_crashes(mode):
+    async def scenario(world):
+        await world.start(*FLEET)
+        calls = []  # kept, as garbage is until it is collected
+        for _ in range(4):
+            calls.append(world.call(digest="innocent", max_tokens=300))
+            await world.until(lambda: len(calls[-1].tokens[0]) > 2)
+            world.nodes[calls[-1].record.generation_workers[0]].kill()
+            await calls[-1].succeeds()
+
+    simulate(scenario, disaggregate=mode)

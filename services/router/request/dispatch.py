@@ -56,8 +56,9 @@ class Dispatch:
                     recovering = not await self._attempt(reservation)
                 finally:
                     queue.leave(ticket)
-            self._pool.suspects.shared(self._suspicion).clear(sequence)
         finally:
+            if sequence.is_finished:  # also when its reader ends the request first, which cancels this
+                self._pool.suspects.shared(self._suspicion).clear(sequence)
             queue.shares.charge(self._tenant, sequence.new_tokens)
             if self._next_ticket:
                 queue.leave(self._next_ticket)
