@@ -108,3 +108,20 @@ def test_a_body_that_was_served_is_not_blamed_for_earlier_crashes(mode):
             await calls[-1].succeeds()
 
     simulate(scenario, disaggregate=mode)
+
+
+@pytest.mark.parametrize("noticed_after", [0.05, 0.5])
+def test_an_engine_that_dies_with_another_worker_counts_once_though_it_is_noticed_later(noticed_after):
+    async def scenario(world):
+        first, second = await world.start("generation-0", "generation-1")
+        call = world.call(max_tokens=300)
+        await world.until(lambda: len(call.tokens[0]) > 2)
+        serving, other = (first, second) if first.engine.jobs else (second, first)
+        other.script.frozen = True
+        serving.kill()
+        await asyncio.sleep(noticed_after)
+        other.engine.crash()
+        await world.start("generation-2")
+        await call.succeeds()
+
+    simulate(scenario)

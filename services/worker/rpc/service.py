@@ -21,6 +21,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 _QUIET_REPORT_SECONDS = 0.4
 _BUSY_REPORT_SECONDS = 0.1
+_PROBE_SECONDS = 1.0
 _ADAPTER_SECONDS = 120
 
 
@@ -69,7 +70,12 @@ class WorkerService(WorkerServiceServicer):
         return pb.ConnectResponse()
 
     async def Wake(self, request: pb.WakeRequest, context: Context) -> pb.WakeResponse:
+        """Routers also ask this after a crash, when the engine here may be dying too."""
         self._host.wake()
+        if self._host.state == "ready":
+            await self._host.call(Call(), _PROBE_SECONDS)  # one that is only slow still counts as alive
+        if self._host.state == "dead":
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the engine has died")
         return pb.WakeResponse()
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:

@@ -52,11 +52,12 @@ def disturb(cluster, undisturbed, fault):
 
 
 def test_streams_outlive_every_generation_worker(cluster, undisturbed):
-    engine = psutil.Process(cluster.workers()["generation-0"]["pid"]).children()[0]
+    services = [psutil.Process(cluster.workers()[f"generation-{index}"]["pid"]) for index in (0, 1)]
+    engine, other_engine = (service.children()[0] for service in services)
 
-    def fault():
-        cluster.signal("generation-0", signal.SIGKILL)
-        cluster.signal("generation-1", signal.SIGKILL, engine=True)
+    def fault():  # at once, since a stream that meets two crashes in a row is taken for their cause
+        other_engine.kill()
+        services[0].kill()
 
     records = disturb(cluster, undisturbed, fault)
     assert {record["generation_workers"][-1] for record in records} == {"context-0"}
