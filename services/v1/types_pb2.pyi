@@ -513,6 +513,26 @@ class Fingerprint(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class SettingsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     ENGINE_VERSION_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
@@ -527,6 +547,8 @@ class Fingerprint(_message.Message):
     SPECULATOR_FIELD_NUMBER: _builtins.int
     HYBRID_MANAGER_FIELD_NUMBER: _builtins.int
     CONNECTOR_HASH_FIELD_NUMBER: _builtins.int
+    KV_SETTINGS_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     """Log."""
     engine_version: _builtins.str
@@ -550,6 +572,12 @@ class Fingerprint(_message.Message):
     hybrid_manager: _builtins.bool
     connector_hash: _builtins.str
     """What NIXL's handshake compares. It covers whatever the named fields miss."""
+    kv_settings: _builtins.str
+    """A digest of every setting that may shape KV."""
+    @_builtins.property
+    def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Log. The other settings that shape the answer, by name."""
+
     def __init__(
         self,
         *,
@@ -567,10 +595,12 @@ class Fingerprint(_message.Message):
         speculator: _builtins.str = ...,
         hybrid_manager: _builtins.bool = ...,
         connector_hash: _builtins.str = ...,
+        kv_settings: _builtins.str = ...,
+        settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_backend", b"attention_backend", "block_size", b"block_size", "connector_hash", b"connector_hash", "dtype", b"dtype", "engine_version", b"engine_version", "hybrid_manager", b"hybrid_manager", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "max_model_len", b"max_model_len", "model", b"model", "protocol_version", b"protocol_version", "quantization", b"quantization", "revision", b"revision", "speculator", b"speculator"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_backend", b"attention_backend", "block_size", b"block_size", "connector_hash", b"connector_hash", "dtype", b"dtype", "engine_version", b"engine_version", "hybrid_manager", b"hybrid_manager", "kv_dtype", b"kv_dtype", "kv_layout", b"kv_layout", "kv_settings", b"kv_settings", "max_model_len", b"max_model_len", "model", b"model", "protocol_version", b"protocol_version", "quantization", b"quantization", "revision", b"revision", "settings", b"settings", "speculator", b"speculator"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
