@@ -12,16 +12,23 @@ from baton.common.errors import StartError
 MAX_BYTES = 1 << 20
 
 Key = Annotated[str, msgspec.Meta(pattern=r"^[!-~]+$")]
-_FIELDS = "name, key, weight, tokens_per_minute, models and admin"
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+Limit = Annotated[int, msgspec.Meta(ge=1, le=10**12)]
 
 
 class NamedKey(msgspec.Struct, forbid_unknown_fields=True):
-    name: Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+    name: Name
     key: Key | Annotated[list[Key], msgspec.Meta(min_length=1)]  # several, while one replaces another
     weight: Annotated[float, msgspec.Meta(ge=0.001, le=1e6)] = 1.0
-    tokens_per_minute: Annotated[int, msgspec.Meta(ge=1, le=10**12)] | None = None
+    tokens_per_minute: Limit | None = None
     models: str | list[str] | None = None
     admin: bool = False
+    requests_per_minute: Limit | None = None
+    concurrent_requests: Limit | None = None
+    share_cache: Name | None = None  # teams that give the same name share one cache
+
+
+_FIELDS = ", ".join(NamedKey.__struct_fields__)
 
 
 def listed(value: str | list[str]) -> list[str]:
@@ -47,8 +54,8 @@ def parse_keys(text: bytes, path: Path) -> list[NamedKey]:
         raise StartError(f"--keys {path}{f', line {mark.line + 1}' if mark else ''}: not YAML") from None
     if isinstance(document, yaml.MappingNode) and [name.value for name, _ in document.value] == ["keys"]:
         document = document.value[0][1]
-    if not (isinstance(document, yaml.SequenceNode) and document.value):
-        raise StartError(f"--keys {path} must be a list, with entries such as `- {{name: search, key: ...}}`")
+    if not isinstance(document, yaml.SequenceNode):  # an empty file may be one that is being written
+        raise StartError(f"--keys {path} must be a list such as `- {{name: search, key: ...}}`, or `[]` for no key")
     entries: list[NamedKey] = []
     names, keys = set[str](), set[str]()
     for node in document.value:
