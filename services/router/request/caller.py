@@ -7,14 +7,18 @@ from baton.scheduling.shares import Tenant
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    name: str  # whose records and responses it may see
-    credential: str  # a digest of the key that it sent, checked or not; scopes Idempotency-Key
+    name: str  # whose records and responses it may see; a team's follows from the team's name, not from its keys
+    credential: str  # scopes Idempotency-Key. It is `name`, but on an open router a digest of whatever key was sent
     tenant: Tenant
     label: str = "anyone"  # in metrics and records
     is_admin: bool = False
     sees_all: bool = False
-    tokens_per_minute: int | None = None
     models: frozenset[str] | None = None  # None for all
+    cache: str = ""  # callers with the same one share cached KV; empty for those without a key
+    key_digests: tuple[str, ...] = ()  # of a team's present keys
+    tokens_per_minute: int | None = None
+    requests_per_minute: int | None = None
+    concurrent_requests: int | None = None
 
     def may_use(self, *names: str) -> bool:
         """By any of the names."""

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from baton.common.errors import RequestError, StartError
@@ -18,59 +18,89 @@ _REREAD_SECONDS = 1.0
 
 
 def _digest(key: bytes) -> str:
-    return hashlib.sha256(key).hexdigest()[:32]
+    return hashlib.sha256(key.strip()).hexdigest()[:32]
 
 
 class Keys:
     """Compares digests, so the time that a comparison takes tells nothing of a key."""
 
     def __init__(self, settings: RouterSettings) -> None:
+        self.teams: tuple[Caller, ...] = ()
+        self.on_change: Callable[[], object] = lambda: None  # called once a reread has changed `teams`
+        self.problem: str | None = None  # why the file, as it is now, does not load
         self._is_open = not (settings.api_key or settings.keys)
-        self._all_are_admins = not settings.admin_key
-        self._fixed: dict[str, Caller] = {}
-        for number, digest in enumerate((_digest(key.encode()) for key in settings.api_key), 1):
-            self._fixed[digest] = Caller(digest, digest, Tenant(digest), f"api-key-{number}", self._all_are_admins)
+        self._has_no_key = self._is_open and not settings.admin_key
+        fixed = [_unnamed(key, f"api-key-{number}") for number, key in enumerate(settings.api_key, 1)]
         if settings.admin_key:
-            digest = _digest(settings.admin_key.encode())
-            self._fixed[digest] = Caller(digest, digest, Tenant(digest), "admin-key", is_admin=True, sees_all=True)
-        self._callers = self._fixed
+            fixed.append(_unnamed(settings.admin_key, "admin-key", is_admin=True))
+        self._callers = self._fixed = {caller.name: caller for caller in fixed}
         self._path = Path(settings.keys).expanduser() if settings.keys else None
-        self._text: bytes | None = None
-        self._read()
+        if self._path:
+            self._text = read_key_file(self._path)
+            self._take(parse_keys(self._text, self._path))
+
+    def find(self, headers: Mapping[bytes, bytes]) -> Caller | None:
+        """An SDK may fill one header with a placeholder, and a proxy may use the other for itself."""
+        authorization, api_key = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
+        for key in (_bearer(authorization), api_key, authorization, _bearer(api_key)):
+            if key and (caller := self._callers.get(_digest(key))):
+                return caller
+        if not self._is_open:
+            return None
+        credential = _digest(_bearer(authorization) or api_key)
+        return Caller("anyone", credential, Tenant(credential), is_admin=self._has_no_key)
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
-        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-        key = bearer if scheme.lower() == b"bearer" else headers.get(b"x-api-key", b"")
-        credential = _digest(key.strip())
-        if caller := self._callers.get(credential):
+        if caller := self.find(headers):
             return caller
-        if not self._is_open:
-            raise RequestError(401, "the API key is missing or wrong")
-        return Caller("anyone", credential, Tenant(credential), is_admin=self._all_are_admins)
+        raise RequestError(401, "the API key is missing or wrong")
 
     async def keep_rereading(self) -> None:
-        last_problem = ""
         while self._path:
             await asyncio.sleep(_REREAD_SECONDS)
             try:
-                if await asyncio.to_thread(self._read):
+                text = await asyncio.to_thread(read_key_file, self._path)
+                if text != self._text:
+                    self._take(await asyncio.to_thread(parse_keys, text, self._path))
+                    self._text = text
                     logger.info("Read the new --keys")
-                last_problem = ""
+                    self.on_change()
+                self.problem = None
             except StartError as error:
-                if str(error) != last_problem:
+                if str(error) != self.problem:
                     logger.error("Keeping the old keys: %s", error)
-                last_problem = str(error)
+                self.problem = str(error)
 
-    def _read(self) -> bool:
-        if self._path is None or (text := read_key_file(self._path)) == self._text:
-            return False
-        self._text = text
-        callers = [_caller(entry, key) for entry in parse_keys(text, self._path) for key in listed(entry.key)]
-        self._callers = self._fixed | {caller.credential: caller for caller in callers}
-        return True
+    def _take(self, entries: list[NamedKey]) -> None:
+        self.teams = tuple(map(_team, entries))
+        self._callers = self._fixed | {digest: team for team in self.teams for digest in team.key_digests}
 
 
-def _caller(entry: NamedKey, key: str) -> Caller:
-    digest, tenant = _digest(key.encode()), Tenant(f"key {entry.name}", entry.weight)
-    models = None if entry.models is None else frozenset(listed(entry.models))
-    return Caller(digest, digest, tenant, entry.name, entry.admin, entry.admin, entry.tokens_per_minute, models)
+def _bearer(value: bytes) -> bytes:
+    match value.split(maxsplit=1):
+        case [scheme, key] if scheme.lower() == b"bearer":
+            return key
+    return b""
+
+
+def _unnamed(key: str, label: str, *, is_admin: bool = False) -> Caller:
+    digest = _digest(key.encode())
+    return Caller(digest, digest, Tenant(digest), label, is_admin=is_admin, sees_all=is_admin, cache=digest)
+
+
+def _team(entry: NamedKey) -> Caller:
+    name = f"team-{_digest(entry.name.encode())}"  # no key has this as its digest
+    return Caller(
+        name,
+        name,
+        Tenant(f"key {entry.name}", entry.weight),
+        entry.name,
+        is_admin=entry.admin,
+        sees_all=entry.admin,
+        models=None if entry.models is None else frozenset(listed(entry.models)),
+        cache=name if entry.share_cache is None else f"shared {entry.share_cache}",
+        key_digests=tuple(_digest(key.encode()) for key in listed(entry.key)),
+        tokens_per_minute=entry.tokens_per_minute,
+        requests_per_minute=entry.requests_per_minute,
+        concurrent_requests=entry.concurrent_requests,
+    )
