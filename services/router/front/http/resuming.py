@@ -1,13 +1,38 @@
 """Makes a reply the same on every router, numbers its events, and leaves out those that the client has."""
 
+import hashlib
 import math
 import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
 
 from baton.common.errors import RequestError
+from baton.router.core import Router
+from baton.router.request.caller import Caller
+from baton.state.token_logs import OwnedLog
 
+_MAX_KEY_BYTES = 1024
 _CREATED = re.compile(rb'("created(?:_at)?":)\d{10}')
 # What Anthropic's `messages.stream()` builds its message on. It fails on a stream that starts without them.
 _FRAME = re.compile(rb'event: (?:message_start|content_block_start)\n|[^\n]*\ndata: [^\n]*"type":"input_json_delta"')
+
+
+async def open_log(
+    router: Router, path: str, fields: dict[str, Any], headers: Mapping[bytes, bytes], caller: Caller, request_id: str
+) -> OwnedLog | None:
+    """None for a call that is not resumable."""
+    key, resuming = headers.get(b"idempotency-key"), bool(headers.get(b"last-event-id"))
+    if key is None:
+        if resuming:
+            raise RequestError(400, "Last-Event-ID needs the request's Idempotency-Key")
+        return None
+    if not 0 < len(key) <= _MAX_KEY_BYTES:
+        raise RequestError(400, f"an Idempotency-Key has 1 to {_MAX_KEY_BYTES} bytes")
+    # Spacing and the order of top-level fields do not matter. Deeper order does, as in a schema's properties.
+    digest = hashlib.sha256(msgspec.json.encode([path, sorted(fields.items())])).hexdigest()
+    return await router.token_logs.open(caller.credential, key, digest, request_id, resuming=resuming)
 
 
 class PastTheEnd(RequestError):

@@ -1,5 +1,6 @@
 """The routes that are Baton's own."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -23,10 +24,11 @@ class Asked(NamedTuple):
     caller: Caller
     name: str  # the part of the path that varies
     body: Any
-    model: str | None  # from the query
+    query: Any
 
     def served(self, model: str | None = None) -> Served:
-        return find_model(self.router.pools, model or self.model, "/", self.caller, must_exist=True)[1]
+        in_query = self.query.get("model") if hasattr(self.query, "get") else self.query
+        return find_model(self.router.pools, model or in_query, "/", self.caller, must_exist=True)[1]
 
 
 Handler = Callable[[Asked], Awaitable[Response]]
@@ -126,3 +128,19 @@ def _adapter_request(body: Any) -> _AdapterRequest:
         return msgspec.convert(body, _AdapterRequest)
     except msgspec.ValidationError as error:
         raise RequestError(400, str(error)) from None
+
+
+OWN_ROUTES: tuple[tuple[re.Pattern[str], Handler, bool], ...] = (  # the last field: for admins only
+    (re.compile(r"GET /v1/models()"), list_models, False),
+    (re.compile(r"GET /v1/requests/(.+)"), show_request, False),
+    (re.compile(r"POST /v1/requests/(.+)/cancel"), cancel_request, False),
+    (re.compile(r"GET /admin/requests/(recent|slowest|failed)"), list_requests, True),
+    (re.compile(r"GET /admin/cluster()"), show_cluster, True),
+    (re.compile(r"GET /admin/targets()"), list_targets, True),
+    (re.compile(r"POST /admin/workers/(.+)/drain"), drain_worker, True),
+    (re.compile(r"POST /admin/check_transfers()"), check_transfers, True),
+    (re.compile(r"POST /v1/load_lora_adapter()"), load_adapter, True),
+    (re.compile(r"POST /v1/unload_lora_adapter()"), unload_adapter, True),
+    (re.compile(r"GET /lora-adapters()"), list_adapters, False),
+    (re.compile(r"POST /lora-adapters()"), set_default_scales, True),
+)
