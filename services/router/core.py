@@ -55,6 +55,7 @@ class Router:
         self.requests = Registry(shared, self.store, self._members)
         self.routers: list[Member] = []
         self.is_draining = False
+        self.keys_problem: str | None = None  # why the --keys file does not load
         self._has_opened = False
         self._addresses: list[str] = []
         self._totals: deque[tuple[float, int, int]] = deque(maxlen=_RATE_SAMPLES)
@@ -111,6 +112,7 @@ class Router:
             "tokens_per_second": (telemetry.output_tokens - tokens) / seconds,
             "prompt_tokens": dict(telemetry.prompt_sources),
             "recoveries": list(telemetry.recoveries),
+            "keys_problem": self.keys_problem,
         }
         return Member(self.id, "router", self.url, os.getpid(), activity)
 
