@@ -131,6 +131,12 @@ class RouterSettings(ServiceSettings, Limits):
     max_crashes: int = setting(2, "workers that one request may crash; it is refused from then on", minimum=1)
     resume_grace_seconds: float = setting(30.0, "how long a resumable request runs on after its client has gone")
     retention_seconds: int = setting(3600, "lifetime of records, token logs and stored responses", minimum=1)
+    max_stored_size: int | None = setting(
+        None,
+        "most that one caller keeps in Redis; its oldest goes first (default: an equal share of Redis's maxmemory)",
+        size=True,
+        minimum=1,
+    )
     is_model_implied: bool = False  # nobody gave --model, so the workers' may stand in for it
 
     def __post_init__(self) -> None:

@@ -187,6 +187,7 @@ class Job(_message.Message):
     FIRST_TOKEN_TARGET_SECONDS_FIELD_NUMBER: _builtins.int
     SPLIT_FIELD_NUMBER: _builtins.int
     ONLY_READS_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     router_id: _builtins.str
     """The router that placed the job, and what it counts the job as. Other routers are told of this load."""
@@ -194,6 +195,8 @@ class Job(_message.Message):
     """The router's `--first-token-target`, if it has one."""
     only_reads: _builtins.bool
     """The job may end with no token, once the prefix that it starts from is in the worker's cache."""
+    caller: _builtins.str
+    """Whose it is. A log's priority counts only among the jobs of one caller."""
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
@@ -210,10 +213,11 @@ class Job(_message.Message):
         first_token_target_seconds: _builtins.float = ...,
         split: Global___Split | None = ...,
         only_reads: _builtins.bool = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "log", b"log", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "only_reads", b"only_reads", "router_id", b"router_id", "split", b"split"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "only_reads", b"only_reads", "router_id", b"router_id", "split", b"split"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,8 +4,10 @@ isort:skip_file
 """
 
 from baton.v1 import types_pb2 as _types_pb2
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -61,6 +63,8 @@ class WatchResponse(_message.Message):
     TIER_EVENTS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     HTTP_PORT_FIELD_NUMBER: _builtins.int
+    MODEL_NAMES_FIELD_NUMBER: _builtins.int
+    ADAPTER_NAMES_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     role: _builtins.str
     """"context" or "generation"."""
@@ -97,6 +101,12 @@ class WatchResponse(_message.Message):
     def tier_events(self) -> _types_pb2.CacheEvents:
         """As `cache_events`, for the blocks that the worker's tiers could restore."""
 
+    @_builtins.property
+    def model_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What clients will call the model and its --lora-modules, known before the engine has loaded."""
+
+    @_builtins.property
+    def adapter_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -117,10 +127,12 @@ class WatchResponse(_message.Message):
         tier_events: _types_pb2.CacheEvents | None = ...,
         model: _builtins.str = ...,
         http_port: _builtins.int = ...,
+        model_names: _abc.Iterable[_builtins.str] | None = ...,
+        adapter_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "other_load", b"other_load", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "loading_seconds", b"loading_seconds", "model", b"model", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "cache_events", b"cache_events", "cost", b"cost", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
