@@ -30,6 +30,10 @@ class Family(NamedTuple):
     suspicion: Suspicion
     turn: asyncio.Lock  # they join the queue one at a time, so that a batch cannot fill it
 
+    @classmethod
+    def of(cls, tenant: Tenant, body_digest: str) -> "Family":
+        return cls(tenant, Suspicion(body_digest), asyncio.Lock())
+
 
 class Dispatch:
     """One sequence's way through the fleet: a job for each group of choices, and one more for each failure or move."""
