@@ -28,6 +28,9 @@ class ServiceSettings:
     id: str | None = setting(None, "name in the cluster (default: role, host name and port)")
     redis: str | None = setting(None, "redis://, rediss:// or redis+sentinel://HOST:PORT,.../SERVICE URL")
     cluster: str = setting("baton", "prefix of the Redis keys; clusters that share a Redis need different ones")
+    rollout: str | None = setting(
+        None, "name for the model's present flags, so that a rolling update can change them within one --cluster"
+    )
     worker_token: str | None = setting(None, "shared secret that workers require on every call")
     cluster_tls: str | None = setting(None, "folder with tls.crt, tls.key and ca.crt, for mutual TLS to workers")
     hang_seconds: float = setting(5.0, "silence after which a worker or engine counts as hung", minimum=1.0)
@@ -110,7 +113,9 @@ class RouterSettings(ServiceSettings, Limits):
     min_workers: int = setting(1, "workers that must be ready before the router first takes requests", minimum=1)
     api_key: tuple[str, ...] = setting((), "keys that clients may use; each is a separate caller")
     keys: str | None = setting(None, "YAML file of named keys with weights, limits and models; reread as it changes")
-    admin_key: str | None = setting(None, "key for the admin routes (default: any API key)")
+    admin_key: str | None = setting(
+        None, "key for the admin routes (default: none, and they are open only while no other key is set)"
+    )
     ssl_certfile: str | None = setting(None, "PEM certificate chain, for TLS on both fronts")
     ssl_keyfile: str | None = setting(None, "PEM private key of the certificate")
     ssl_ca_certs: str | None = setting(None, "PEM certificates of the authorities that sign clients' certificates")
