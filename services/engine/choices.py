@@ -10,7 +10,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from baton.engine import first_release
 from baton.v1.engine_pb2 import Submit
-from baton.v1.types_pb2 import Choice, Timings, Usage
+from baton.v1.types_pb2 import Choice, Job, Timings, Usage
 from baton.vllm_forms.params import engine_request
 
 # In `extra_args`, which is the one thing of ours that reaches a model runner.
@@ -29,6 +29,7 @@ class ChoiceState:
     hold: bool = False
     leader: Request | None = None  # until it has gone
     leads: bool = True
+    caller: str = ""
     first_token_target: float | None = None
     is_pulling: bool = False  # its handle is of a pin
     is_first_release: bool = False  # its router wants logprobs in vLLM's own form
@@ -49,6 +50,9 @@ class ChoiceState:
     started_at: float | None = None
     transfer_seconds: float | None = None
     first_output_at: float | None = None
+
+    def take_targets(self, job: Job) -> None:
+        self.caller, self.first_token_target = job.caller, job.first_token_target_seconds or None
 
     @property
     def has_given_up_restore(self) -> bool:

@@ -1,7 +1,7 @@
 """Which prefills an engine step carries. The engine's scheduler and the simulator both call this."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from baton.scheduling.cost import CostModel
@@ -27,6 +27,7 @@ class Prefill(Generic[T]):
     remaining_tokens: int
     waited_seconds: float
     target_seconds: float | None = None  # for the first token, if the router was given one
+    caller: str = ""
 
     def work(self, cost: CostModel) -> float:
         return cost.prefill_seconds(self.remaining_tokens, self.known_tokens)
@@ -68,7 +69,11 @@ class StepPlanner:
 
 
 def in_order(prefills: Iterable[Prefill[T]], cost: CostModel) -> list[Prefill[T]]:
-    """By priority (lower first, as in vLLM), then least remaining work first, with ageing."""
+    """Least remaining work first, with ageing. A priority orders the prompts of one caller only."""
+    prefills, best = list(prefills), dict[str, int]()
+    for prefill in prefills:
+        best[prefill.caller] = min(prefill.priority, best.get(prefill.caller, prefill.priority))
+    prefills = [replace(each, priority=each.priority > best[each.caller]) for each in prefills]
 
     def rank(prefill: Prefill[T]) -> tuple[int, float]:
         overdue = max(0.0, prefill.waited_seconds - PATIENCE * prefill.target(cost))

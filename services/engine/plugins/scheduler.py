@@ -152,11 +152,14 @@ class BatonScheduler(Scheduler):
             known = request.num_computed_tokens or max(state.cached_tokens, shareable_tokens(request))
             if state.is_helper:
                 self._sit_out([request])
+            elif request.num_output_tokens + request.num_output_placeholders >= request.max_tokens:
+                continue  # its last token is in the step under way
             elif request.num_tokens - known <= 1:
                 streams.append(request)
             else:
                 left, waited = request.num_tokens - known, now - state.queued_at
-                prefills.append(Prefill(request, request.priority, known, left, waited, state.first_token_target))
+                target = state.first_token_target
+                prefills.append(Prefill(request, request.priority, known, left, waited, target, state.caller))
 
         batch = Streams(
             len(streams), sum(each.num_tokens for each in streams), any(each in streams for each in arrived)
@@ -237,7 +240,7 @@ class BatonScheduler(Scheduler):
 
     def _is_ready(self, request: Request) -> bool:
         # The runner and the connector must hear of a preemption in a step before the one that resumes it.
-        if request.request_id in self.reset_preempted_req_ids or not self._unblock(request):
+        if request.request_id in self.reset_preempted_req_ids or not self._may_start(request):
             return False
         leader = request.baton.leader
         if leader is not None and leader.request_id not in self.requests:
@@ -286,7 +289,16 @@ class BatonScheduler(Scheduler):
 
     @hook
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        return self._unblock(request)
+        return self._may_start(request)
+
+    def _may_start(self, request: Request) -> bool:
+        """vLLM counts only the adapters of one step against `--max-loras`, and so misses a request that sits it out."""
+        if not self._unblock(request):
+            return False
+        if request.lora_request is None:
+            return True
+        adapters = {each.lora_request.lora_int_id for each in (*self.running, request) if each.lora_request}
+        return bool(len(adapters) <= self.lora_config.max_loras)
 
     def _unblock(self, request: Request) -> bool:
         """Advances a grammar over the earlier tokens, as soon as it has compiled."""

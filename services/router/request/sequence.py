@@ -66,6 +66,7 @@ class Sequence:
     def job(self, group: list[int], *loads: pb.Load) -> pb.Job:
         """The log of the group's open choices as it stands now, under a job id that no other attempt has."""
         job = pb.Job(job_id=secrets.token_hex(8), router_id=self.recorder.record.router, log=self._log)
+        job.caller = self.recorder.record.caller
         job.first_token_target_seconds = self.recorder.fixed_first_token_target or 0.0
         for load in loads:
             job.load.streams += load.streams
