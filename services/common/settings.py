@@ -134,6 +134,7 @@ class RouterSettings(ServiceSettings, Limits):
     no_worker_seconds: float = setting(60.0, "longest wait while there is no worker at all")
     max_retries: int = setting(8, "most moves of a request that makes no progress")
     max_crashes: int = setting(2, "workers that one request may crash; it is refused from then on", minimum=1)
+    sse_keep_alive_interval: float = setting(0.0, "longest silence of a stream, in seconds, kept by comments; 0 is off")
     resume_grace_seconds: float = setting(30.0, "how long a resumable request runs on after its client has gone")
     retention_seconds: int = setting(3600, "lifetime of records, token logs and stored responses", minimum=1)
     max_stored_size: int | None = setting(

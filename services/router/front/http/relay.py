@@ -18,7 +18,6 @@ from baton.router.request.request import Request
 
 logger = logging.getLogger(__name__)
 
-KEEP_ALIVE_SECONDS = 5.0
 _BODY_ID = re.compile(rb'"id":("(?:[^"\\]|\\.)+")')
 _BODY_ID_WITHIN_BYTES = 1024
 
@@ -38,9 +37,10 @@ class Relay:
         self._held: list[Message] = []
         self._is_stream = self._has_begun = self._is_complete = self._is_quiet = self._is_named = False
         self._refusal: RequestError | None = None
+        self._keep_alive_seconds = 0.0
 
-    async def serve(self, app: ASGIApp, receive: Receive, grace_seconds: float) -> None:
-        request = self._request
+    async def serve(self, app: ASGIApp, receive: Receive, grace_seconds: float, keep_alive_seconds: float = 0) -> None:
+        request, self._keep_alive_seconds = self._request, keep_alive_seconds
         request.spawn(self._watch_client(receive, grace_seconds if request.owned_log else 0))
         token = current_request.set(request)
         with holding_vllms_lines() as lines:
@@ -68,7 +68,7 @@ class Relay:
         """Proxies and clients give up on a stream that says nothing, as one may while it waits for room."""
         while True:
             self._is_quiet = True
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await asyncio.sleep(self._keep_alive_seconds / 2)  # so that no silence is longer than the whole
             if self._is_quiet:
                 await self._client({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
@@ -119,7 +119,7 @@ class Relay:
         if is_last:
             self._is_complete = True
             request.end(self._refusal)  # first, so that a client that has its reply finds the record final
-        elif not self._has_begun:
+        elif self._keep_alive_seconds and not self._has_begun:
             request.spawn(self._keep_alive())
         self._has_begun, self._is_quiet = True, False
         for each in messages:
