@@ -1,5 +1,7 @@
 """Errors that a user is meant to read."""
 
+import math
+
 
 class StartError(Exception):
     """A service cannot start. The message is one line that names the cause."""
@@ -9,13 +11,20 @@ class RequestError(Exception):
     """Ends a request with this HTTP status; the gRPC front maps the status to its own code."""
 
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, retry_after: float | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        retry_after: float | None = None,
+        should_retry: bool = True,
     ) -> None:
-        """`retry_after` is in seconds; infinity tells a client not to retry."""
+        """`retry_after` is in seconds; infinity means never. Without `should_retry` an SDK does not retry unasked."""
         super().__init__(message)
         self.status = status
         self.param = param
         self.retry_after = retry_after
+        self.should_retry = should_retry and retry_after != math.inf
 
 
 def one_line(error: BaseException) -> str:

@@ -1,4 +1,4 @@
-"""Each named key's tokens a minute, as a bucket that all routers draw from."""
+"""Each team's tokens or requests a minute, as a bucket that all routers draw from."""
 
 import contextlib
 import time
@@ -29,8 +29,9 @@ class Draw(NamedTuple):
 class TokenBuckets:
     """While Redis is away, each router goes on alone from the level that it last saw."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, kind: str = "token-bucket") -> None:
         self._store = store
+        self._kind = kind
         self._seen: dict[str, tuple[float, float]] = {}  # the level and its time
 
     async def draw(self, name: str, limit: int, tokens: int, *, may_overdraw: bool) -> Draw:
@@ -38,7 +39,7 @@ class TokenBuckets:
         draw = None
         if self._store.is_up:
             with contextlib.suppress(RedisAway):
-                key = self._store.key("token-bucket", digest(name))
+                key = self._store.key(self._kind, digest(name))
                 is_granted, level = await self._store.run(_DRAW, [key], [limit, tokens, int(may_overdraw)])
                 draw = Draw(bool(is_granted), float(level))
         now = time.monotonic()
@@ -48,3 +49,20 @@ class TokenBuckets:
             draw = Draw(True, min(limit, level - tokens)) if may_overdraw or tokens <= level else Draw(False, level)
         self._seen[name] = draw.level, now
         return draw
+
+
+class Bucket:
+    """One team's bucket, as one request last saw it."""
+
+    def __init__(self, buckets: TokenBuckets, name: str, limit: int) -> None:
+        self.name = name
+        self.limit = limit
+        self.level: float | None = None
+        self._buckets = buckets
+
+    async def draw(self, tokens: int, *, may_overdraw: bool) -> bool:
+        is_granted, self.level = await self._buckets.draw(self.name, self.limit, tokens, may_overdraw=may_overdraw)
+        return is_granted
+
+    def seconds_until(self, level: int) -> float:
+        return max(0.0, level - (self.level or 0)) * 60 / self.limit

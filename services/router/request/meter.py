@@ -1,14 +1,17 @@
-"""Holds a request to its key's tokens a minute."""
+"""Holds a request to its team's tokens a minute."""
 
 import asyncio
 import math
+import time
 
 from baton.common.errors import RequestError
-from baton.common.tasks import Tasks
+from baton.common.tasks import Tasks, wait_at_most
+from baton.router.request.allowance import Allowance
 from baton.router.request.caller import Caller
-from baton.scheduling.views import RESERVED_OUTPUT_TOKENS
-from baton.state.token_buckets import TokenBuckets
+from baton.state.token_buckets import Bucket, TokenBuckets
 from baton.v1.types_pb2 import TokenLog
+
+_REFUND_CHECK_SECONDS = 1.0
 
 
 class Limiter:
@@ -18,66 +21,89 @@ class Limiter:
 
     def meter(self, caller: Caller) -> "Meter | None":
         limit = caller.tokens_per_minute
-        return Meter(self._buckets, self._tasks, caller.label, limit) if limit else None
+        return Meter(Bucket(self._buckets, caller.label, limit), self._tasks) if limit else None
 
 
 class Meter:
-    """A request draws its prompts and a guess at its output before it is queued. Its end corrects the guess."""
+    """A request draws tokens before it spends them, never more than the limit in all, and returns the rest at its end.
 
-    def __init__(self, buckets: TokenBuckets, tasks: Tasks, name: str, limit: int) -> None:
-        self._buckets = buckets
+    Its first draw is refused if the bucket is short. Later ones put the bucket in debt and wait until that is repaid,
+    so a request that has begun goes before those that have not.
+    """
+
+    def __init__(self, bucket: Bucket, tasks: Tasks) -> None:
+        self.bucket = bucket
+        self.has_max_tokens = True  # if the client gave none, the limit is its max_tokens
         self._tasks = tasks
-        self._name = name
-        self._limit = limit
-        self._level: float | None = None
-        self._prompt_tokens = self._expected = self._drawn = 0
+        self._prompt_tokens = self._most = 0  # the second is what the request can come to
+        self._wanted = self._drawn = self._usable = 0
         self._drawing: asyncio.Task[None] | None = None
-        self._is_refused = False
+        self._refusal: RequestError | None = None
+        self._is_settled = asyncio.Event()
 
-    @property
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        """OpenAI's."""
-        values = {"limit": str(self._limit)}
-        if self._level is not None:
-            values |= {"remaining": str(max(0, int(self._level))), "reset": f"{self._seconds_until(self._limit):.3f}s"}
-        return [(f"x-ratelimit-{name}-tokens".encode(), value.encode()) for name, value in values.items()]
-
-    def expect(self, log: TokenLog) -> None:
-        prompt = len(log.prompt_token_ids)
-        output = 0 if log.params.HasField("pooling") else min(log.max_tokens, RESERVED_OUTPUT_TOKENS) * len(log.choices)
+    def expect(self, log: TokenLog) -> Allowance:
+        """May lower the log's max_tokens: by the limit and not by the level, so a resumed request gets the same."""
+        prompt, limit = len(log.prompt_token_ids), self.bucket.limit
+        choices = 0 if log.params.HasField("pooling") else len(log.choices)
+        if choices and not self.has_max_tokens:
+            share = (limit - self._most - prompt) // choices
+            log.max_tokens = min(log.max_tokens, max(share, log.params.sampling.min_tokens, 1))
         self._prompt_tokens += prompt
-        # No bucket holds more than its limit, so prompts that pass it are refused without drawing anything.
-        self._expected = max(self._prompt_tokens, min(self._limit, self._expected + prompt + output))
+        self._most += prompt + choices * log.max_tokens
+        return Allowance(log, self._draw)
 
     async def reserve(self) -> None:
-        """Raises RequestError at the limit. Once a request is in, its later prompts may overdraw."""
-        while self._drawn < self._expected and not self._is_refused:
-            if self._drawing is None or self._drawing.done():
-                # A task of its own, as a cancel in the middle would leave unknown what was drawn.
-                self._drawing = self._tasks.spawn(self._draw(self._expected - self._drawn))
-            await asyncio.shield(self._drawing)
-        limit = f"the key {self._name!r} has {self._limit} tokens a minute"
-        if self._prompt_tokens > self._limit:
-            raise RequestError(429, f"{limit}, and this request's prompts alone have more", retry_after=60)
-        if self._is_refused:
-            wait = max(1, math.ceil(self._seconds_until(self._expected)))
-            raise RequestError(429, f"{limit}, and this request needs {self._expected}", retry_after=wait)
+        await self._draw(self._most - self._wanted)
 
     def settle(self, tokens: int) -> None:
         async def correct() -> None:
             if self._drawing:
                 await self._drawing
             if tokens != self._drawn:
-                await self._buckets.draw(self._name, self._limit, tokens - self._drawn, may_overdraw=True)
+                await self.bucket.draw(tokens - self._drawn, may_overdraw=True)
 
+        self._is_settled.set()
         self._tasks.spawn(correct())
 
-    async def _draw(self, tokens: int) -> None:
-        is_granted, self._level = await self._buckets.draw(
-            self._name, self._limit, tokens, may_overdraw=self._drawn > 0
-        )
-        self._is_refused = not is_granted
-        self._drawn += tokens * is_granted
+    @property
+    def _can_fit(self) -> bool:
+        return max(self._most, self._wanted) <= self.bucket.limit
 
-    def _seconds_until(self, level: int) -> float:
-        return max(0.0, level - (self._level or 0)) * 60 / self._limit
+    async def _draw(self, tokens: int) -> None:
+        """Returns once they may be spent. The draws of a batch's prompts go to Redis together."""
+        wanted = self._wanted = self._wanted + tokens
+        while self._usable < wanted and not self._refusal:
+            if self._drawing is None or self._drawing.done():
+                # A task of its own, as a cancel in the middle would leave unknown what was drawn.
+                self._drawing = self._tasks.spawn(self._draw_wanted())
+            await asyncio.shield(self._drawing)
+        if self._refusal:
+            raise self._refusal
+
+    async def _draw_wanted(self) -> None:
+        bucket = self.bucket
+        tokens = self._wanted - self._drawn if self._can_fit else 0  # 0 gets the level, for the headers
+        is_granted = await bucket.draw(tokens, may_overdraw=self._drawn > 0)
+        self._drawn += tokens * is_granted
+        if self._prompt_tokens > bucket.limit:
+            self._refuse("this request's prompts alone have more", math.inf)
+        elif not self._can_fit:
+            self._refuse("this request's prompts and n times max_tokens come to more", math.inf)
+        elif not is_granted:
+            self._refuse(f"this request needs {self._wanted}", bucket.seconds_until(self._wanted))
+        else:
+            await self._wait_out_debt()
+            self._usable = self._drawn
+
+    async def _wait_out_debt(self) -> None:
+        """Later draws do not put its end off, and what other requests return may bring it forward."""
+        bucket = self.bucket
+        repaid = time.monotonic() + bucket.seconds_until(0)
+        while (wait := min(repaid - time.monotonic(), bucket.seconds_until(0))) > 0:
+            if await wait_at_most(self._is_settled, min(wait, _REFUND_CHECK_SECONDS)):
+                return
+            await bucket.draw(0, may_overdraw=True)
+
+    def _refuse(self, why: str, retry_after: float) -> None:
+        message = f"the key {self.bucket.name!r} has {self.bucket.limit} tokens a minute, and {why}"
+        self._refusal = RequestError(429, message, retry_after=retry_after)

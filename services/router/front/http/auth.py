@@ -39,6 +39,11 @@ class Keys:
             self._text = read_key_file(self._path)
             self._take(parse_keys(self._text, self._path))
 
+    @property
+    def callers(self) -> set[Caller]:
+        """All that a key names."""
+        return set(self._callers.values())
+
     def find(self, headers: Mapping[bytes, bytes]) -> Caller | None:
         """An SDK may fill one header with a placeholder, and a proxy may use the other for itself."""
         authorization, api_key = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
@@ -61,6 +66,9 @@ class Keys:
             try:
                 text = await asyncio.to_thread(read_key_file, self._path)
                 if text != self._text:
+                    await asyncio.sleep(_REREAD_SECONDS / 10)  # the first half of a file may well be a valid one
+                    if text != await asyncio.to_thread(read_key_file, self._path):
+                        continue
                     self._take(await asyncio.to_thread(parse_keys, text, self._path))
                     self._text = text
                     logger.info("Read the new --keys")

@@ -9,6 +9,8 @@ from starlette.responses import Response
 
 from baton.common.errors import RequestError
 
+PASSING_STATUSES = (408, 429, 500, 502, 503, 504)  # the same call may succeed later
+_USUAL_RETRY_SECONDS = 5
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -29,11 +31,13 @@ def _body(error: RequestError, path: str) -> dict[str, Any]:
 
 
 def error_response(error: RequestError, path: str) -> Response:
-    headers = {}
-    if error.retry_after == math.inf:
-        headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's SDKs obey it
-    elif error.status in (429, 503):
-        headers["retry-after"] = str(math.ceil(error.retry_after or 5))
+    is_passing = error.status in PASSING_STATUSES
+    # OpenAI's and Anthropic's SDKs obey both. Without the first they go by the status alone.
+    headers = {"x-should-retry": "true" if is_passing and error.should_retry else "false"}
+    if error.retry_after is None and error.should_retry and error.status in (429, 503):
+        headers["retry-after"] = str(_USUAL_RETRY_SECONDS)
+    elif error.retry_after is not None and error.retry_after < math.inf:
+        headers["retry-after"] = str(max(1, math.ceil(error.retry_after)))
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     return Response(msgspec.json.encode(_body(error, path)), error.status, headers, "application/json")

@@ -2,17 +2,14 @@
 
 import asyncio
 import contextlib
-import hashlib
 import re
-import secrets
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-import msgspec
 from starlette.datastructures import QueryParams
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton.common.errors import RequestError
 from baton.frontend.interface import BODY, GENERATING_PATHS, POOLING_PATHS
@@ -24,13 +21,12 @@ from baton.router.front.http.limits import parse_body, parse_json, read_body
 from baton.router.front.http.models import find_model
 from baton.router.front.http.observing import open_route
 from baton.router.front.http.relay import Relay
-from baton.router.front.http.resuming import PastTheEnd, Resuming
+from baton.router.front.http.reply import EXPOSED_HEADERS, Reply
+from baton.router.front.http.resuming import PastTheEnd, Resuming, open_log
 from baton.router.pool.mixes import NO_ADAPTERS
 from baton.router.request.caller import Caller
-from baton.router.request.meter import Meter
 from baton.router.request.request import Call
 from baton.state.store import RedisAway
-from baton.state.token_logs import OwnedLog
 
 T = TypeVar("T")
 
@@ -40,28 +36,9 @@ _VLLM_ROUTES = re.compile(
     r"|GET (?:/v1/responses/[^/]+|/tokenizer_info)"
 )
 _DOCS = re.compile(r"GET /(?:docs|redoc|openapi\.json|static/swagger-ui[\w.-]*)")
-_OWN_ROUTES: tuple[tuple[re.Pattern[str], routes.Handler, bool], ...] = (  # the last field: for admins only
-    (re.compile(r"GET /v1/models()"), routes.list_models, False),
-    (re.compile(r"GET /v1/requests/(.+)"), routes.show_request, False),
-    (re.compile(r"POST /v1/requests/(.+)/cancel"), routes.cancel_request, False),
-    (re.compile(r"GET /admin/requests/(recent|slowest|failed)"), routes.list_requests, True),
-    (re.compile(r"GET /admin/cluster()"), routes.show_cluster, True),
-    (re.compile(r"GET /admin/targets()"), routes.list_targets, True),
-    (re.compile(r"POST /admin/workers/(.+)/drain"), routes.drain_worker, True),
-    (re.compile(r"POST /admin/check_transfers()"), routes.check_transfers, True),
-    (re.compile(r"POST /v1/load_lora_adapter()"), routes.load_adapter, True),
-    (re.compile(r"POST /v1/unload_lora_adapter()"), routes.unload_adapter, True),
-    (re.compile(r"GET /lora-adapters()"), routes.list_adapters, False),
-    (re.compile(r"POST /lora-adapters()"), routes.set_default_scales, True),
-)
-_EXPOSED_HEADERS = (
-    *("x-request-id", "request-id", "retry-after"),
-    *(f"x-ratelimit-{name}-tokens" for name in ("limit", "remaining", "reset")),
-)
-_ID_HEADERS = (b"x-request-id", b"request-id")  # as OpenAI's and Anthropic's SDKs read it
+_MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _BODY_SECONDS = 60
 _INLINE_PARSE_BYTES = 1 << 18
-_MAX_KEY_BYTES = 1024
 _MAX_ID_BYTES = 512
 
 
@@ -77,7 +54,7 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._outermost is None and (api := self._router.pool.api):
-            self._with_cors = CORSMiddleware(self._serve, expose_headers=_EXPOSED_HEADERS, **api.cors)
+            self._with_cors = CORSMiddleware(self._serve, expose_headers=EXPOSED_HEADERS, **api.cors)
             self._outermost = api.with_middleware(self._enter)
         await (self._outermost or self._enter)(scope, receive, send)
 
@@ -88,7 +65,7 @@ class Gateway:
         await (self._with_cors if from_browser and self._with_cors else self._serve)(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = _Reply(send, closes=self._router.is_draining)
+        reply = Reply(send, closes=self._router.is_draining)
         self.open_calls += 1
         try:
             response = open_route(self._router, scope["path"]) or await self._route(scope, receive, reply)
@@ -100,7 +77,7 @@ class Gateway:
         if response:
             await response(scope, receive, reply.send)
 
-    async def _route(self, scope: Scope, receive: Receive, reply: "_Reply") -> Response | None:
+    async def _route(self, scope: Scope, receive: Receive, reply: Reply) -> Response | None:
         router, route = self._router, f"{scope['method']} {scope['path']}"
         if _DOCS.fullmatch(route) and (api := router.pool.api) and api.docs:
             await api.docs({**scope, "root_path": self._root, "path": self._root + scope["path"]}, receive, reply.send)
@@ -112,12 +89,12 @@ class Gateway:
         if _VLLM_ROUTES.fullmatch(route):
             await self._relay(scope, receive, reply, headers, caller)
             return None
-        for pattern, handler, admin_only in _OWN_ROUTES:
+        for pattern, handler, admin_only in routes.OWN_ROUTES:
             if found := pattern.fullmatch(route):
                 if admin_only and not caller.is_admin:
                     raise RequestError(403, "this route takes the admin key")
                 _, body = await self._read(receive, headers, lambda raw: parse_json(raw, self._settings))
-                return await handler(routes.Asked(router, caller, found[1], body, _model_in_query(scope)))
+                return await handler(routes.Asked(router, caller, found[1], body, QueryParams(scope["query_string"])))
         raise RequestError(404, f"Baton does not serve {route[:200]}; docs/api.md lists what it does")
 
     async def _read(
@@ -131,7 +108,7 @@ class Gateway:
         return body, await asyncio.to_thread(parse, body) if len(body) > _INLINE_PARSE_BYTES else parse(body)
 
     async def _relay(
-        self, scope: Scope, receive: Receive, reply: "_Reply", headers: Mapping[bytes, bytes], caller: Caller
+        self, scope: Scope, receive: Receive, reply: Reply, headers: Mapping[bytes, bytes], caller: Caller
     ) -> None:
         router, path, owned_log, resuming = self._router, scope["path"], None, None
         raw, body = await self._read(receive, headers, lambda raw: parse_body(raw, self._settings, path))
@@ -141,7 +118,7 @@ class Gateway:
         adapters = await served.mixes.select(model, body.fields.get("lora")) if path in _COMPUTING else NO_ADAPTERS
         if path in GENERATING_PATHS:
             last_event_id = _last_event_id(headers)
-            owned_log = await self._open_log(path, body.fields, headers, caller, reply.request_id)
+            owned_log = await open_log(router, path, body.fields, headers, caller, reply.request_id)
         if owned_log:
             # vLLM would name the completion after this header, which a retry may not repeat.
             scope["headers"] = [header for header in scope["headers"] if header[0] != b"x-request-id"]
@@ -159,7 +136,10 @@ class Gateway:
             own_id.decode(errors="replace"),
         )
         request = await router.requests.open_resumable(call, owned_log) if owned_log else router.requests.open(call)
-        reply.request_id, reply.meter = request.id, request.meter
+        reply.request_id = request.id
+        if meter := request.meter:
+            meter.has_max_tokens = any(body.fields.get(name) is not None for name in _MAX_TOKENS_FIELDS)
+            reply.buckets["tokens"] = meter.bucket
         relay = Relay(request, scope, raw, reply.send, resuming)
         del raw, body, scope
         await relay.serve(served.api.app, receive, self._settings.resume_grace_seconds)
@@ -172,37 +152,6 @@ class Gateway:
         if owned_log and (is_refused or is_spliced):
             with contextlib.suppress(RedisAway):
                 await router.token_logs.discard(owned_log, even_if_used=is_spliced)
-
-    async def _open_log(
-        self, path: str, fields: dict[str, Any], headers: Mapping[bytes, bytes], caller: Caller, request_id: str
-    ) -> OwnedLog | None:
-        key, resuming = headers.get(b"idempotency-key"), bool(headers.get(b"last-event-id"))
-        if key is None:
-            if resuming:
-                raise RequestError(400, "Last-Event-ID needs the request's Idempotency-Key")
-            return None
-        if not 0 < len(key) <= _MAX_KEY_BYTES:
-            raise RequestError(400, f"an Idempotency-Key has 1 to {_MAX_KEY_BYTES} bytes")
-        # Spacing and the order of top-level fields do not matter. Deeper order does, as in a schema's properties.
-        digest = hashlib.sha256(msgspec.json.encode([path, sorted(fields.items())])).hexdigest()
-        return await self._router.token_logs.open(caller.credential, key, digest, request_id, resuming=resuming)
-
-
-class _Reply:
-    def __init__(self, send: Send, *, closes: bool) -> None:
-        self.request_id = f"req_{secrets.token_hex(12)}"
-        self.meter: Meter | None = None
-        self._send = send
-        self._closes = closes
-
-    def send(self, message: Message) -> Awaitable[None]:
-        if message["type"] == "http.response.start":
-            message["headers"] = [*message["headers"], *((name, self.request_id.encode()) for name in _ID_HEADERS)]
-            if self.meter:
-                message["headers"] += self.meter.headers
-            if self._closes:
-                message["headers"].append((b"connection", b"close"))
-        return self._send(message)
 
 
 def _model_in_query(scope: Scope) -> str | None:
