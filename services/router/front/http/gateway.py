@@ -142,7 +142,9 @@ class Gateway:
             reply.buckets["tokens"] = meter.bucket
         relay = Relay(request, scope, raw, reply.send, resuming)
         del raw, body, scope
-        await relay.serve(served.api.app, receive, self._settings.resume_grace_seconds)
+        await relay.serve(
+            served.api.app, receive, self._settings.resume_grace_seconds, self._settings.sse_keep_alive_interval
+        )
         error, was_placed = request.error, request.recorder and request.recorder.record.placement
         is_refused = error is not None and error.status < 499 and not was_placed
         if error and is_refused:
