@@ -57,6 +57,7 @@ POOLING_PATHS = ("/v1/embeddings", "/v2/embed", "/pooling", "/classify", *SCORIN
 class Request(Protocol):
     """One call from a client, as the API layer sees it."""
 
+    cache: str  # whose cached KV it may use
     budget: Budget
     mix: Adapter | None  # for a prompt that names the base model
 

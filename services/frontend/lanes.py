@@ -97,6 +97,7 @@ class HeavyCall:
     """The call's request as a handler on a lane sees it. The real one is only touched on the main loop."""
 
     def __init__(self, request: Request, lane: asyncio.AbstractEventLoop) -> None:
+        self.cache = request.cache
         self.budget = request.budget
         self.mix = request.mix
         self.block_size = request.block_size

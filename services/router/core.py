@@ -21,6 +21,7 @@ from baton.router.request.meter import Limiter
 from baton.router.request.recorder import Telemetry
 from baton.router.request.registry import Registry
 from baton.router.request.request import Shared
+from baton.router.request.request_limits import RequestLimits
 from baton.state.members import HEARTBEAT_SECONDS, Member, Members
 from baton.state.records import Records
 from baton.state.responses import Responses
@@ -48,6 +49,7 @@ class Router:
         self.pool = self.pools.first
         self.connections = Connections(self.id, settings, self.pools.fleet_of)
         self._tasks = Tasks()
+        self.request_limits = RequestLimits(self.store, self._tasks)
         self._members = Members(self.store)
         responses = Responses(self.store, settings.retention_seconds)
         limiter = Limiter(TokenBuckets(self.store), self._tasks)

@@ -6,7 +6,7 @@ import functools
 import logging
 import random
 import time
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from baton.common.settings import RouterSettings
 from baton.frontend.interface import Decoded, Prompt
 from baton.router.pool.mixes import NO_ADAPTERS, Selection
 from baton.router.pool.pool import Pool
-from baton.router.pool.suspects import Suspicion
+from baton.router.request.allowance import Allowance
 from baton.router.request.caller import Caller
 from baton.router.request.delivery import Mailbox
 from baton.router.request.dispatch import Dispatch, Family
@@ -64,6 +64,7 @@ class Request:
         self.id = owned_log.head.request_id if owned_log else call.request_id
         self.owned_log = owned_log
         self.budget = Budget(shared.settings)
+        self.cache = call.caller.cache
         self.mix = call.adapters.mix
         self.meter = shared.limiter.meter(call.caller)
         self.error: RequestError | None = None
@@ -71,7 +72,7 @@ class Request:
         self.recorder: Recorder | None = None  # from the first prompt on: a call that generates nothing has no record
         self._shared = shared
         self._call = call
-        self._family = Family(call.caller.tenant, Suspicion(call.body_digest), asyncio.Lock())
+        self._family = Family.of(call.caller.tenant, call.body_digest)
         self._earlier = earlier
         self._arrived = time.monotonic()
         self._sequences: list[Sequence] = []
@@ -96,10 +97,10 @@ class Request:
         recorder.record.prompt_tokens += len(prompt.log.prompt_token_ids)
         mailbox, position = Mailbox(prompt.decoder), len(self._sequences)
         deliver = functools.partial(self._journal.deliver, position) if self._journal else mailbox.deliver
-        self._sequences.append(sequence := Sequence(prompt, position, recorder, deliver))
-        if self.meter:
-            self.meter.expect(prompt.log)
-        self.spawn(self._serve(sequence))
+        allowance = self.meter.expect(prompt.log) if self.meter else None
+        sequence = Sequence(prompt, position, recorder, allowance.watching(deliver) if allowance else deliver)
+        self._sequences.append(sequence)
+        self.spawn(self._serve(sequence, allowance))
         return self._journal.read(sequence.position) if self._journal else mailbox.read()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -135,15 +136,17 @@ class Request:
         with contextlib.suppress(RedisAway):  # the reply itself must not fail for it
             await self._shared.responses.save(self._call.caller.name, response_id, response)
 
-    async def _serve(self, sequence: Sequence) -> None:
+    async def _serve(self, sequence: Sequence, allowance: Allowance | None) -> None:
         if self._journal:
             await self._journal.replay(sequence)
         if sequence.is_finished:
             sequence.recorder.placed.set()
             return
-        if self.meter:
-            await self.meter.reserve()
-        await Dispatch(self._call.pool, self._shared.settings, sequence, self._family).serve()
+
+        def dispatch() -> Awaitable[None]:
+            return Dispatch(self._call.pool, self._shared.settings, sequence, self._family).serve()
+
+        await (allowance.spend(sequence, dispatch) if allowance else dispatch())
 
     def _settle(self, recorder: Recorder) -> None:
         sequences, self._sequences = self._sequences, []
