@@ -57,6 +57,9 @@ def render(cluster: dict[str, Any]) -> RenderableType:
     for model in models if len(models) > 1 else ():
         parts += [Text(f" {model}", "bold"), _workers([each for each in cluster["workers"] if each["model"] == model])]
     parts += [routers] if len(models) > 1 else [_workers(cluster["workers"]), routers]
+    for router in cluster["routers"]:
+        if problem := router.get("keys_problem"):
+            parts.append(Text(f" {router['id']} keeps its old keys: {problem}", "red"))
 
     sources = sum((Counter(router.get("prompt_tokens")) for router in cluster["routers"]), Counter[str]())
     if total := sources.total():

@@ -25,6 +25,7 @@ KEEPALIVE = [
 ]
 
 Metadata = tuple[tuple[str, str], ...]
+Check = Callable[[Metadata], str | None]  # why a call with this metadata is refused
 
 
 def worker_metadata(token: str | None) -> Metadata:
@@ -54,12 +55,17 @@ def status_text(message: str) -> str:
 
 
 class RpcServer:
-    """A server with standard health and reflection. Add servicers to `server`, then `start`."""
+    """A server with standard health and reflection. Add servicers to `server`, then `start`.
+
+    Workers give their `token`, and routers a `check` of their keys.
+    """
 
     def __init__(
         self,
         *,
         token: str | None = None,
+        check: Check | None = None,
+        on_refusal: Callable[[], object] = lambda: None,
         max_message_bytes: int = _WORKER_MESSAGE_BYTES,
         shared_port: bool = False,
         idle_seconds: int | None = None,
@@ -71,8 +77,10 @@ class RpcServer:
             ("grpc.max_connection_idle_ms", idle_seconds * 1000 if idle_seconds else 2**31 - 1),
             ("grpc.so_reuseport", int(shared_port)),
         ]
-        self.server = grpc.aio.server(options=options, interceptors=[_TokenCheck(token)] if token else [])
         self._health = health.aio.HealthServicer()
+        check = _token_check(token) if token else check
+        guards = [_Guard(check, on_refusal, self._health)] if check else []
+        self.server = grpc.aio.server(options=options, interceptors=guards)
         self._services: Sequence[str] = ()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
 
@@ -98,16 +106,37 @@ class RpcServer:
             await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
 
 
-class _TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._token = token.encode()
+def _token_check(token: str) -> Check:
+    def check(metadata: Metadata) -> str | None:
+        is_right = hmac.compare_digest(dict(metadata).get(_TOKEN_KEY, "").encode(), token.encode())
+        return None if is_right else "the worker token is missing or wrong"
+
+    return check
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    """Reads no message of a caller that fails the check, as gRPC would hold all of it in memory first.
+
+    Probes have no credentials, so they get the server's health, whichever service their message may name.
+    """
+
+    def __init__(self, check: Check, on_refusal: Callable[[], object], health_service: Any) -> None:
+        self._check = check
+        self._on_refusal = on_refusal
+        self._health = health_service
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
-        given = dict(handler_call_details.invocation_metadata).get(_TOKEN_KEY, "")
-        if handler_call_details.method.startswith(f"/{_HEALTH}/") or hmac.compare_digest(given.encode(), self._token):
+        if (why := self._check(handler_call_details.invocation_metadata)) is None:
             return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
+        method, serialize = handler_call_details.method, health_pb2.HealthCheckResponse.SerializeToString
 
+        async def answer(unread: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            if method == f"/{_HEALTH}/Check":
+                await context.write(await self._health.Check(health_pb2.HealthCheckRequest(), context))
+            elif method == f"/{_HEALTH}/Watch":
+                await self._health.Watch(health_pb2.HealthCheckRequest(), context)
+            else:
+                self._on_refusal()
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, why)
 
-async def _refuse(requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the worker token is missing or wrong")
+        return grpc.stream_stream_rpc_method_handler(answer, None, serialize)

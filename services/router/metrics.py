@@ -1,6 +1,6 @@
 """The router's Prometheus series."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Metric, ProcessCollector
 from prometheus_client.metrics_core import CounterMetricFamily
@@ -44,6 +44,8 @@ class RouterMetrics:
         self.queued = gauge("baton_queued_requests", "Requests that wait in this router for room")
         self.workers = gauge("baton_workers", "Workers that this router sees", "role", "state")
         self.redis_up = gauge("baton_redis_up", "1 while Redis answers")
+        self.keys_file_ok = gauge("baton_keys_file_ok", "0 while the file of --keys fails to load")
+        self.model_info = gauge("baton_model_info", "1, with the name or folder that workers load", "model", "source")
         self.model_requests = counter("baton_model_requests", "Requests by model", "model", "outcome")
         self.model_queued = gauge("baton_model_queued_requests", "Requests that wait for room, by model", "model")
         self.model_workers = gauge("baton_model_workers", "Workers by model", "model", "role", "state")
@@ -96,12 +98,17 @@ class VllmSeries(Collector):
 class Joined(Collector):
     """Prometheus wants the samples of one name together, whichever collector has them."""
 
-    def __init__(self, collectors: Iterable[Collector]) -> None:
+    def __init__(self, collectors: Iterable[Collector], shows_key: Callable[[str], bool]) -> None:
+        """`shows_key` takes a value of the label `key`, which is a team's name."""
         self._collectors = collectors
+        self._shows_key = shows_key
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
         for family in (family for collector in self._collectors for family in collector.collect()):
+            family.samples = [
+                each for each in family.samples if "key" not in each.labels or self._shows_key(each.labels["key"])
+            ]
             if families.setdefault(family.name, family) is not family:
                 families[family.name].samples += family.samples
         return families.values()

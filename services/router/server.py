@@ -20,7 +20,7 @@ from baton.router.core import Router
 from baton.router.front.http.auth import Keys
 from baton.router.front.http.gateway import Gateway
 from baton.router.front.http.observing import open_route, render_metrics
-from baton.router.front.rpc.inference import InferenceService
+from baton.router.front.rpc.inference import InferenceService, key_check
 from baton.router.front.tls import FrontTls
 
 logger = logging.getLogger(__name__)
@@ -42,11 +42,20 @@ async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) ->
     if settings.workers_file and not os.access(settings.workers_file, os.R_OK):
         raise StartError(f"cannot read --workers-file {settings.workers_file}")
     shared = settings.processes > 1
-    rpc = RpcServer(max_message_bytes=settings.max_body_size, shared_port=shared, idle_seconds=IDLE_SECONDS)
+    rpc = RpcServer(
+        check=key_check(keys) if settings.api_key or settings.keys else None,
+        on_refusal=lambda: router.metrics.rejected.labels(401).inc(),
+        max_message_bytes=settings.max_body_size,
+        shared_port=shared,
+        idle_seconds=IDLE_SECONDS,
+    )
     InferenceService(gateway, tasks, settings).add_to(rpc.server)
 
     async def serve_metrics(scope: Scope, receive: Receive, send: Send) -> None:
-        await (open_route(router, scope["path"]) or render_metrics(router))(scope, receive, send)
+        caller = keys.find(dict(scope["headers"]))
+        await (open_route(router, scope["path"], lambda: caller) or render_metrics(router, caller))(
+            scope, receive, send
+        )
 
     async def tell_supervisor(scope: Scope, receive: Receive, send: Send) -> None:
         apis = [pool.api for pool in router.pools if pool.api]
@@ -78,6 +87,7 @@ async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) ->
                 sys.setswitchinterval(_TURN_SECONDS)
             if tls:
                 tls.refresh()
+            router.keys_problem = keys.problem
             await rpc.set_serving(router.why_unhealthy() is None)
         router.is_draining = True
         await rpc.set_serving(False)

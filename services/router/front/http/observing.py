@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -14,13 +15,14 @@ from baton.router.core import Router
 from baton.router.fleet.connection import Connection
 from baton.router.metrics import Joined
 from baton.router.pool.pool import Pool
+from baton.router.request.caller import Caller
 from baton.scheduling.cost import CostModel
 
 _STATES = ("loading", "ready", "draining", "sleeping", "dead")
 
 
-def open_route(router: Router, path: str) -> Response | None:
-    """These take no key."""
+def open_route(router: Router, path: str, identify: Callable[[], Caller | None] = lambda: None) -> Response | None:
+    """These need no key."""
     match path:
         case "/live":
             return _probe(None)
@@ -29,7 +31,7 @@ def open_route(router: Router, path: str) -> Response | None:
         case "/health" | "/ping":
             return _probe(router.why_unhealthy())
         case "/metrics":
-            return render_metrics(router)
+            return render_metrics(router, identify())
         case "/version":
             return JSONResponse({"version": versions().vllm, "baton": versions().baton})
         case "/load":
@@ -37,15 +39,23 @@ def open_route(router: Router, path: str) -> Response | None:
     return None
 
 
-def render_metrics(router: Router) -> Response:
+def render_metrics(router: Router, caller: Caller | None) -> Response:
+    """A team's series are for that team and for admins."""
+
+    def shows_key(label: str) -> bool:
+        return caller is not None and (caller.sees_all or caller.label == label)
+
     metrics = router.metrics
+    metrics.keys_file_ok.set(not router.keys_problem)
     router.telemetry.publish_tokens()
     metrics.active.set(len(router.requests.live))
     metrics.queued.set(router.queued)
     metrics.redis_up.set(router.store.is_up if router.store.is_configured else math.nan)
     counts = Counter((pool.name, worker.report.role, _state(pool, worker)) for pool, worker in workers_of(router))
     queued: Counter[str] = Counter()
+    metrics.model_info.clear()
     for pool in router.pools.offered:
+        metrics.model_info.labels(pool.name, pool.model).set(1)
         queued[pool.name] += pool.queue.queued
     metrics.model_queued.clear()
     metrics.model_workers.clear()
@@ -57,7 +67,7 @@ def render_metrics(router: Router) -> Response:
             for model in queued:
                 metrics.model_workers.labels(model, role, state).set(counts[model, role, state])
     vllm_series = {pool.name: pool.series for pool in router.pools.offered if pool.series}
-    text = generate_latest(Joined([metrics.registry, *vllm_series.values()]))
+    text = generate_latest(Joined([metrics.registry, *vllm_series.values()], shows_key))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -11,9 +11,10 @@ from google.protobuf.message import DecodeError
 from starlette.types import ASGIApp, Message
 
 from baton.common.errors import RequestError
-from baton.common.rpc import status_text
+from baton.common.rpc import Check, Metadata, status_text
 from baton.common.settings import Limits
 from baton.common.tasks import Tasks
+from baton.router.front.http.auth import Keys
 from baton.router.front.rpc.translate import AnyRequest, embed_response, from_http, rerank_response, to_http
 from baton.router.front.rpc.wire import check_counts
 from baton.v1 import inference_pb2 as pb
@@ -23,7 +24,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 # Other metadata passes as headers, for keys, resuming and middleware.
 _NOT_HEADERS = ("accept-encoding", "content-length", "content-type", "origin")
-_METADATA = (b"x-request-id", b"x-ratelimit-", b"retry-after")
+_METADATA = (b"x-request-id", b"x-ratelimit-", b"retry-after", b"x-should-retry")
 _INLINE_BYTES = 32 << 10
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -39,6 +40,22 @@ _CODES = {
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
+
+
+def key_check(keys: Keys) -> Check:
+    def check(metadata: Metadata) -> str | None:
+        try:
+            keys.identify(dict(_headers(metadata)))
+        except RequestError as error:
+            return str(error)
+        return None
+
+    return check
+
+
+def _headers(metadata: Iterable[tuple[str, str | bytes]]) -> list[tuple[bytes, bytes]]:
+    passed = ((name, value) for name, value in metadata if name not in _NOT_HEADERS)
+    return [(name.encode(), value.encode()) for name, value in passed if isinstance(value, str)]
 
 
 class InferenceService:
@@ -88,7 +105,8 @@ class InferenceService:
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         cards = msgspec.json.decode(await self._unary("GET", "/v1/models", b"", context))["data"]
-        models = {card["id"]: card for card in cards if not card["parent"]}
+        shown = {card["id"] for card in cards}  # a key may have an adapter without its model
+        models = {card["id"]: card for card in cards if card["parent"] not in shown}
         if not (model := models.get(request.model or next(iter(models), ""))):
             await _abort(context, 404, f"The model `{request.model}` does not exist.")
         names = [name for name, card in models.items() if card["root"] == model["root"]]
@@ -123,14 +141,12 @@ class InferenceService:
 
     async def _call(self, method: str, path: str, body: bytes, context: Context) -> AsyncGenerator[bytes, None]:
         """The chunks of a successful reply. Ending early, by a cancel or a deadline too, is a disconnect."""
-        metadata = [(name, value) for name, value in context.invocation_metadata() or () if name not in _NOT_HEADERS]
-        headers = [(name.encode(), value.encode()) for name, value in metadata if isinstance(value, str)]
         scope = {
             "type": "http",
             "method": method,
             "path": path,
             "query_string": b"",
-            "headers": [*headers, (b"content-type", b"application/json")],
+            "headers": [*_headers(context.invocation_metadata() or ()), (b"content-type", b"application/json")],
         }
         pipe = _Pipe(body)
         self._tasks.spawn(pipe.run(self._gateway, scope))
@@ -141,7 +157,9 @@ class InferenceService:
             while True:
                 message = await pipe.take()
                 if start["status"] >= 400:
-                    await _abort(context, start["status"], _error_text(message.get("body", b"")))
+                    # gRPC's clients try UNAVAILABLE again.
+                    is_final = start["status"] == 503 and ("x-should-retry", "false") in passed
+                    await _abort(context, 422 if is_final else start["status"], _error_text(message.get("body", b"")))
                 yield message.get("body", b"")
                 if not message.get("more_body"):
                     return
