@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 import grpc
 
@@ -38,6 +38,10 @@ class Adapters:
     def default_scales(self) -> dict[str, float]:
         return {name: scale for name, scale in self._scales.scales.items() if name in self.loaded}
 
+    def loaded_at(self, name: str) -> int:
+        """In milliseconds since the epoch; 0 for an adapter of --lora-modules."""
+        return self._changes[name].changed
+
     async def sync(self) -> None:
         if self._api.static_adapters is not None:
             # Those from --lora-modules stay out of Redis, or they would outlive the flag.
@@ -51,10 +55,19 @@ class Adapters:
         if self._api.static_adapters is None:
             raise RequestError(400, "LoRA is off: start Baton with --enable-lora")
 
-    async def load(self, name: str, path: str, *, replace: bool) -> None:
+    async def load(
+        self,
+        name: str,
+        path: str,
+        *,
+        replace: bool,
+        check_name: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0),
+    ) -> None:
+        """`check_name` refuses a name that belongs to a model, or to another model's adapter."""
         self.require_lora()
         if not (0 < len(name) <= _MAX_NAME_LENGTH and path):
             raise RequestError(400, f"give a lora_path, and a lora_name of 1 to {_MAX_NAME_LENGTH} characters")
+        await check_name()
         if name in self._api.model_names or (name in self.loaded and not replace):
             raise RequestError(400, f"the name {name!r} is taken; load_inplace replaces an adapter", param="lora_name")
         self._fleet.wake()
@@ -77,6 +90,11 @@ class Adapters:
             raise RequestError(400, problems[0])
         for problem in problems:  # its requests go to the others
             logger.warning("%s", problem)
+        try:
+            await check_name()  # again, as loading takes time
+        except RequestError:
+            await self._unload_from_workers(request.adapter)
+            raise
         await self._commit(change)
 
     async def unload(self, name: str) -> None:
@@ -113,7 +131,9 @@ class Adapters:
         }
         if newer:
             known |= newer
-            self.loaded = {name: _for_engine(change) for name, change in known.items() if change.path}
+            # A stored adapter outlives a restart, which may give its name to the model.
+            kept = (each for each in known.values() if not (each.changed and each.name in self._api.model_names))
+            self.loaded = {change.name: _for_engine(change) for change in kept if change.path}
             self.ids = _ids(known.values())
             self._api.set_adapters(self.loaded)
 

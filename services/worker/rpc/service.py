@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from baton.common.model_names import names_in_flags
 from baton.common.rpc import status_text
 from baton.common.settings import WorkerSettings
 from baton.common.tasks import wait_at_most
@@ -32,6 +33,7 @@ class WorkerService(WorkerServiceServicer):
         self._settings = settings
         self._host = host
         self._peers = peers
+        self._names = names_in_flags(settings.model, settings.vllm_args)
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.WatchResponse]:
         host, news = self._host, asyncio.Event()
@@ -58,6 +60,8 @@ class WorkerService(WorkerServiceServicer):
                         loading_seconds=host.loading_seconds,
                         model=self._settings.model,
                         http_port=self._settings.http_port,
+                        model_names=self._names.model,
+                        adapter_names=self._names.adapters,
                     )
                     await asyncio.sleep(_BUSY_REPORT_SECONDS)
                     await wait_at_most(news, max(_QUIET_REPORT_SECONDS, request.quiet_seconds))

@@ -1,38 +1,31 @@
 """Which model a call is for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from baton.common.errors import RequestError
+from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS
+from baton.router.pool.names import model_names, owners
 from baton.router.pool.pool import Pool, Served
 from baton.router.pool.pools import Pools
 from baton.router.request.caller import Caller
 
 
 def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist: bool = False) -> tuple[Pool, Served]:
-    """Without a name it is the first model that serves the path."""
+    """Without a name it is the first model that serves the path and that the caller may use."""
     offered = pools.offered
-    loaded = [(pool, pool.served) for pool in offered if pool.served]
-    fitting = [(pool, served) for pool, served in loaded if served.api.serves(path)]
-    is_named = isinstance(name, str) and bool(name)
-    named = [
-        (pool, each)
-        for pool, each in loaded
-        if is_named and (name in each.api.model_names or name in each.adapters.loaded)
-    ]
-    if not named and (is_named or not fitting):
-        for pool in offered:
-            if not pool.served and (pool.model == name or (pool.fleet.workers and not pool.problem)):
-                raise RequestError(503, f"a worker's {pool.problem}" if pool.problem else "a model is still loading")
-    if not fitting:
-        raise RequestError(404, f"no model here serves {path[:200]}")
-    if is_named and not named and must_exist:  # otherwise vLLM's handler says so
+    if not (isinstance(name, str) and name):
+        pool = _default(offered, path, caller)
+    elif named := owners(offered, name):
+        pool = max(named, key=_readiness)
+        if not caller.may_use(*model_names(pool), name):
+            raise RequestError(403, f"this key may not use the model {name[:256]!r}", param="model")
+    elif must_exist or path == "/tokenizer_info" or caller.models is not None or not _any_serves(offered, path):
         raise RequestError(404, f"The model `{name[:256]}` does not exist.", param="model")
-    # While one model replaces another under the same name, both have it.
-    pool, served = max(named, key=lambda each: bool(each[0].available_workers)) if named else fitting[0]
-    if not caller.may_use(*served.api.model_names, *[name] * is_named):
-        raise RequestError(
-            403, f"this key may not use the model {(name if is_named else pool.name)[:256]!r}", param="model"
-        )
+    else:  # vLLM's handler says so, unless it was told to take any name
+        pool = next(pool for pool in offered if _any_serves([pool], path))
+    if not (served := pool.served):
+        raise RequestError(503, f"a worker's {pool.problem}" if pool.problem else "the model is still loading")
     if not served.api.serves(path):
         raise RequestError(400, f"the model {pool.name!r} does not serve {path[:200]}", param="model")
     if served.api.needs_tasks:
@@ -40,10 +33,58 @@ def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist
     return pool, served
 
 
+def default_adapter(pools: Pools, pool: Pool, caller: Caller) -> str | None:
+    """What a call without `model` means, if its key has adapters of this model but not the model itself."""
+    if caller.models is None or caller.may_use(*model_names(pool)):
+        return None
+    return min(_adapters_of(caller, pool, pools.offered), default=None)
+
+
 async def model_cards(pools: Pools, caller: Caller) -> list[dict[str, Any]]:
+    offered = pools.offered
     cards: dict[str, dict[str, Any]] = {}
-    for api in filter(None, (pool.api for pool in pools.offered)):
+    for pool in offered:
+        if not (api := pool.api):
+            continue
         for card in await api.model_cards():
-            if caller.may_use(*api.model_names, card["id"]):
+            if caller.may_use(*api.model_names, card["id"]) and pool in owners(offered, card["id"]):
+                if not caller.may_use(*api.model_names):  # only the model's own card has its length
+                    card["max_model_len"] = api.fingerprint.max_model_len
                 cards.setdefault(card["id"], card)
     return list(cards.values())
+
+
+def _default(offered: Sequence[Pool], path: str, caller: Caller) -> Pool:
+    allowed = offered
+    if caller.models is not None:
+        allowed = [pool for pool in offered if caller.may_use(*model_names(pool))]
+        if path not in (*GENERATING_PATHS, *POOLING_PATHS):
+            allowed += [pool for pool in offered if _adapters_of(caller, pool, offered)]
+    for pool in allowed:
+        if pool.served and pool.served.api.serves(path):
+            return pool if len(offered) == 1 else max(_versions(pool, allowed, path), key=_readiness)
+        # Other routers may serve it already. This one will within seconds.
+        if not pool.served and pool.engines and not pool.problem:
+            return pool
+    if loading := [pool for pool in allowed if not pool.served and pool.fleet.workers and not pool.problem]:
+        return loading[0]
+    if _any_serves(offered, path):
+        raise RequestError(403, f"this key may use no model that serves {path[:200]}", param="model")
+    raise RequestError(404, f"no model here serves {path[:200]}")
+
+
+def _versions(pool: Pool, among: Sequence[Pool], path: str) -> list[Pool]:
+    return [each for each in among if each.name == pool.name and _any_serves([each], path)]
+
+
+def _readiness(pool: Pool) -> tuple[bool, bool]:
+    """Chooses while one model replaces another under the same name."""
+    return bool(pool.available_workers), bool(pool.served)
+
+
+def _adapters_of(caller: Caller, pool: Pool, offered: Sequence[Pool]) -> list[str]:
+    return [name for name in caller.models or () if name not in model_names(pool) and pool in owners(offered, name)]
+
+
+def _any_serves(pools: Sequence[Pool], path: str) -> bool:
+    return any(pool.api and pool.api.serves(path) for pool in pools)
