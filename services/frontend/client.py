@@ -20,6 +20,7 @@ from vllm.v1.request import Request
 from baton.common.budget import Budget
 from baton.common.errors import RequestError
 from baton.common.settings import Limits
+from baton.frontend.cache_scope import confine_to_cache
 from baton.frontend.decoder import VllmDecoder
 from baton.frontend.interface import Decoded, Prompt, current_request
 from baton.frontend.interface import Request as Call
@@ -62,7 +63,7 @@ class RouterEngineClient:
         """Not a generator itself, so a bad request fails before any stream starts."""
         request = current_request.get()
         with _Refusing(request):
-            prepared = self.prepare(prompt, sampling_params, request_id, options, request.budget, request.mix)
+            prepared = self.prepare(prompt, sampling_params, request_id, options, request)
             decoder, shortcut = cast(VllmDecoder, prepared.decoder), current_shortcut.get()
             if shortcut and decoder.take_shortcut(shortcut):
                 return shortcut.follow_deltas(request.start(prepared))
@@ -75,6 +76,7 @@ class RouterEngineClient:
         call = current_request.get()
         with _Refusing(call):
             request = self._process(prompt, pooling_params, request_id, options)
+            confine_to_cache(request, call.cache)
             call.budget.spend_on_prompt(len(request.prompt_token_ids), 1)
             log = self._log(request, options, call.mix, choices=1, max_tokens=1)
             log.slow_start = True  # an encoder takes a whole input in one step, however long it is
@@ -86,12 +88,14 @@ class RouterEngineClient:
         params: SamplingParams,
         request_id: str,
         options: Mapping[str, Any],
-        budget: Budget | None = None,
-        mix: Adapter | None = None,
+        call: Call | None = None,
     ) -> Prompt:
-        budget = budget or Budget(Limits())
+        """Without a `call` the prompt is the router's own."""
+        budget, mix = (call.budget, call.mix) if call else (Budget(Limits()), None)
         self._check(params)
         request = self._process(prompt, params, request_id, options)
+        if call:
+            confine_to_cache(request, call.cache)
         request.reasoning_ended = options.get("reasoning_ended")
         request.reasoning_parser_kwargs = options.get("reasoning_parser_kwargs")
         params, tokens = request.sampling_params, len(request.prompt_token_ids)

@@ -1,6 +1,7 @@
 """Holds a team to its requests a minute, and to its requests at once."""
 
 import asyncio
+import hashlib
 import secrets
 
 from baton.common.errors import RequestError
@@ -45,11 +46,11 @@ class Admission:
         self._call = secrets.token_hex(8)
         self._request: str | None = None  # while it may have a slot
 
-    async def enter(self, request: str | None) -> None:
-        """Raises RequestError at a limit. Calls that name the same `request` resume each other, and share a slot."""
+    async def enter(self, idempotency_key: bytes | None) -> None:
+        """Raises RequestError at a limit. A call that resumes another shares its slot."""
         name, most = self._caller.label, self._caller.concurrent_requests
         if most:
-            self._request = request or self._call
+            self._request = hashlib.sha256(idempotency_key).hexdigest()[:32] if idempotency_key else self._call
             if not await self._slots.take(name, most, self._request, self._call):
                 if self.bucket:
                     await self.bucket.draw(0, may_overdraw=True)  # for the headers

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import TypeVar
 
 from starlette.datastructures import QueryParams
@@ -26,6 +26,7 @@ from baton.router.front.http.resuming import PastTheEnd, Resuming, open_log
 from baton.router.pool.mixes import NO_ADAPTERS
 from baton.router.request.caller import Caller
 from baton.router.request.request import Call
+from baton.router.request.request_limits import Admission
 from baton.state.store import RedisAway
 
 T = TypeVar("T")
@@ -87,7 +88,9 @@ class Gateway:
         if why := router.why_closed():
             raise RequestError(503, f"not ready: {why}")
         if _VLLM_ROUTES.fullmatch(route):
-            await self._relay(scope, receive, reply, headers, caller)
+            admission = router.request_limits.admission(caller) if scope["path"] in _COMPUTING else None
+            async with _admitted(admission, scope["path"], headers, reply) if admission else contextlib.nullcontext():
+                await self._relay(scope, receive, reply, headers, caller)
             return None
         for pattern, handler, admin_only in routes.OWN_ROUTES:
             if found := pattern.fullmatch(route):
@@ -154,6 +157,20 @@ class Gateway:
         if owned_log and (is_refused or is_spliced):
             with contextlib.suppress(RedisAway):
                 await router.token_logs.discard(owned_log, even_if_used=is_spliced)
+
+
+@contextlib.asynccontextmanager
+async def _admitted(
+    admission: Admission, path: str, headers: Mapping[bytes, bytes], reply: Reply
+) -> AsyncIterator[None]:
+    if admission.bucket:
+        reply.buckets["requests"] = admission.bucket
+    reply.before_end = admission.leave  # a client that has its reply must find room for its next call
+    try:
+        await admission.enter(headers.get(b"idempotency-key") if path in GENERATING_PATHS else None)
+        yield
+    finally:
+        await admission.leave()
 
 
 def _model_in_query(scope: Scope) -> str | None:
