@@ -32,11 +32,12 @@ def inline(data):
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-def ask(cluster, url):
-    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What colour is the image?"}]
+def ask(cluster, url, uuid=None, **fields):
+    image = {"type": "image_url", "image_url": {"url": url}, "uuid": uuid}
+    content = [image, {"type": "text", "text": "What colour is the image?"}]
     client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0)
     return client.chat.completions.with_raw_response.create(
-        model=MODEL, messages=[{"role": "user", "content": content}], max_tokens=12, temperature=0
+        model=MODEL, messages=[{"role": "user", "content": content}], max_tokens=12, temperature=0, extra_body=fields
     )
 
 
@@ -46,6 +47,12 @@ def test_the_model_sees_an_inline_image_across_the_hand_off(cluster, colour):
     assert colour in reply.parse().choices[0].message.content.lower()
     record = cluster.record(reply)
     assert (record["transferred_tokens"], record["recomputed_tokens"]) == (record["prompt_tokens"], 0)
+
+
+def test_an_images_uuid_names_nothing_outside_its_own_cache(cluster):
+    for colour in ("red", "blue"):
+        reply = ask(cluster, inline(png(colour)), uuid="logo", cache_salt=colour)
+        assert colour in reply.parse().choices[0].message.content.lower()
 
 
 def test_a_broken_image_is_400(cluster):

@@ -53,6 +53,17 @@ def test_a_caller_sees_only_its_own_responses(client_of):
         client_of("key-of-bob").responses.create(model=MODEL, input="And?", previous_response_id=stored.id)
 
 
+def test_a_caller_hits_only_its_own_cache(cluster):
+    def cached_tokens(key, **fields):
+        body, headers = complete(list(range(7000, 7300)), max_tokens=2, **fields), {"Authorization": f"Bearer {key}"}
+        usage = cluster.http.post("/v1/completions", json=body, headers=headers).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached_tokens("key-of-ann"), cached_tokens("key-of-bob")] == [0, 0]
+    assert cached_tokens("key-of-ann") >= 256
+    assert cached_tokens("key-of-ann", cache_salt="narrower") == 0
+
+
 def test_reasoning_is_told_from_the_answer(client_of):
     create, request = client_of("key-of-ann").chat.completions.create, chat("2 + 2?", model=MODEL, max_tokens=80)
     request["extra_body"] = saying(THOUGHT)
