@@ -9,12 +9,12 @@ import openai
 import pytest
 
 from baton.common.errors import RequestError
-from baton.router.front.http import auth
 from baton.router.front.http.errors import error_response
 from baton.router.request import meter
 from baton.state import request_slots
 from baton.state.request_slots import RequestSlots
 from baton.state.token_buckets import TokenBuckets
+from harness.events import token_ids
 from harness.scripted import ENDS_AT_ONCE, MODEL, Script, expected_tokens
 from tests.support.stack import PROMPT, Stack, completion, until
 
@@ -29,7 +29,7 @@ class Team:
         self.path.write_text(str([{"name": "team", "key": "secret", **limits}, {"name": "other", "key": "other"}]))
 
     async def router(self, **settings):
-        front = await self.stack.add_router(keys=str(self.path), **settings)
+        front = await self.stack.add_router(keys=str(self.path), resume_grace_seconds=0, **settings)
         front.http.headers["authorization"] = "Bearer secret"
         return front
 
@@ -117,28 +117,24 @@ async def test_a_client_that_leaves_while_it_waits_pays_only_for_what_it_got(tea
         await until(lambda: team.engine.submitted and not team.engine.jobs)
         assert await draw(front, 0, 1100) < -300
     async with asyncio.timeout(5):
-        while (level := await draw(front, 0, 1100)) < -300:
+        while (level := await draw(front, 0, 1100)) < -300:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
     assert -50 < level < 200
 
 
 @pytest.mark.parametrize("later_limit", [300, 20])
-async def test_a_resumed_call_gets_no_second_allowance(team, monkeypatch, later_limit):
-    monkeypatch.setattr(auth, "_REREAD_SECONDS", 0.01)
-    first, body, tokens = await team.start(tokens_per_minute=300), completion(None), []
+async def test_a_resumed_call_gets_no_second_allowance(team, later_limit):
+    first, body, seen = await team.start(tokens_per_minute=300), completion(None), []
     team.engine.script.step_seconds = 0.002
     async with first.stream(body, idempotency_key="once") as (_, events):
-        async for event in events:
-            if len(tokens := tokens + event.json["choices"][0]["token_ids"]) > 30:
-                break
-    await until(lambda: not first.router.requests.live or first.router.requests.live.popitem()[1].end(None))
+        while len(token_ids(seen)) < 30:
+            seen.append(await anext(events))
+    await until(lambda: not first.router.requests.live)
     team.limit(tokens_per_minute=later_limit)
     second = await team.router()
     await draw(second, -300, later_limit)
-    async with second.stream(body, idempotency_key="once", last_event_id=str(event.id)) as (_, events):
-        async for event in events:
-            if event.data != "[DONE]":
-                tokens += event.json["choices"][0]["token_ids"]
+    async with second.stream(body, idempotency_key="once", last_event_id=seen[-1].id) as (_, events):
+        tokens = token_ids(seen + [event async for event in events])
     assert tokens == expected_tokens(PROMPT, 297 if later_limit == 300 else len(tokens))
     assert later_limit == 300 or len(tokens) < 297
 
@@ -176,11 +172,13 @@ async def test_requests_at_once_hold_across_routers_and_a_reply_frees_its_slot(t
 async def test_a_call_that_resumes_another_takes_no_second_slot(team):
     first, second = await team.start(concurrent_requests=1), await team.router()
     team.engine.script.step_seconds = 0.01
-    async with first.stream(completion(100_000), idempotency_key="once"):
-        async with second.stream(completion(100_000), idempotency_key="once") as (reply, _):
-            assert reply.is_success
-            await until(lambda: not first.router.requests.live)
-            assert (await post(first, **{"idempotency-key": "another"})).status_code == 429
+    async with (
+        first.stream(completion(100_000), idempotency_key="once"),
+        second.stream(completion(100_000), idempotency_key="once") as (reply, _),
+    ):
+        assert reply.is_success
+        await until(lambda: not first.router.requests.live)
+        assert (await post(first, **{"idempotency-key": "another"})).status_code == 429
 
 
 async def test_a_dead_routers_slot_ends_with_its_lease(team, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 from baton.client import Client
 from harness.cluster import MODEL, baton_up
 from harness.programs import ENVIRONMENT, ROOT, ProgramFailed, run
-from harness.requests import complete, random_tokens
+from harness.requests import chat, complete, random_tokens
 from tests.support.reference import vllm_serve
 
 EMBEDDER, RERANKER, SMALL = "intfloat/e5-small-v2", "cross-encoder/ms-marco-MiniLM-L6-v2", "distilbert/distilgpt2"
@@ -36,7 +36,11 @@ CALLS = {
         ("/score", {"text_1": ["a", "b"], "text_2": TEXTS[:3]}),
     ],
 }
-KEYS = "- {name: app, key: key-of-app, admin: true}\n- {name: trial, key: key-of-trial, tokens_per_minute: 100}"
+KEYS = """
+- {name: app, key: key-of-app, admin: true}
+- {name: trial, key: key-of-trial, tokens_per_minute: 100}
+- {name: brief, key: key-of-brief, tokens_per_minute: 60, requests_per_minute: 2, concurrent_requests: 1}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +92,17 @@ def test_grpc_embeds_and_reranks_and_a_limit_counts_real_tokens(cluster):
     trial = {"json": {"input": "word " * 78}, "headers": {"Authorization": "Bearer key-of-trial"}}
     first, second = (cluster.http.post("/v1/embeddings", **trial) for _ in range(2))
     assert (first.headers["x-ratelimit-remaining-tokens"], second.status_code) == ("20", 429)
+
+
+def test_a_chat_gets_no_more_than_its_teams_limits(cluster):
+    def ask(**fields):
+        body = chat("Hello", **{"max_tokens": None, "n": 2, "temperature": 1, "ignore_eos": True} | fields)
+        return cluster.http.post("/v1/chat/completions", json=body, headers={"Authorization": "Bearer key-of-brief"})
+
+    too_large, open_ended, third = ask(max_tokens=30), ask(), ask()
+    assert (too_large.status_code, too_large.headers["x-should-retry"]) == (429, "false")
+    assert open_ended.json()["usage"]["total_tokens"] in (59, 60)
+    assert (third.status_code, third.headers["x-ratelimit-remaining-requests"]) == (429, "0")
 
 
 def test_vllms_series_about_requests_are_on_the_router_alone(cluster):

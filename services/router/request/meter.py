@@ -52,9 +52,6 @@ class Meter:
         self._most += prompt + choices * log.max_tokens
         return Allowance(log, self._draw)
 
-    async def reserve(self) -> None:
-        await self._draw(self._most - self._wanted)
-
     def settle(self, tokens: int) -> None:
         async def correct() -> None:
             if self._drawing:
