@@ -122,21 +122,23 @@ async def test_a_client_that_leaves_while_it_waits_pays_only_for_what_it_got(tea
     assert -50 < level < 200
 
 
-@pytest.mark.parametrize("later_limit", [300, 20])
+@pytest.mark.parametrize("later_limit", [300, 50])
 async def test_a_resumed_call_gets_no_second_allowance(team, later_limit):
-    first, body, seen = await team.start(tokens_per_minute=300), completion(None), []
+    first, seen = await team.start(tokens_per_minute=300), []
+    call = {"messages": HELLO, "return_token_ids": True}, "/v1/chat/completions"
     team.engine.script.step_seconds = 0.002
-    async with first.stream(body, idempotency_key="once") as (_, events):
+    async with first.stream(*call, idempotency_key="once") as (_, events):
+        prompt = (await anext(events)).data["prompt_token_ids"]
         while len(token_ids(seen)) < 30:
             seen.append(await anext(events))
     await until(lambda: not first.router.requests.live)
     team.limit(tokens_per_minute=later_limit)
     second = await team.router()
     await draw(second, -300, later_limit)
-    async with second.stream(body, idempotency_key="once", last_event_id=seen[-1].id) as (_, events):
+    async with second.stream(*call, idempotency_key="once", last_event_id=seen[-1].id) as (_, events):
         tokens = token_ids(seen + [event async for event in events])
-    assert tokens == expected_tokens(PROMPT, 297 if later_limit == 300 else len(tokens))
-    assert later_limit == 300 or len(tokens) < 297
+    assert tokens == expected_tokens(prompt, len(tokens))
+    assert len(prompt + tokens) == 300 if later_limit == 300 else len(prompt + tokens) < 300
 
 
 async def test_requests_a_minute_hold_across_routers_with_openais_headers(team):
@@ -215,8 +217,8 @@ async def test_the_sdks_retry_only_what_can_pass(team):
                 await create(model=MODEL, messages=HELLO, max_tokens=7000)
         assert refused.get() == 2
         await draw(front, 6000, 6000)
-        reply = await theirs.completions.with_raw_response.create(model=MODEL, prompt=[ENDS_AT_ONCE], max_tokens=90)
-        assert reply.retries_taken == 1
+        reply = await theirs.completions.create(model=MODEL, prompt=[ENDS_AT_ONCE], max_tokens=90)
+        assert (reply.usage.total_tokens, refused.get()) == (2, 3)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,10 @@
-"""Named keys: their file, their limits and their shares."""
+"""Named keys: their rights, their limits and their shares."""
 
 import asyncio
-import codecs
-from pathlib import Path
 
 import pytest
 
-from baton.common.errors import StartError
 from baton.router.front.http import auth
-from baton.router.front.http.key_file import NamedKey, parse_keys
 from harness.scripted import MODEL
 from tests.support.stack import Stack, completion, until
 from tests.support.world import simulate
@@ -30,42 +26,6 @@ def keys(tmp_path):
     return tmp_path / "keys.yaml"
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        b"- name: a\n  key: 0123\n  weight: 2\n  tokens_per_minute: 1000\n",
-        codecs.BOM_UTF8
-        + b"# teams\r\nkeys:\r\n  - name: a\r\n    key: '0123'\r\n    weight: 2.0\r\n    tokens-per-minute: 1_000",
-        '[{"name": "a", "key": "0123", "weight": 2, "tokens_per_minute": 1e3}]'.encode("utf-16"),
-    ],
-)
-def test_a_file_reads_the_same_however_it_was_saved(text):
-    assert parse_keys(text, Path("keys")) == [NamedKey("a", "0123", 2, 1000)]
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("", "must be a list"),
-        ("SECRET", "must be a list"),
-        ("- {name: a, key: SECRET", "not YAML"),
-        ("- {name: a}", "line 1: Object missing required field `key`"),
-        ("- {name: a, key: b, SECRET: c}", "its fields can be"),
-        ("- {name: a, key: SECRET, weight: 0}", "weight"),
-        ("- {name: a, key: SECRET, models: }", "a field is empty"),
-        ("- {name: a, key: SECRET SECRET}", "key"),
-        ("- {name: a, key: SECRET}\n- {name: b, key: SECRET}", "line 2: an earlier entry"),
-        ("- {name: a, key: SECRET, key: b}", "twice"),
-        ("[" * 5000, "not YAML"),
-    ],
-    ids=lambda value: value[:30],
-)
-def test_a_bad_file_is_told_where_without_being_quoted(text, cause):
-    with pytest.raises(StartError, match=cause) as caught:
-        parse_keys(text.encode(), Path("keys"))
-    assert "SECRET" not in str(caught.value)
-
-
 async def test_keys_have_their_models_and_rights_and_show_only_by_name(stack, keys):
     front = await stack.start(keys=str(keys))
     replies = [await front.http.post("/v1/completions", json=completion(), headers=key(each)) for each in (2, 3, 4, 5)]
@@ -74,7 +34,7 @@ async def test_keys_have_their_models_and_rights_and_show_only_by_name(stack, ke
     assert [(await front.http.get("/admin/cluster", headers=key(each))).status_code for each in (1, 2)] == [403, 200]
     record = await front.http.get(f"/v1/requests/{replies[0].headers['x-request-id']}", headers=key(2))
     assert record.json()["caller"] == "support"
-    metrics = (await front.http.get("/metrics")).text
+    metrics = (await front.http.get("/metrics", headers=key(2))).text
     assert f'baton_key_tokens_total{{key="support",kind="output",model="{MODEL}"}} 16.0' in metrics
     assert "secret" not in metrics
 

@@ -18,7 +18,7 @@ from baton.router.front.http import routes
 from baton.router.front.http.auth import Keys
 from baton.router.front.http.errors import error_response
 from baton.router.front.http.limits import parse_body, parse_json, read_body
-from baton.router.front.http.models import find_model
+from baton.router.front.http.models import default_adapter, find_model
 from baton.router.front.http.observing import open_route
 from baton.router.front.http.relay import Relay
 from baton.router.front.http.reply import EXPOSED_HEADERS, Reply
@@ -69,7 +69,8 @@ class Gateway:
         reply = Reply(send, closes=self._router.is_draining)
         self.open_calls += 1
         try:
-            response = open_route(self._router, scope["path"]) or await self._route(scope, receive, reply)
+            response = open_route(self._router, scope["path"], lambda: self._keys.find(dict(scope["headers"])))
+            response = response or await self._route(scope, receive, reply)
         except RequestError as error:
             self._router.metrics.rejected.labels(error.status).inc()
             response = error_response(error, scope["path"])
@@ -118,6 +119,8 @@ class Gateway:
         scope = {**scope, BODY: body}
         model = body.fields.get("model") if scope["method"] == "POST" else _model_in_query(scope)
         pool, served = find_model(router.pools, model, path, caller, must_exist=path in POOLING_PATHS)
+        if not model and path in _COMPUTING and (adapter := default_adapter(router.pools, pool, caller)):
+            model = body.fields["model"] = adapter
         adapters = await served.mixes.select(model, body.fields.get("lora")) if path in _COMPUTING else NO_ADAPTERS
         if path in GENERATING_PATHS:
             last_event_id = _last_event_id(headers)
