@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Protocol
 
 from starlette.types import ASGIApp
@@ -60,6 +61,7 @@ class Request(Protocol):
     cache: str  # whose cached KV it may use
     budget: Budget
     mix: Adapter | None  # for a prompt that names the base model
+    first_called: datetime | None  # of a resumable request, in the zone of its first router
 
     @property
     def block_size(self) -> int:
@@ -74,9 +76,13 @@ class Request(Protocol):
     def random_bits(self) -> int | None:
         """The next 128 bits of a reproducible reply's ids."""
 
+    def will_store(self, *, is_asked: bool) -> bool:
+        """Whether its response is to be stored. Raises RequestError if it should be, and cannot."""
+
     async def load_response(self, response_id: str) -> bytes | None: ...
 
-    async def save_response(self, response_id: str, response: bytes) -> None: ...
+    async def save_response(self, response_id: str, response: bytes) -> None:
+        """Ends the call if it fails."""
 
 
 current_request: ContextVar[Request] = ContextVar("current_request")

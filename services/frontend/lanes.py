@@ -101,6 +101,8 @@ class HeavyCall:
         self.budget = request.budget
         self.mix = request.mix
         self.block_size = request.block_size
+        self.first_called = request.first_called
+        self.will_store = request.will_store
         self.random_bits = request.random_bits
         self.tokenizing = asyncio.Lock()
         self._request = request

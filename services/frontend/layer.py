@@ -26,6 +26,7 @@ from baton.common.errors import StartError
 from baton.common.metrics import VLLM_REQUEST_HISTOGRAMS
 from baton.common.settings import RouterSettings
 from baton.frontend.client import RouterEngineClient
+from baton.frontend.clock import pin_clock
 from baton.frontend.direct import GENERATING_MODULES, DirectEndpoints
 from baton.frontend.interface import POOLING_PATHS, SCORING_PATHS, current_request
 from baton.frontend.media import close_media_access
@@ -84,6 +85,7 @@ class VllmApiLayer:
         self._generates = bool(self._client.tasks)
         most_tokens = max(settings.max_text_tokens, config.model_config.max_model_len)
         check_texts = guard_tokenizing(self._client.renderer, most_tokens)
+        pin_clock(self._client.renderer)
         app = self._handlers()
         self.app, self._state = DirectEndpoints(app, check_texts), app.state
         self.with_middleware = Middleware(arguments.middleware if worker_flags is None else [], app).around

@@ -1,22 +1,22 @@
 """Keeps the Responses API's store in Redis and by caller, where vLLM has one dict for the whole process."""
 
 import copy
-from http import HTTPStatus
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
 from openai_harmony import Message
 from pydantic_core import to_jsonable_python
-from vllm.entrypoints.openai.responses.protocol import ResponsesResponse
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest, ResponsesResponse
+from vllm.entrypoints.openai.responses.utils import construct_chat_messages_with_tool_call
 
 from baton.common.errors import RequestError
+from baton.frontend import input_items, stored_response
+from baton.frontend.input_items import Item
 from baton.frontend.interface import current_request
+from baton.frontend.stored_response import StoredResponse, are_harmony
 
-
-class _Stored(msgspec.Struct):
-    response: dict[str, Any]
-    messages: list[dict[str, Any]]
-    version: int = 1
+_TOOL_CALLS = ("function_call", "custom_tool_call")
 
 
 class SharedResponses:
@@ -30,51 +30,71 @@ class SharedResponses:
             return self._handler.create_error_response(
                 "background is not supported: send an Idempotency-Key to make a request resumable", param="background"
             )
-        handler = await self._handler_with(request.previous_response_id)
-        handler.response_store_lock = _SaveOnExit(handler, request.request_id)
-        return await handler.create_responses(request, raw_request)
-
-    async def retrieve_responses(self, response_id: str, starting_after: int | None, stream: bool | None) -> Any:
-        if stream:
-            return self._handler.create_error_response("stream is not supported here", status_code=HTTPStatus(400))
-        return await (await self._handler_with(response_id)).retrieve_responses(response_id, None, False)
-
-    async def _handler_with(self, response_id: str | None) -> Any:
         handler, call = copy.copy(self._handler), current_request.get()
         handler.enable_store, handler.response_store, handler.msg_store = True, {}, {}
+        if isinstance(own_input := request.input, str):
+            own_input = [{"role": "user", "content": own_input}]
         try:
-            found = await call.load_response(response_id) if response_id else None
+            if request.store is not False:
+                request.store = call.will_store(is_asked="store" in request.model_fields_set and bool(request.store))
+            found = await call.load_response(request.previous_response_id) if request.previous_response_id else None
+            earlier = _continue(handler, request, own_input, StoredResponse.decode(found)) if found else []
         except RequestError as error:
             call.end(error)
-            return handler
-        if found:
-            stored = msgspec.json.decode(found, type=_Stored)
-            handler.response_store[response_id] = ResponsesResponse.model_validate(stored.response)
-            messages = stored.messages
-            handler.msg_store[response_id] = list(map(Message.from_dict, messages)) if handler.use_harmony else messages
-        return handler
+            return handler.create_error_response(str(error))
+
+        async def save() -> None:
+            if (response_id := request.request_id) in handler.msg_store:
+                await _save(handler, response_id, [*earlier, *to_jsonable_python(own_input, exclude_none=True)])
+
+        handler.response_store_lock = _OnExit(save)
+        return await handler.create_responses(request, raw_request)
 
 
-class _SaveOnExit:
-    """vLLM holds this lock while it stores a response, just before the client sees that response."""
+def _continue(handler: Any, request: Any, own_input: list[Any], stored: StoredResponse) -> list[Item]:
+    """Gives the handler the chain so far, and returns its items."""
+    previous = ResponsesResponse.model_validate(msgspec.json.decode(stored.response))
+    messages = msgspec.json.decode(stored.messages)
+    repeated = {item.call_id for item in own_input if getattr(item, "type", None) in _TOOL_CALLS}
+    output = [item for item in previous.output if item.type not in _TOOL_CALLS or item.call_id not in repeated]
+    items = [*stored.input_items(), *to_jsonable_python(output, exclude_none=True)]
+    if are_harmony(messages) != handler.use_harmony:  # another kind of model made it
+        request.input = [*ResponsesRequest.model_validate({"input": items}).input, *own_input]
+        messages, previous.output = None, []
+    elif handler.use_harmony:
+        messages = list(map(Message.from_dict, messages))
+    else:  # vLLM would add only the text of the output
+        messages, previous.output = messages + _as_chat(output), []
+    handler.response_store[previous.id], handler.msg_store[previous.id] = previous, messages
+    return items
 
-    def __init__(self, handler: Any, response_id: str) -> None:
-        self._responses, self._messages, self._is_harmony = (
-            handler.response_store,
-            handler.msg_store,
-            handler.use_harmony,
-        )
-        self._id = response_id
+
+def _as_chat(output: list[Any]) -> list[Item]:
+    """Reasoning is kept while its turn goes on, which is when it has led to a call."""
+    has_calls = any(item.type in _TOOL_CALLS for item in output)
+    kinds = (*_TOOL_CALLS, "reasoning") if has_calls else ()
+    kept = [item for item in output if item.type in kinds or (item.type == "message" and item.content)]
+    return list(construct_chat_messages_with_tool_call(kept))
+
+
+async def _save(handler: Any, response_id: str, items: list[Item]) -> None:
+    call, messages = current_request.get(), handler.msg_store[response_id]
+    response = handler.response_store[response_id].model_dump(mode="json", by_alias=True)
+    if call.first_called:
+        response["created_at"] = int(call.first_called.timestamp())
+    messages = [each.to_dict() for each in messages] if handler.use_harmony else to_jsonable_python(messages)
+    encoded = stored_response.encode(response, messages, input_items.listed(items, response_id))
+    await call.save_response(response_id, encoded)
+
+
+class _OnExit:
+    """For the lock that vLLM holds while it stores a response, just before the client sees that response."""
+
+    def __init__(self, work: Callable[[], Awaitable[None]]) -> None:
+        self._work = work
 
     async def __aenter__(self) -> None:
         pass
 
     async def __aexit__(self, *exception: object) -> None:
-        if self._id not in self._responses or self._id not in self._messages:
-            return
-        messages = self._messages[self._id]
-        stored = _Stored(
-            self._responses[self._id].model_dump(mode="json", by_alias=True),
-            [each.to_dict() for each in messages] if self._is_harmony else to_jsonable_python(messages),
-        )
-        await current_request.get().save_response(self._id, msgspec.json.encode(stored))
+        await self._work()

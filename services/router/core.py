@@ -6,6 +6,7 @@ import os
 import socket
 import time
 from collections import deque
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,16 @@ from baton.frontend.interface import ApiLayer
 from baton.router.fleet.connections import Connections
 from baton.router.metrics import RouterMetrics
 from baton.router.pool.pools import LoadApi, Pools
+from baton.router.request.caller import Caller
 from baton.router.request.meter import Limiter
 from baton.router.request.recorder import Telemetry
 from baton.router.request.registry import Registry
 from baton.router.request.request import Shared
 from baton.router.request.request_limits import RequestLimits
+from baton.state import health
+from baton.state.former_keys import FormerKeys
 from baton.state.members import HEARTBEAT_SECONDS, Member, Members
+from baton.state.quota import Quota
 from baton.state.records import Records
 from baton.state.responses import Responses
 from baton.state.store import RedisAway, Store
@@ -41,8 +46,11 @@ class Router:
         self.settings = settings
         self.store = Store(settings.redis, settings.cluster)
         self.metrics = RouterMetrics()
-        self.records = Records(self.store, settings.retention_seconds, self.metrics.dropped_records.inc)
-        self.token_logs = TokenLogs(self.store, settings.retention_seconds)
+        self.quota = Quota(self.store, settings.retention_seconds, settings.max_stored_size)
+        self._former_keys = FormerKeys(self.store)
+        self.records = Records(self.store, self.quota, self.metrics.dropped_records.inc)
+        self.token_logs = TokenLogs(self.store, self.quota, self._former_keys)
+        self.responses = Responses(self.store, self.quota, self._former_keys)
         tracer = Tracer("router", settings.otlp_traces_endpoint)
         self.telemetry = Telemetry(self.metrics, self.records, tracer, settings.first_token_target)
         self.pools = Pools(self.id, settings, self.store, load_api)
@@ -51,10 +59,9 @@ class Router:
         self._tasks = Tasks()
         self.request_limits = RequestLimits(self.store, self._tasks)
         self._members = Members(self.store)
-        responses = Responses(self.store, settings.retention_seconds)
         limiter = Limiter(TokenBuckets(self.store), self._tasks)
-        shared = Shared(self.id, settings, self.telemetry, self.token_logs, responses, limiter)
-        self.requests = Registry(shared, self.store, self._members)
+        shared = Shared(self.id, settings, self.telemetry, self.store, self.token_logs, self.responses, limiter)
+        self.requests = Registry(shared, self._members, self._former_keys)
         self.routers: list[Member] = []
         self.is_draining = False
         self.keys_problem: str | None = None  # why the --keys file does not load
@@ -70,6 +77,14 @@ class Router:
         self.pool.start(api)
         self._tasks.supervise(self._keep_in_step)
         self._tasks.supervise(self.records.keep_flushing)
+        if self.settings.keys:
+            self._tasks.supervise(self._former_keys.keep_storing)
+
+    def set_callers(self, callers: Collection[Caller]) -> None:
+        """Those with a key."""
+        is_open = not (self.settings.api_key or self.settings.keys)
+        self.quota.callers = max(1, len(callers) + is_open)
+        self._former_keys.note(callers)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -93,6 +108,9 @@ class Router:
             refusals += [(f"a worker of {pool.model}", pool.problem) for pool in self.pools if pool.problem]
             refused = "".join(f"; {worker} is refused: its {why}" for worker, why in refusals)
             return f"{workers} of {needed} workers are ready{refused}"
+        # Further models' workers are there already, and would let it take over from routers that serve more.
+        if not self.pool.available_workers and any(each.rollout != self.settings.rollout for each in self.routers):
+            return f"no worker of {self.pool.name} is ready for this --rollout"
         self._has_opened = True
         return None
 
@@ -116,7 +134,15 @@ class Router:
             "recoveries": list(telemetry.recoveries),
             "keys_problem": self.keys_problem,
         }
-        return Member(self.id, "router", self.url, os.getpid(), activity)
+        model, rollout = self.settings.model, self.settings.rollout
+        return Member(self.id, "router", self.url, os.getpid(), activity, model=model, rollout=rollout)
+
+    async def _check_room(self) -> None:
+        try:
+            self.quota.maxmemory = (await health.probe(self.store)).limit
+        except RedisAway:
+            if not self.store.is_up:  # one that is only full still knows the members
+                raise
 
     async def _keep_in_step(self) -> None:
         listed: list[str] = []
@@ -127,10 +153,11 @@ class Router:
             self.connections.set_members([*listed, *self._addresses])
             self._totals.append((time.monotonic(), self.telemetry.requests, self.telemetry.output_tokens))
             with contextlib.suppress(RedisAway):
-                await self._members.beat(self.as_member())
+                await self._check_room()
+                await self._members.beat(me := self.as_member())
                 members = await self._members.live()
                 self.routers = [member for member in members if member.role == "router"]
-                self._addresses = [member.address for member in members if member.role != "router"]
+                self._addresses = [member.address for member in members if me.may_use(member)]
                 self.connections.set_members([*listed, *self._addresses])
                 await self.pools.sync()
                 await self.requests.take_cancels()

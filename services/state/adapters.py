@@ -7,14 +7,23 @@ import msgspec
 
 from baton.state.store import Store, digest
 
+# The keys: the model's own, one of version 1 that names no model, and which model that one has gone to.
 _MERGE = """
-for i = 1, #ARGV, 3 do
-  local old = redis.call('HGET', KEYS[1], ARGV[i])
+local model, is_first = ARGV[1], ARGV[2] == '1'
+local heir = redis.call('GET', KEYS[3])
+if is_first and not heir and redis.call('EXISTS', KEYS[2]) == 1 then
+  heir = model
+  redis.call('SET', KEYS[3], heir)
+end
+local key, changes = KEYS[heir == model and 2 or 1], 0
+for i = 3, #ARGV, 3 do
+  local old = redis.call('HGET', key, ARGV[i])
   if not old or cjson.decode(old).changed < tonumber(ARGV[i + 1]) then
-    redis.call('HSET', KEYS[1], ARGV[i], ARGV[i + 2])
+    redis.call('HSET', key, ARGV[i], ARGV[i + 2])
+    changes = changes + 1
   end
 end
-return redis.call('HVALS', KEYS[1])
+return {changes, redis.call('HVALS', key)}
 """
 
 
@@ -39,10 +48,11 @@ Change = TypeVar("Change", AdapterChange, ScalesChange)
 
 
 class StoredAdapters:
-    def __init__(self, store: Store, further_model: str | None) -> None:
-        """A router's first model has the keys that the only model had in the first release."""
+    def __init__(self, store: Store, model: str | None, *, is_first: bool = False) -> None:
+        """A key that names no model goes to the first model of the first router that finds it."""
         self._store = store
-        self._scope = [digest(further_model)] if further_model else []
+        self._model = digest(model or "")
+        self._is_first = is_first or model is None
 
     async def merge(self, known: Iterable[AdapterChange]) -> list[AdapterChange]:
         return await self._merge("adapters", known, AdapterChange)
@@ -53,8 +63,11 @@ class StoredAdapters:
     async def _merge(self, key: str, known: Iterable[Change], kind: type[Change]) -> list[Change]:
         if not self._store.is_configured:
             return list(known)
-        args: list[bytes | str | int] = []
+        args: list[bytes | str | int] = [self._model, int(self._is_first)]
         for change in known:
             args += [change.name, change.changed, msgspec.json.encode(change)]
-        stored = await self._store.run(_MERGE, [self._store.key(key, *self._scope)], args)
+        keys = [self._store.key(key, self._model), self._store.key(key), self._store.key(key, "heir")]
+        changes, stored = await self._store.run(_MERGE, keys, args)
+        if changes:
+            await self._store.wait_until_on_file()
         return [msgspec.json.decode(each, type=kind) for each in stored]

@@ -15,9 +15,13 @@ _LIFETIME_MS = 5000
 
 # Expiry goes by Redis's clock, so the members' clocks need not agree.
 _NOW = "local time = redis.call('TIME') local now = time[1] * 1000 + math.floor(time[2] / 1000)\n"
+# Members are left out of Redis's file, so an idle cluster writes nothing to disk.
+_UNSAVED = "redis.set_repl(redis.REPL_REPLICA)\n"
 _BEAT = (
-    _NOW
+    _UNSAVED
+    + _NOW
     + """
+redis.call('ZREM', KEYS[2], '') -- a full Redis lets a script finish whose first write takes no memory
 if ARGV[4] ~= '' then
   local fleet = redis.call('GET', KEYS[3])
   if fleet and fleet ~= ARGV[4] then return fleet end
@@ -30,14 +34,15 @@ redis.call('PEXPIRE', KEYS[2], ARGV[3])
 """
 )
 _LIST = (
-    _NOW
+    _UNSAVED
+    + _NOW
     + """
 for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], 0, now)) do redis.call('HDEL', KEYS[1], id) end
 redis.call('ZREMRANGEBYSCORE', KEYS[2], 0, now)
 return redis.call('HVALS', KEYS[1])
 """
 )
-_LEAVE = "redis.call('HDEL', KEYS[1], ARGV[1]) redis.call('ZREM', KEYS[2], ARGV[1])"
+_LEAVE = _UNSAVED + "redis.call('HDEL', KEYS[1], ARGV[1]) redis.call('ZREM', KEYS[2], ARGV[1])"
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -47,6 +52,13 @@ class Member(msgspec.Struct, frozen=True):
     pid: int
     activity: dict[str, Any] = {}  # a router's queue, rates and recent recoveries
     version: int = 1
+    model: str = ""  # its --model
+    rollout: str | None = None
+
+    def may_use(self, worker: "Member") -> bool:
+        """A router has its own model's flags, so it leaves that model's workers of another rollout to their routers."""
+        rollouts = {self.rollout, worker.rollout} - {None}
+        return worker.role != "router" and (worker.model != self.model or len(rollouts) < 2)
 
 
 class Members:
@@ -55,9 +67,10 @@ class Members:
         self._keys = [store.key("members"), store.key("member-expiry")]
 
     async def beat(self, member: Member, fingerprint: Fingerprint | None = None) -> None:
-        """Raises StartError for a worker that cannot continue the logs of its model's live ones."""
+        """Raises StartError for a worker that cannot continue the logs of the live ones of its model and rollout."""
         mine = log_part(fingerprint).SerializeToString(deterministic=True) if fingerprint else b""
-        keys = [*self._keys, self._store.key("log-fingerprint", digest(fingerprint.model if fingerprint else ""))]
+        scope = [fingerprint.model if fingerprint else "", *filter(None, [member.rollout])]
+        keys = [*self._keys, self._store.key("log-fingerprint", *map(digest, scope))]
         fleet = await self._store.run(_BEAT, keys, [member.id, msgspec.json.encode(member), _LIFETIME_MS, mine])
         if fleet and fingerprint:
             why = log_difference(fingerprint, Fingerprint.FromString(fleet))

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 
 import msgspec
 
+from baton.state.quota import RECORD_LEDGER, Quota
 from baton.state.record_index import RecordIndex
 from baton.state.store import RedisAway, Store
 
@@ -16,22 +17,27 @@ FINAL_STATES = ("finished", "failed", "cancelled")
 LIVE_STATES = tuple(state for state in get_args(State) if state not in FINAL_STATES)
 
 MAX_BUFFERED = 10_000
-_BATCH = 500
+_BATCH = 200
 _FLUSH_SECONDS = 0.05
 
 # Recovery may take a request back to any earlier state, so the legal transitions are all those out of a live
 # state. Only a later epoch, which resuming starts, leaves a final one, and an earlier epoch changes nothing.
-_WRITE = """
-for i, key in ipairs(KEYS) do
-  local epoch, final, record = tonumber(ARGV[3 * i - 1]), ARGV[3 * i], ARGV[3 * i + 1]
+_WRITE = (
+    RECORD_LEDGER
+    + """
+for i = 1, #KEYS / 2 do
+  local key, ledger = KEYS[2 * i - 1], KEYS[2 * i]
+  local epoch, final, record = tonumber(ARGV[3 * i]), ARGV[3 * i + 1], ARGV[3 * i + 2]
   local old = redis.call('HMGET', key, 'epoch', 'final')
   local old_epoch = tonumber(old[1]) or -1
   if epoch > old_epoch or (epoch == old_epoch and old[2] == '0') then
     redis.call('HSET', key, 'epoch', epoch, 'final', final, 'record', record)
     redis.call('EXPIRE', key, ARGV[1])
+    charge(ledger, key, #record, ARGV[1], ARGV[2])
   end
 end
 """
+)
 _READ = """
 local found = {}
 for i, key in ipairs(KEYS) do found[i] = redis.call('HGET', key, 'record') end
@@ -99,10 +105,10 @@ class Record(msgspec.Struct):
 
 
 class Records:
-    def __init__(self, store: Store, retention_seconds: int, on_drop: Callable[[], None]) -> None:
-        self.index = RecordIndex(store, retention_seconds)
+    def __init__(self, store: Store, quota: Quota, on_drop: Callable[[], None]) -> None:
+        self.index = RecordIndex(store, quota)
         self._store = store
-        self._retention_seconds = retention_seconds
+        self._quota = quota
         self._on_drop = on_drop
         self._buffer: dict[str, Record] = {}
         self._writing: dict[str, Record] = {}
@@ -141,11 +147,13 @@ class Records:
     async def flush(self) -> None:
         while self._buffer:
             self._writing = {key: self._buffer.pop(key) for key in list(itertools.islice(self._buffer, _BATCH))}
-            args: list[bytes | int] = [self._retention_seconds]
+            keys: list[str] = []
+            args: list[bytes | int] = [self._quota.retention_seconds, self._quota.record_bytes]
             for record in self._writing.values():
+                keys += [self._store.key("request", record.id), self._quota.record_ledger(record.caller)]
                 args += [record.epoch, int(record.state in FINAL_STATES), msgspec.json.encode(record)]
             try:
-                await self._store.run(_WRITE, [self._store.key("request", key) for key in self._writing], args)
+                await self._store.run(_WRITE, keys, args)
             except BaseException:
                 for record in self._writing.values():
                     self.save(self._buffer.get(record.id, record))

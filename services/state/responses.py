@@ -1,23 +1,58 @@
-"""Stored replies of the Responses API, which only their caller can read."""
+"""The replies of the Responses API that callers have asked to keep."""
 
 import hashlib
 
+from baton.state.former_keys import FormerKeys, Owner
+from baton.state.quota import CONTENT_LEDGER, KEY_BYTES, Quota
 from baton.state.store import Store
+
+_LOAD = """
+for _, key in ipairs(KEYS) do
+  local found = redis.call('GET', key)
+  if found then return found end
+end
+"""
+_SAVE = (
+    CONTENT_LEDGER
+    + """
+redis.call('SET', KEYS[2], ARGV[1], 'EX', ARGV[2])
+charge(KEYS[1], KEYS[2], #ARGV[1], ARGV[2], ARGV[3])
+"""
+)
+_DELETE = (
+    CONTENT_LEDGER
+    + """
+local deleted = redis.call('DEL', unpack(KEYS, 2))
+if redis.call('HGET', KEYS[1] .. ':sizes', KEYS[2]) then release(KEYS[1], KEYS[2]) end
+return deleted
+"""
+)
 
 
 class Responses:
-    def __init__(self, store: Store, retention_seconds: int) -> None:
+    def __init__(self, store: Store, quota: Quota, former_keys: FormerKeys) -> None:
         self._store = store
-        self._retention_seconds = retention_seconds
+        self._quota = quota
+        self._former_keys = former_keys
 
-    async def load(self, caller: str, response_id: str) -> bytes | None:
-        found: bytes | None = await self._store.run("return redis.call('GET', KEYS[1])", self._key(caller, response_id))
+    async def load(self, owner: Owner, response_id: str) -> bytes | None:
+        found: bytes | None = await self._store.run(_LOAD, [_key(self._store, owner.name, response_id)])
+        if found is None and (former := await self._former_keys.of(owner)):
+            found = await self._store.run(_LOAD, [_key(self._store, name, response_id) for name in former])
         return found
 
-    async def save(self, caller: str, response_id: str, response: bytes) -> None:
-        if self._store.is_up:  # a reply does not wait for a Redis that is known to be away
-            script = "redis.call('SET', KEYS[1], ARGV[1], 'EX', ARGV[2])"
-            await self._store.run(script, self._key(caller, response_id), [response, self._retention_seconds])
+    async def save(self, owner: Owner, response_id: str, response: bytes) -> None:
+        ledger = self._quota.content(owner.name)
+        if len(response) + KEY_BYTES > ledger.most_bytes:
+            raise ledger.too_large("the response, with its input,")
+        keys = [ledger.key, _key(self._store, owner.name, response_id)]
+        await self._store.commit(_SAVE, keys, [response, self._quota.retention_seconds, ledger.most_bytes])
 
-    def _key(self, caller: str, response_id: str) -> list[str]:
-        return [self._store.key("response", caller, hashlib.sha256(response_id.encode()).hexdigest())]
+    async def delete(self, owner: Owner, response_id: str) -> bool:
+        """Whether there was one."""
+        keys = [_key(self._store, name, response_id) for name in (owner.name, *await self._former_keys.of(owner))]
+        return bool(await self._store.commit(_DELETE, [self._quota.content(owner.name).key, *keys]))
+
+
+def _key(store: Store, caller: str, response_id: str) -> str:
+    return store.key("response", caller, hashlib.sha256(response_id.encode()).hexdigest())

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import math
+import re
 from collections.abc import Awaitable, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -28,12 +30,23 @@ _OPTIONS: dict[str, Any] = {
     "protocol": 2,
 }
 _SENTINEL_OPTIONS: dict[str, Any] = {"socket_timeout": _SENTINEL_SECONDS, "socket_connect_timeout": _SENTINEL_SECONDS}
+_MISCONF = re.compile(r"MISCONF.*?(?= script:|\. |$)")
+_OFF = "not configured"
+_FLUSH_POLL_SECONDS = 0.002
+
+# Once a write to disk has failed, Redis refuses even a DEL of nothing, and says why.
+_FILE_STATE = """
+redis.call('DEL', KEYS[1])
+local info = redis.pcall('INFO', 'persistence')
+local function field(name) return type(info) == 'string' and tonumber(info:match(name .. ':(%d+)')) or 0 end
+return {field('aof_current_size'), field('aof_buffer_length')}
+"""
 
 
 class RedisAway(RequestError):
     def __init__(self, why: str, cause: str = "") -> None:
         """`cause` is for operators."""
-        super().__init__(503, f"this needs Redis, which is {why}")
+        super().__init__(503, f"this needs Redis, which is {why}", retry_after=math.inf if why == _OFF else None)
         self.cause = cause
 
 
@@ -51,10 +64,25 @@ class Store:
         self._scripts: dict[str, Any] = {}
         self._connections = asyncio.Semaphore(_CONNECTIONS)  # Sentinel's pool would raise rather than wait
         self.is_up = bool(url)
+        self._lack: str | None = None  # of memory or disk, in words
 
     @property
     def is_configured(self) -> bool:
         return self._redis is not None
+
+    @property
+    def state(self) -> str:
+        return "off" if not self.is_configured else "away" if not self.is_up else "full" if self._lack else "up"
+
+    def require_room(self) -> None:
+        """Refuses work at once whose result is known not to be storable."""
+        if self.state != "up":
+            raise RedisAway({"off": _OFF, "away": "away"}.get(self.state) or str(self._lack))
+
+    def note_room(self) -> None:
+        if self._lack:
+            logger.info("Redis takes writes again")
+        self._lack = None
 
     def key(self, *parts: str) -> str:
         """A part that comes from a user must be a digest or a checked id."""
@@ -62,15 +90,20 @@ class Store:
 
     async def run(self, script: str, keys: Sequence[str], args: Sequence[bytes | str | int] = ()) -> Any:
         if self._redis is None:
-            raise RedisAway("not configured")
+            raise RedisAway(_OFF)
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(script)
         try:
             async with asyncio.timeout(_CALL_SECONDS), self._connections:
                 result = await _cancellable(self._scripts[script](keys, args))
         except Exception as error:
+            if lack := _lack_of_room(error):
+                if not self._lack:
+                    logger.error("Redis is %s. Requests that ask to be stored are refused", lack)
+                self.is_up, self._lack = True, lack
+                raise RedisAway(lack, one_line(error)) from None
             if self.is_up:
-                logger.warning("Redis is away (%s). Only resumable requests and look-ups need it", one_line(error))
+                logger.warning("Redis is away (%s). Only look-ups and what asks to be stored need it", one_line(error))
             self.is_up = False
             if "read only" in str(error).lower():  # after a failover the same address leads to the new primary
                 with contextlib.suppress(Exception):
@@ -81,9 +114,36 @@ class Store:
         self.is_up = True
         return result
 
+    async def commit(self, script: str, keys: Sequence[str], args: Sequence[bytes | str | int] = ()) -> Any:
+        """Runs a script whose writes a client will be told of."""
+        result = await self.run(script, keys, args)
+        await self.wait_until_on_file()
+        return result
+
+    async def wait_until_on_file(self) -> None:
+        """Redis answers a write even when it could not append it to its file, or has put that off for a slow disk."""
+        keys = [self.key("probe")]
+        size, waiting = await self.run(_FILE_STATE, keys)
+        wanted = size + waiting
+        try:
+            async with asyncio.timeout(2 * _CALL_SECONDS):  # Redis puts it off for 2 s at most
+                while waiting and size < wanted:
+                    await asyncio.sleep(_FLUSH_POLL_SECONDS)
+                    size, waiting = await self.run(_FILE_STATE, keys)
+        except TimeoutError:
+            raise RedisAway("waiting for its disk") from None
+
     async def close(self) -> None:
         if self._redis:
             await self._redis.connection_pool.disconnect()
+
+
+def _lack_of_room(error: Exception) -> str | None:
+    if not isinstance(error, exceptions.ResponseError):
+        return None
+    if found := _MISCONF.search(str(error)):
+        return f"unable to write to its disk ({found[0]})"
+    return "full (OOM: it has reached its maxmemory)" if "'maxmemory'" in str(error) else None
 
 
 async def _cancellable(call: Awaitable[Any]) -> Any:

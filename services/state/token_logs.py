@@ -6,55 +6,75 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
 
 import msgspec
 import numpy as np
 
 from baton.common.errors import RequestError
-from baton.state.store import RedisAway, Store
+from baton.state.former_keys import FormerKeys, Owner
+from baton.state.quota import CONTENT_LEDGER, KEY_BYTES, Quota
+from baton.state.store import Store
 from baton.v1.types_pb2 import Output
 
 _VERSION = 2  # version 1 has logprobs in vLLM's own schema
 _PAGE = 1000
+_LOST = "Redis has lost this request's token log, or the caller's newer ones have displaced it"
 
-# Redis may evict either key without the other.
-_OPEN = """
+_FIND = "for _, key in ipairs(KEYS) do if redis.call('EXISTS', key) == 1 then return key end end"
+# The keys are the head, the entries and the ledger. Redis may evict one without the others.
+_OPEN = (
+    CONTENT_LEDGER
+    + """
 local head = redis.call('HGET', KEYS[1], 'head')
 local is_cut = redis.call('LLEN', KEYS[2]) < (tonumber(redis.call('HGET', KEYS[1], 'length')) or 0)
 if not head or is_cut then
   if ARGV[5] == '1' then return 'missing' end
   head = ARGV[1]
-  redis.call('DEL', KEYS[1], KEYS[2])
-  redis.call('HSET', KEYS[1], 'head', head, 'body', ARGV[2])
+  redis.call('HSET', KEYS[1], 'head', head, 'body', ARGV[2], 'epoch', 0, 'length', 0, 'size', ARGV[7])
+  redis.call('DEL', KEYS[2])
 elseif redis.call('HGET', KEYS[1], 'body') ~= ARGV[2] then
   return 'other body'
 end
 redis.call('HSET', KEYS[1], 'owner', ARGV[3])
 redis.call('EXPIRE', KEYS[1], ARGV[4])
 redis.call('EXPIRE', KEYS[2], ARGV[4])
+charge(KEYS[3], KEYS[1], redis.call('HGET', KEYS[1], 'size') or 0, ARGV[4], ARGV[6])
 return {head, redis.call('HINCRBY', KEYS[1], 'epoch', 1), redis.call('LLEN', KEYS[2])}
 """
+)
 _READ = "return redis.call('LRANGE', KEYS[2], ARGV[1], ARGV[2])"
 # ARGV[3] is where the entries belong, so sending them twice adds them once.
-_APPEND = """
-local owner = redis.call('HGET', KEYS[1], 'owner')
+_APPEND = (
+    CONTENT_LEDGER
+    + f"""
+local owner, size = unpack(redis.call('HMGET', KEYS[1], 'owner', 'size'))
 if not owner then return 'missing' end
 if owner ~= ARGV[1] then return 'taken' end
 local present = redis.call('LLEN', KEYS[2]) - ARGV[3]
 if present < 0 then return 'missing' end
-for i = 4 + present, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[i]) end
-redis.call('HSET', KEYS[1], 'length', ARGV[3] + #ARGV - 3)
+size = tonumber(size) or 0
+for i = 5 + present, #ARGV do size = size + #ARGV[i] + 4 end
+if size + {KEY_BYTES} > tonumber(ARGV[4]) then return 'too large' end
+for i = 5 + present, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[i]) end
+redis.call('HSET', KEYS[1], 'length', ARGV[3] + #ARGV - 4, 'size', size)
 redis.call('EXPIRE', KEYS[1], ARGV[2])
 redis.call('EXPIRE', KEYS[2], ARGV[2])
+charge(KEYS[3], KEYS[1], size, ARGV[2], ARGV[4])
 """
+)
 _RAISE_VERSION = """
 if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] then redis.call('HSET', KEYS[1], 'head', ARGV[2]) end
 """
-_DISCARD = """
+_DISCARD = (
+    CONTENT_LEDGER
+    + """
 if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] and (ARGV[2] == '1' or redis.call('EXISTS', KEYS[2]) == 0) then
-  redis.call('DEL', KEYS[1], KEYS[2])
+  drop(KEYS[1])
+  release(KEYS[3], KEYS[1])
 end
 """
+)
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -64,11 +84,18 @@ class Head(msgspec.Struct, frozen=True):
     created: int
     id_seed: int
     version: int = _VERSION
+    utc_offset: int | None = None  # of the first router, in seconds
+
+    @property
+    def local_time(self) -> datetime:
+        zone = None if self.utc_offset is None else timezone(timedelta(seconds=self.utc_offset))
+        return datetime.fromtimestamp(self.created, zone)
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Entry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     prompt: int  # its position in the request
     output: bytes  # a baton.v1.Output
+    prompt_digest: bytes | None = None  # of its model and tokens, with a prompt's first output
 
     def read(self) -> Output:
         output = Output.FromString(self.output)
@@ -91,6 +118,7 @@ class OwnedLog:
     entries: Sequence[Entry]
     keys: Sequence[str]
     owner: str
+    caller: str
 
 
 class LogLost(RequestError):
@@ -98,17 +126,19 @@ class LogLost(RequestError):
 
 
 class TokenLogs:
-    def __init__(self, store: Store, retention_seconds: int) -> None:
+    def __init__(self, store: Store, quota: Quota, former_keys: FormerKeys) -> None:
         self._store = store
-        self._retention_seconds = retention_seconds
+        self._quota = quota
+        self._former_keys = former_keys
 
-    async def open(self, credential: str, key: bytes, body_digest: str, request_id: str, *, resuming: bool) -> OwnedLog:
-        if self._store.is_configured and not self._store.is_up:
-            raise RedisAway("away")
-        name = hashlib.sha256(credential.encode() + b"\0" + key).hexdigest()
-        keys, owner = [self._store.key("log", name), self._store.key("log", name, "entries")], secrets.token_hex(8)
-        head = msgspec.json.encode(Head(request_id, int(time.time()), secrets.randbits(63)))
-        found = await self._store.run(_OPEN, keys, [head, body_digest, owner, self._retention_seconds, int(resuming)])
+    async def open(self, caller: Owner, key: bytes, body_digest: str, request_id: str, *, resuming: bool) -> OwnedLog:
+        self._store.require_room()
+        name, ledger = await self._name(caller, key), self._quota.content(caller.name)
+        keys, owner = [name, f"{name}:entries", ledger.key], secrets.token_hex(8)
+        head = Head(request_id, int(time.time()), secrets.randbits(63), utc_offset=time.localtime().tm_gmtoff)
+        args: list[bytes | str | int] = [msgspec.json.encode(head), body_digest, owner, self._quota.retention_seconds]
+        # The head has a key of its own, beside that of the entries.
+        found = await self._store.commit(_OPEN, keys, [*args, int(resuming), ledger.most_bytes, KEY_BYTES])
         if found == b"missing":
             raise RequestError(410, "there is nothing to resume: this Idempotency-Key is unknown or has expired")
         if found == b"other body":
@@ -119,22 +149,34 @@ class TokenLogs:
         if stored.version < _VERSION:  # an older router could not read what is added from here on
             stored = msgspec.structs.replace(stored, version=_VERSION)
             await self._store.run(_RAISE_VERSION, keys, [owner, msgspec.json.encode(stored)])
-        return OwnedLog(stored, found[1], await self._read(keys, found[2]), keys, owner)
+        return OwnedLog(stored, found[1], await self._read(keys, found[2]), keys, owner, caller.name)
 
     async def append(self, owned_log: OwnedLog, position: int, entries: Sequence[Entry]) -> None:
         """With no entries it checks that the log is still ours, and renews it."""
-        args = [owned_log.owner, self._retention_seconds, position, *map(msgspec.msgpack.encode, entries)]
-        refusal = await self._store.run(_APPEND, owned_log.keys, args)  # type: ignore[arg-type]
+        ledger, run = self._quota.content(owned_log.caller), self._store.commit if entries else self._store.run
+        args: list[bytes | str | int] = [owned_log.owner, self._quota.retention_seconds, position, ledger.most_bytes]
+        refusal = await run(_APPEND, owned_log.keys, [*args, *map(msgspec.msgpack.encode, entries)])
+        if refusal == b"too large":
+            raise ledger.too_large("the token log")
         if refusal == b"taken":
             raise LogLost(
                 409, "a newer call with this Idempotency-Key has taken the request over", retry_after=math.inf
             )
         if refusal:
-            raise LogLost(503, "Redis has lost this request's token log")
+            raise LogLost(503, _LOST)
 
     async def discard(self, owned_log: OwnedLog, *, even_if_used: bool = False) -> None:
         """Frees the key of a request that was refused, so that a corrected one may use it."""
         await self._store.run(_DISCARD, owned_log.keys, [owned_log.owner, int(even_if_used)])
+
+    async def _name(self, caller: Owner, key: bytes) -> str:
+        """A log that was begun under the digest of a team's key stays there."""
+        names = [
+            self._store.key("log", hashlib.sha256(credential.encode() + b"\0" + key).hexdigest())
+            for credential in (caller.credential, *await self._former_keys.of(caller))
+        ]
+        found = await self._store.run(_FIND, names) if len(names) > 1 else None
+        return found.decode() if found else names[0]
 
     async def _read(self, keys: Sequence[str], length: int) -> list[Entry]:
         """In pages, as a long log would hold up both Redis and the event loop."""
@@ -142,6 +184,6 @@ class TokenLogs:
         while len(entries) < length:
             page = await self._store.run(_READ, keys, [len(entries), min(len(entries) + _PAGE, length) - 1])
             if not page:
-                raise LogLost(503, "Redis has lost this request's token log")
+                raise LogLost(503, _LOST)
             entries += (msgspec.msgpack.decode(each, type=Entry) for each in page)
         return entries

@@ -14,6 +14,7 @@ from baton.cli.main import parse
 from baton.common.errors import StartError
 from baton.state.health import memory_share
 from baton.state.members import Member, Members
+from baton.state.quota import Quota
 from baton.state.records import MAX_BUFFERED, Record, Records
 from baton.state.store import RedisAway, Store
 from harness.events import token_ids
@@ -54,7 +55,7 @@ async def test_a_frozen_redis_holds_up_no_ordinary_request():
 
 async def test_a_record_is_found_while_it_is_being_written(redis):
     store = Store(redis.url, "racing")
-    records, run = Records(store, 60, int), store.run
+    records, run = Records(store, Quota(store, 60), int), store.run
     records.save(Record("req_1", "caller", "router", 0, 0))
 
     async def overtaken_by_the_write(*arguments):
@@ -70,7 +71,8 @@ async def test_a_record_is_found_while_it_is_being_written(redis):
 
 async def test_buffered_writes_are_bounded():
     dropped = []
-    records = Records(Store("redis://127.0.0.1:1", "test"), 60, lambda: dropped.append(1))
+    store = Store("redis://127.0.0.1:1", "test")
+    records = Records(store, Quota(store, 60), lambda: dropped.append(1))
     for index in range(MAX_BUFFERED + 7):
         records.save(Record(str(index), "caller", "router", 0.0))
     assert len(dropped) == 7
@@ -78,7 +80,7 @@ async def test_buffered_writes_are_bounded():
 
 async def test_a_final_state_is_left_only_by_a_later_owner(redis):
     store = Store(redis.url, "transitions")
-    records = Records(store, 60, int)
+    records = Records(store, Quota(store, 60), int)
     for epoch, state, expected in [
         (1, "generating", "generating"),
         (1, "queued", "queued"),

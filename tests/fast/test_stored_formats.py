@@ -4,7 +4,11 @@ import hashlib
 
 import pytest
 
+from baton.router.request.caller import Caller
+from baton.scheduling.shares import Tenant
 from baton.state.adapters import AdapterChange, StoredAdapters
+from baton.state.former_keys import FormerKeys
+from baton.state.quota import Quota
 from baton.state.records import Records, Step
 from baton.state.store import Store
 from baton.state.token_logs import Entry, Head, TokenLogs
@@ -19,6 +23,11 @@ async def store(redis):
     await store.close()
 
 
+def open_log(store, key):
+    logs, caller = TokenLogs(store, Quota(store, 60), FormerKeys(store)), Caller("anyone", "credential", Tenant(""))
+    return logs.open(caller, key, "digest", "req_2", resuming=True)
+
+
 async def test_a_record(store):
     stored = (
         b'{"id":"req_1","caller":"anyone","router":"router-0","created":1.5,"epoch":0,"state":"finished",'
@@ -28,7 +37,7 @@ async def test_a_record(store):
         b'"error":null,"version":1}'
     )
     await store._redis.hset("v1:request:req_1", mapping={"epoch": 0, "final": 1, "record": stored})
-    record = await Records(store, 60, int).load("req_1")
+    record = await Records(store, Quota(store, 60), int).load("req_1")
     assert (record.state, record.generation_workers, record.transferred_tokens) == ("finished", ["generation-0"], 9)
     assert (record.timings, record.timeline) == ({"total_seconds": 0.5}, [Step(0.0, "queued")])
 
@@ -38,7 +47,7 @@ async def test_a_token_log(store):
     head = b'{"request_id":"req_1","created":1790000000,"id_seed":7,"version":1}'
     await store._redis.hset(name, mapping={"head": head, "body": "digest", "owner": "gone", "epoch": 1})
     await store._redis.rpush(f"{name}:entries", b"\x92\x02\xc4\x0c\x10\x01\x1a\x02\xe8\x072\x04stop")
-    lease = await TokenLogs(store, 60).open("credential", b"key", "digest", "req_2", resuming=True)
+    lease = await open_log(store, b"key")
     (entry,) = lease.entries
     assert (lease.head, lease.epoch, entry.prompt) == (Head("req_1", 1790000000, 7), 2, 2)
     assert Output.FromString(entry.output) == Output(choice=1, token_ids=[1000], finish_reason="stop")
@@ -54,7 +63,7 @@ async def test_a_token_log_with_logprobs_in_vllms_own_form(store):
     )
     await store._redis.hset(name, mapping={"head": head, "body": "digest", "owner": "gone", "epoch": 1})
     await store._redis.rpush(f"{name}:entries", b"\x92\x00\xc4%c%s" % (len(output), output))
-    (entry,) = (await TokenLogs(store, 60).open("credential", b"logprobs", "digest", "req_2", resuming=True)).entries
+    (entry,) = (await open_log(store, b"logprobs")).entries
     found = [
         [each.tolist() for each in logprob_columns(it)]
         for it in (entry.read().output_logprobs, entry.read().input_logprobs)
@@ -76,4 +85,6 @@ def test_an_entry_of_version_2():
 
 async def test_an_adapter(store):
     await store._redis.hset("v1:adapters", "sql", b'{"name":"sql","path":"/adapters/sql","changed":5,"version":1}')
-    assert await StoredAdapters(store, None).merge([]) == [AdapterChange("sql", "/adapters/sql", 5)]
+    found = [AdapterChange("sql", "/adapters/sql", 5)]
+    for model, is_first, expected in [("b", False, []), ("a", True, found), ("b", True, []), ("a", False, found)]:
+        assert await StoredAdapters(store, model, is_first=is_first).merge([]) == expected

@@ -4,15 +4,19 @@ The API layer gets them one at a time in their stored order, so any router that 
 """
 
 import asyncio
+import hashlib
+import math
+from array import array
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator
 
+from baton.common.errors import RequestError
 from baton.common.tasks import wait_at_most
 from baton.frontend.interface import Decoded
 from baton.router.request.sequence import Sequence
 from baton.state.store import RedisAway
 from baton.state.token_logs import Entry, OwnedLog, TokenLogs
-from baton.v1.types_pb2 import Output
+from baton.v1.types_pb2 import Output, TokenLog
 
 _OWNER_CHECK_SECONDS = 0.5
 _REDIS_ATTEMPTS = 3
@@ -32,25 +36,33 @@ class Journal:
         self._unreplayed: defaultdict[int, list[Entry]] = defaultdict(list)
         for entry in owned_log.entries:
             self._unreplayed[entry.prompt].append(entry)
+        self._unstored_digests: dict[int, bytes] = {}
         self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
 
     @property
     def has_read_new(self) -> bool:
         return self._read > len(self._owned_log.entries)
 
-    async def replay(self, sequence: Sequence) -> None:
+    async def replay(self, sequence: Sequence, model: str, log: TokenLog) -> None:
         """Brings a new sequence up to what is stored."""
-        for count, entry in enumerate(self._unreplayed.pop(sequence.position, ()), 1):
+        entries = self._unreplayed.pop(sequence.position, [])
+        digest = hashlib.sha256(model.encode() + array("q", log.prompt_token_ids).tobytes()).digest()[:16]
+        if not entries:
+            self._unstored_digests[sequence.position] = digest
+        for count, entry in enumerate(entries, 1):
             output = entry.read()
             self._unread[sequence.position].append(sequence.append(output, output.token_ids[:])[0])
             if count % _REPLAYED_AT_ONCE == 0:
                 await asyncio.sleep(0)
+        if entries and entries[0].prompt_digest not in (None, digest) and not sequence.is_finished:
+            why = "its model, its chat template or its previous response has changed"
+            raise RequestError(410, f"this request cannot be resumed: {why}", retry_after=math.inf)
         self._call_next()
 
     def deliver(self, position: int, output: Output, decoded: Decoded | None) -> None:
         self._unread[position].append(decoded)
         output.ClearField("job_id")
-        self._unstored.append(Entry(position, output.SerializeToString()))
+        self._unstored.append(Entry(position, output.SerializeToString(), self._unstored_digests.pop(position, None)))
         self._has_unstored.set()
 
     async def read(self, position: int) -> AsyncGenerator[Decoded, None]:

@@ -5,9 +5,9 @@ import re
 from baton.common.errors import RequestError
 from baton.router.request.caller import Caller
 from baton.router.request.request import Call, Request, Shared
+from baton.state.former_keys import FormerKeys
 from baton.state.members import Members
 from baton.state.records import FINAL_STATES, Record
-from baton.state.store import Store
 from baton.state.token_logs import OwnedLog
 
 _REQUEST_ID = re.compile(r"req_[0-9a-f]{24}")
@@ -15,11 +15,11 @@ CANCELLED = "the request was cancelled"
 
 
 class Registry:
-    def __init__(self, shared: Shared, store: Store, members: Members) -> None:
+    def __init__(self, shared: Shared, members: Members, former_keys: FormerKeys) -> None:
         self.live = shared.live
         self._shared = shared
         self._records = shared.telemetry.records
-        self._store = store
+        self._former_keys = former_keys
         self._members = members
 
     def open(self, call: Call) -> Request:
@@ -38,8 +38,9 @@ class Registry:
     async def find_record(self, request_id: str, caller: Caller) -> Record:
         """By Baton's id, the one in the reply's body, or the client's own."""
         record = await self._visible_record(request_id, caller)
-        if record is None and self._store.is_configured:
-            found = await self._records.index.find(request_id, None if caller.sees_all else caller.name)
+        if record is None and self._shared.store.is_configured:
+            names = None if caller.sees_all else [caller.name, *await self._former_keys.of(caller)]
+            found = await self._records.index.find(request_id, names)
             record = await self._visible_record(found, caller) if found else None
         if record is None:
             raise RequestError(404, "no request has this id, or its record has expired")
@@ -60,7 +61,9 @@ class Registry:
             record = live.recorder.record
         elif _REQUEST_ID.fullmatch(request_id):
             record = await self._records.load(request_id)
-        return record if record and (caller.sees_all or record.caller == caller.name) else None
+        if record is None or caller.sees_all or record.caller == caller.name:
+            return record
+        return record if record.caller in await self._former_keys.of(caller) else None
 
     async def _has_owner(self, record: Record) -> bool:
         return record.router != self._shared.router_id and any(

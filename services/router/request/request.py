@@ -1,7 +1,6 @@
 """One call from a client: its sequences, its record, and the one place where it ends."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import random
@@ -26,7 +25,7 @@ from baton.router.request.recorder import Recorder, Telemetry
 from baton.router.request.sequence import Sequence
 from baton.state.records import Record
 from baton.state.responses import Responses
-from baton.state.store import RedisAway
+from baton.state.store import Store
 from baton.state.token_logs import OwnedLog, TokenLogs
 
 logger = logging.getLogger(__name__)
@@ -52,6 +51,7 @@ class Shared:
     router_id: str
     settings: RouterSettings
     telemetry: Telemetry
+    store: Store
     token_logs: TokenLogs
     responses: Responses
     limiter: Limiter
@@ -63,6 +63,7 @@ class Request:
         """`earlier` is the record that a resumed request had."""
         self.id = owned_log.head.request_id if owned_log else call.request_id
         self.owned_log = owned_log
+        self.first_called = owned_log.head.local_time if owned_log else None
         self.budget = Budget(shared.settings)
         self.cache = call.caller.cache
         self.mix = call.adapters.mix
@@ -100,7 +101,7 @@ class Request:
         allowance = self.meter.expect(prompt.log) if self.meter else None
         sequence = Sequence(prompt, position, recorder, allowance.watching(deliver) if allowance else deliver)
         self._sequences.append(sequence)
-        self.spawn(self._serve(sequence, allowance))
+        self.spawn(self._serve(sequence, prompt, allowance))
         return self._journal.read(sequence.position) if self._journal else mailbox.read()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -129,16 +130,25 @@ class Request:
     def random_bits(self) -> int | None:
         return self._id_source.getrandbits(128) if self._id_source else None
 
+    def will_store(self, *, is_asked: bool) -> bool:
+        if self._shared.store.is_configured:
+            self._shared.store.require_room()
+        elif is_asked:
+            raise RequestError(400, "store needs Redis, and this router was started without --redis", param="store")
+        return self._shared.store.is_configured
+
     async def load_response(self, response_id: str) -> bytes | None:
-        return await self._shared.responses.load(self._call.caller.name, response_id)
+        return await self._shared.responses.load(self._call.caller, response_id)
 
     async def save_response(self, response_id: str, response: bytes) -> None:
-        with contextlib.suppress(RedisAway):  # the reply itself must not fail for it
-            await self._shared.responses.save(self._call.caller.name, response_id, response)
+        try:
+            await self._shared.responses.save(self._call.caller, response_id, response)
+        except RequestError as error:
+            self.end(error)
 
-    async def _serve(self, sequence: Sequence, allowance: Allowance | None) -> None:
+    async def _serve(self, sequence: Sequence, prompt: Prompt, allowance: Allowance | None) -> None:
         if self._journal:
-            await self._journal.replay(sequence)
+            await self._journal.replay(sequence, self._call.pool.model, prompt.log)
         if sequence.is_finished:
             sequence.recorder.placed.set()
             return

@@ -32,7 +32,7 @@ async def open_log(
         raise RequestError(400, f"an Idempotency-Key has 1 to {_MAX_KEY_BYTES} bytes")
     # Spacing and the order of top-level fields do not matter. Deeper order does, as in a schema's properties.
     digest = hashlib.sha256(msgspec.json.encode([path, sorted(fields.items())])).hexdigest()
-    return await router.token_logs.open(caller.credential, key, digest, request_id, resuming=resuming)
+    return await router.token_logs.open(caller, key, digest, request_id, resuming=resuming)
 
 
 class PastTheEnd(RequestError):

@@ -1,7 +1,7 @@
 """The routes that are Baton's own."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 import grpc
@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from baton.common.errors import RequestError
 from baton.router.core import Router
-from baton.router.front.http import observing
+from baton.router.front.http import observing, stored_responses
 from baton.router.front.http.models import find_model, model_cards
 from baton.router.front.transfer_check import try_transfers
 from baton.router.pool.pool import Served
@@ -24,11 +24,10 @@ class Asked(NamedTuple):
     caller: Caller
     name: str  # the part of the path that varies
     body: Any
-    query: Any
+    query: Mapping[str, str]
 
     def served(self, model: str | None = None) -> Served:
-        in_query = self.query.get("model") if hasattr(self.query, "get") else self.query
-        return find_model(self.router.pools, model or in_query, "/", self.caller, must_exist=True)[1]
+        return find_model(self.router.pools, model or self.query.get("model"), "/", self.caller, must_exist=True)[1]
 
 
 Handler = Callable[[Asked], Awaitable[Response]]
@@ -43,6 +42,25 @@ class _AdapterRequest(msgspec.Struct):
 
 async def list_models(asked: Asked) -> Response:
     return JSONResponse({"object": "list", "data": await model_cards(asked.router.pools, asked.caller)})
+
+
+async def show_model(asked: Asked) -> Response:
+    for card in await model_cards(asked.router.pools, asked.caller):
+        if card["id"] == asked.name:
+            return JSONResponse(card)
+    raise RequestError(404, f"The model `{asked.name[:256]}` does not exist.", param="model")
+
+
+async def show_response(asked: Asked) -> Response:
+    return await stored_responses.show(asked.router, asked.caller, asked.name, asked.query)
+
+
+async def delete_response(asked: Asked) -> Response:
+    return await stored_responses.delete(asked.router, asked.caller, asked.name)
+
+
+async def list_input_items(asked: Asked) -> Response:
+    return await stored_responses.list_input_items(asked.router, asked.caller, asked.name, asked.query)
 
 
 async def show_request(asked: Asked) -> Response:
@@ -87,7 +105,8 @@ async def check_transfers(asked: Asked) -> Response:
 
 async def load_adapter(asked: Asked) -> Response:
     request = _adapter_request(asked.body)
-    await asked.served(request.model).adapters.load(request.lora_name, request.lora_path, replace=request.load_inplace)
+    served = asked.served(request.model)
+    await asked.router.pools.load_adapter(served, request.lora_name, request.lora_path, replace=request.load_inplace)
     return PlainTextResponse(f"Success: LoRA adapter '{request.lora_name}' added successfully.")
 
 
@@ -98,13 +117,13 @@ async def unload_adapter(asked: Asked) -> Response:
 
 
 async def list_adapters(asked: Asked) -> Response:
-    adapters = asked.served().adapters
+    api, adapters, _ = asked.served()
     loaded, scales = adapters.loaded, adapters.default_scales
     return JSONResponse(
         [
             {"id": number, "name": name, "path": loaded[name].path, "scale": scales.get(name, 0.0)}
             for name, number in adapters.ids.items()
-            if name in loaded
+            if name in loaded and asked.caller.may_use(*api.model_names, name)
         ]
     )
 
@@ -119,7 +138,7 @@ async def set_default_scales(asked: Asked) -> Response:
 
 def _shown(record: Record) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(record)
-    fields["caller"] = fields.pop("caller_name")  # the stored `caller` is a digest of the key
+    fields["caller"] = fields.pop("caller_name")  # the stored `caller` is a digest
     return {name: value for name, value in fields.items() if name not in ("epoch", "version")}
 
 
@@ -132,6 +151,10 @@ def _adapter_request(body: Any) -> _AdapterRequest:
 
 OWN_ROUTES: tuple[tuple[re.Pattern[str], Handler, bool], ...] = (  # the last field: for admins only
     (re.compile(r"GET /v1/models()"), list_models, False),
+    (re.compile(r"GET /v1/models/(.+)"), show_model, False),
+    (re.compile(r"GET /v1/responses/(.+)/input_items"), list_input_items, False),
+    (re.compile(r"GET /v1/responses/(.+)"), show_response, False),
+    (re.compile(r"DELETE /v1/responses/(.+)"), delete_response, False),
     (re.compile(r"GET /v1/requests/(.+)"), show_request, False),
     (re.compile(r"POST /v1/requests/(.+)/cancel"), cancel_request, False),
     (re.compile(r"GET /admin/requests/(recent|slowest|failed)"), list_requests, True),
