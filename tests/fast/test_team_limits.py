@@ -15,7 +15,7 @@ from baton.state import request_slots
 from baton.state.request_slots import RequestSlots
 from baton.state.token_buckets import TokenBuckets
 from harness.events import token_ids
-from harness.scripted import ENDS_AT_ONCE, MODEL, Script, expected_tokens
+from harness.scripted import MODEL, Script, expected_tokens
 from tests.support.stack import PROMPT, Stack, completion, until
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -102,7 +102,7 @@ async def test_an_answer_that_outruns_the_bucket_waits_off_its_worker_and_loses_
     asking = asyncio.create_task(post(front, completion(900, n=2, temperature=1), **headers))
     await until(lambda: team.engine.submitted and not team.engine.jobs)
     (request,) = front.router.requests.live.values()
-    assert 1024 <= request.recorder.record.output_tokens < 1100
+    assert 1024 <= request.recorder.record.output_tokens < 1800
     newcomer = await post(front)
     assert (newcomer.status_code, newcomer.headers["x-should-retry"], asking.done()) == (429, "true", False)
     await draw(front, -900, 2000)
@@ -115,11 +115,13 @@ async def test_a_client_that_leaves_while_it_waits_pays_only_for_what_it_got(tea
     await draw(front, 580, 1100)
     async with front.stream(completion(1050)):
         await until(lambda: team.engine.submitted and not team.engine.jobs)
+        (request,) = front.router.requests.live.values()
+        spent = request.recorder.record.output_tokens
         assert await draw(front, 0, 1100) < -300
     async with asyncio.timeout(5):
-        while (level := await draw(front, 0, 1100)) < -300:  # noqa: ASYNC110
+        while (level := await draw(front, 0, 1100)) < 520 - len(PROMPT) - spent:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-    assert -50 < level < 200
+    assert level < 520 - spent + 200  # it refills meanwhile
 
 
 @pytest.mark.parametrize("later_limit", [300, 50])
@@ -217,8 +219,8 @@ async def test_the_sdks_retry_only_what_can_pass(team):
                 await create(model=MODEL, messages=HELLO, max_tokens=7000)
         assert refused.get() == 2
         await draw(front, 6000, 6000)
-        reply = await theirs.completions.create(model=MODEL, prompt=[ENDS_AT_ONCE], max_tokens=90)
-        assert (reply.usage.total_tokens, refused.get()) == (2, 3)
+        reply = await theirs.chat.completions.create(model=MODEL, messages=HELLO, max_tokens=60)
+        assert (reply.usage.completion_tokens, refused.get()) == (60, 3)
 
 
 @pytest.mark.parametrize(

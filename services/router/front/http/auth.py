@@ -25,8 +25,7 @@ class Keys:
     """Compares digests, so the time that a comparison takes tells nothing of a key."""
 
     def __init__(self, settings: RouterSettings) -> None:
-        self.teams: tuple[Caller, ...] = ()
-        self.on_change: Callable[[], object] = lambda: None  # called once a reread has changed `teams`
+        self.on_change: Callable[[], object] = lambda: None  # called once a reread has changed `callers`
         self.problem: str | None = None  # why the file, as it is now, does not load
         self._is_open = not (settings.api_key or settings.keys)
         self._has_no_key = self._is_open and not settings.admin_key
@@ -80,8 +79,8 @@ class Keys:
                 self.problem = str(error)
 
     def _take(self, entries: list[NamedKey]) -> None:
-        self.teams = tuple(map(_team, entries))
-        self._callers = self._fixed | {digest: team for team in self.teams for digest in team.key_digests}
+        teams = map(_team, entries)
+        self._callers = self._fixed | {digest: team for team in teams for digest in team.key_digests}
 
 
 def _bearer(value: bytes) -> bytes:

@@ -34,7 +34,7 @@ T = TypeVar("T")
 _COMPUTING = (*GENERATING_PATHS, *POOLING_PATHS)
 _VLLM_ROUTES = re.compile(
     rf"POST (?:{'|'.join(_COMPUTING)}|/v1/messages/count_tokens|/tokenize|/detokenize)"
-    r"|GET (?:/v1/responses/[^/]+|/tokenizer_info)"
+    r"|GET /tokenizer_info"
 )
 _DOCS = re.compile(r"GET /(?:docs|redoc|openapi\.json|static/swagger-ui[\w.-]*)")
 _MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -49,6 +49,8 @@ class Gateway:
         self._router = router
         self._settings = router.settings
         self._keys = keys
+        keys.on_change = lambda: router.set_callers(keys.callers)
+        keys.on_change()
         self._root = ("/" + (router.settings.root_path or "").strip("/")).rstrip("/")
         self._with_cors: ASGIApp | None = None
         self._outermost: ASGIApp | None = None
