@@ -5,7 +5,16 @@ from collections.abc import Iterable
 from baton.v1.types_pb2 import Fingerprint
 
 # These shape the answer. The other fields only shape how KV lies in memory.
-_LOG_FIELDS = ("protocol_version", "model", "revision", "dtype", "kv_dtype", "max_model_len", "quantization")
+_LOG_FIELDS = (
+    "protocol_version",
+    "model",
+    "revision",
+    "dtype",
+    "kv_dtype",
+    "max_model_len",
+    "quantization",
+    "settings",
+)
 
 
 def log_part(fingerprint: Fingerprint) -> Fingerprint:
@@ -19,12 +28,18 @@ def log_difference(theirs: Fingerprint, ours: Fingerprint, *, partial: bool = Fa
 
 def kv_difference(theirs: Fingerprint, ours: Fingerprint) -> str | None:
     """Why we may not read their KV."""
-    return None if theirs == ours else _first_difference(theirs, ours, Fingerprint.DESCRIPTOR.fields_by_name)
+    if theirs == ours:
+        return None
+    return log_difference(theirs, ours) or _first_difference(theirs, ours, Fingerprint.DESCRIPTOR.fields_by_name)
 
 
 def _first_difference(theirs: Fingerprint, ours: Fingerprint, names: Iterable[str]) -> str | None:
     for name in names:
         found, wanted = getattr(theirs, name), getattr(ours, name)
-        if found != wanted:
+        if found == wanted:
+            continue
+        if name != "settings":
             return f"{name} is {found!r}, not {wanted!r}"
+        flag = min(flag for flag in {*found, *wanted} if found.get(flag) != wanted.get(flag))
+        return f"{flag} is {found.get(flag, 'unset')}, not {wanted.get(flag, 'unset')}"
     return None

@@ -1,6 +1,5 @@
-"""A model's files: which of them are its weights, and what names their content."""
+"""A model's files: where they are, and which of them are its weights."""
 
-import hashlib
 import json
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import huggingface_hub
 import msgspec
 
 CONFIGS = ("config.json", "params.json")
-_SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 
 class _AdapterRanks(msgspec.Struct):
@@ -36,12 +35,9 @@ def cached_folder(model: str, revision: str | None, cache: str | None = None) ->
     return next((Path(path).parent for path in paths if isinstance(path, str)), None)
 
 
-def revision_of(model: str, revision: str | None) -> str:
-    """A commit of the hub, or a digest of a folder. A branch's name would stand for other weights after a push."""
-    if Path(model).is_dir():
-        return _digest(Path(model))
-    folder = cached_folder(model, revision) if model.count("/") < 2 else None
-    return folder.name if folder else revision or ""
+def adapter_files(folder: str) -> list[Path]:
+    """All that vLLM may read, whether they are there or not."""
+    return [Path(folder, name) for name in _ADAPTER_FILES]
 
 
 def adapter_rank(path: str) -> int:
@@ -51,16 +47,3 @@ def adapter_rank(path: str) -> int:
         config = Path(str(huggingface_hub.try_to_load_from_cache(path, config.name) or config))
     ranks = msgspec.json.decode(config.read_bytes(), type=_AdapterRanks)
     return max([ranks.r, *(ranks.rank_pattern or {}).values()])
-
-
-def _digest(folder: Path) -> str:
-    """Of the config and of samples from all through the weights, since reading them whole could take minutes."""
-    configs = (folder / name for name in (*CONFIGS, "adapter_config.json"))
-    digest = hashlib.sha256(b"".join(config.read_bytes() for config in configs if config.exists()))
-    for path in weight_files(folder):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:40]

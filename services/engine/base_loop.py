@@ -4,11 +4,10 @@ import time
 from abc import ABC, abstractmethod
 from typing import Generic, Protocol, TypeVar
 
-from vllm.v1.engine.core import EngineCore
-
 from baton.common.engine_channel import Channel
 from baton.common.errors import one_line
 from baton.engine.adapters import EngineAdapters
+from baton.engine.core import BatonCore
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent, Submit
 from baton.v1.types_pb2 import FailureCode
@@ -34,7 +33,7 @@ J = TypeVar("J", bound=Jobs)
 
 
 class Loop(ABC, Generic[J]):
-    def __init__(self, core: EngineCore, channel: Channel, metrics: VllmMetrics, jobs: J) -> None:
+    def __init__(self, core: BatonCore, channel: Channel, metrics: VllmMetrics, jobs: J) -> None:
         self._core = core
         self._scheduler = core.scheduler
         self._channel = channel
@@ -45,12 +44,13 @@ class Loop(ABC, Generic[J]):
 
     def run(self) -> None:
         wait = 0.0
-        while True:
+        while not self._core.has_lost_a_rank.is_set():  # an idle engine asks its ranks nothing, and would not notice
             for message in self._channel.receive_all(wait):
                 self.obey(EngineCommand.FromString(message))
             self._adapters.advance()
             self.step()
             wait = min(self.idle_seconds(), _MIXING_POLL_SECONDS if self._adapters.waiting else HEARTBEAT_SECONDS)
+        raise RuntimeError("one of the engine's ranks has died")
 
     @abstractmethod
     def step(self) -> None: ...

@@ -3,41 +3,48 @@
 import argparse
 import logging
 import os
+import random
+import secrets
 from collections.abc import Callable
 
 import psutil
 from vllm.config import KVEventsConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from vllm.usage.usage_lib import UsageContext
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
+from baton.common.dtypes import WHY_FLOAT32, prefers_float32
 from baton.common.errors import StartError
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
 from baton.engine.calibration import calibrate
 from baton.engine.connectors import transfer_config
+from baton.engine.core import BatonCore
 from baton.engine.hooks import hooks_by_call, require_hooks
+from baton.engine.kv_identity import KvIdentity
 from baton.engine.refusals import refuse_what_is_wrong
-from baton.vllm_forms.arguments import is_given, parse_vllm_arguments
+from baton.vllm_forms.arguments import given_flags, is_given, parse_vllm_arguments
 
 logger = logging.getLogger(__name__)
 
 _PLUGINS = "baton.engine.plugins"
 
 
-def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) -> EngineCore:
+def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) -> BatonCore:
+    arguments = parse_vllm_arguments(settings)
+    identity = KvIdentity(arguments, os.environ)
     config = engine_config(settings)
     pools = config.model_config.runner_type == "pooling"
     # vLLM takes every fall in a GPU's free memory for its own use, so workers that share one load in turn.
     tell_phase("waiting for its turn on a shared GPU")
     with holding_locks(settings.load_locks):
         tell_phase("loading and compiling the model")
-        log_stats = not parse_vllm_arguments(settings).disable_log_stats
-        core = EngineCore(config, Executor.get_class(config), log_stats=log_stats)
+        core = BatonCore(config, Executor.get_class(config), identity, log_stats=not arguments.disable_log_stats)
         tell_phase("calibrating")
         calibrate(core)
+    core.collective_rpc("reseed", args=(sampling_seed(settings, arguments.seed),))
     scheduler = core.scheduler
     plugins = () if pools else (scheduler.nixl, scheduler.tiers, scheduler.kv_event_publisher)
     require_hooks(
@@ -50,14 +57,23 @@ def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) ->
     return core
 
 
+def sampling_seed(settings: WorkerSettings, given: int) -> int:
+    """For requests without one. vLLM starts every engine from `--seed`, so workers would all draw alike."""
+    if is_given(given_flags(settings), "--seed") and settings.id:
+        return random.Random(f"{given} {settings.id}").getrandbits(32)
+    return secrets.randbits(32)
+
+
 def engine_config(settings: WorkerSettings) -> VllmConfig:
     arguments = parse_vllm_arguments(settings)
     on_cpu = current_platform.is_cpu()
+    if on_cpu:
+        _choose_dtype(arguments)
     dynamic = _size_cache(arguments, settings, on_cpu)
     if on_cpu and not any(flag.startswith(("--no-enforce-eager", "-O", "-cc")) for flag in settings.vllm_args):
         arguments.enforce_eager = True  # compiling takes minutes there, for a tenth more speed
     arguments.use_tqdm_on_load &= settings.log_level == "debug" or is_given(settings.vllm_args, "--use-tqdm-on-load")
-    policy, arguments.scheduling_policy = arguments.scheduling_policy, "fcfs"  # BatonScheduler orders that queue itself
+    arguments.scheduling_policy = "fcfs"  # BatonScheduler orders that queue itself
     worker = "cpu_worker.CpuWorker" if on_cpu else "model_worker.ContinuingWorker"
     arguments.worker_cls = f"{_PLUGINS}.{worker}"
     arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
@@ -71,7 +87,6 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
         worker = "cpu_worker.CpuPoolingWorker" if on_cpu else "model_worker.MixingWorker"
         config.parallel_config.worker_cls = f"{_PLUGINS}.{worker}"
         config.scheduler_config.scheduler_cls = f"{_PLUGINS}.pooling_scheduler.{kind}PoolingScheduler"
-        config.scheduler_config.policy = policy
     else:
         config.scheduler_config.scheduler_cls = f"{_PLUGINS}.scheduler.{kind}BatonScheduler"
         refuse_what_is_wrong(config, has_tiers=settings.has_tiers)
@@ -80,6 +95,14 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
     if on_cpu and config.parallel_config.world_size > 1:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", _cores_by_rank(config.parallel_config.world_size))
     return config
+
+
+def _choose_dtype(arguments: argparse.Namespace) -> None:
+    if arguments.dtype == "auto":
+        config = get_hf_file_to_dict("config.json", arguments.hf_config_path or arguments.model, arguments.revision)
+        if prefers_float32(config or {}, lambda flag: getattr(arguments, flag[2:].replace("-", "_"))):
+            logger.info("Computing in float32, %s", WHY_FLOAT32)
+            arguments.dtype = "float32"
 
 
 def _cores_by_rank(ranks: int) -> str:

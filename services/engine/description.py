@@ -7,10 +7,10 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
 from vllm.platforms import current_platform
-from vllm.v1.engine.core import EngineCore
 
 from baton.common.token_log import LOG_VERSION
-from baton.common.weights import revision_of
+from baton.engine.core import BatonCore
+from baton.engine.kv_identity import keeps_kv
 from baton.v1.types_pb2 import CachePart, EngineInfo, Fingerprint
 from baton.vllm_forms.arguments import model_fingerprint
 
@@ -18,7 +18,7 @@ from baton.vllm_forms.arguments import model_fingerprint
 _POOLING_STEPS = 2
 
 
-def describe(core: EngineCore, flags: Sequence[str]) -> EngineInfo:
+def describe(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
     config, scheduler = core.vllm_config, core.scheduler
     cache, layout, parallel = scheduler.kv_cache_config, scheduler.layout, config.parallel_config
     block_bytes = cache.kv_cache_tensors[0].size * parallel.world_size / cache.num_blocks
@@ -39,11 +39,11 @@ def describe(core: EngineCore, flags: Sequence[str]) -> EngineInfo:
     )
 
 
-def describe_pooler(core: EngineCore, flags: Sequence[str]) -> EngineInfo:
+def describe_pooler(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
     return EngineInfo(
         **_of_any_engine(core.vllm_config, flags),
         incarnation=uuid.uuid4().hex,
-        fingerprint=_log_fingerprint(core.vllm_config),
+        fingerprint=_log_fingerprint(core),
         kv_total_tokens=_POOLING_STEPS * core.scheduler.step_tokens,
         max_streams=_POOLING_STEPS * core.scheduler.max_num_active_reqs,
         pooling_tasks=core.get_supported_tasks(),
@@ -61,23 +61,23 @@ def _of_any_engine(config: Any, flags: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _log_fingerprint(config: Any) -> Fingerprint:
-    model = config.model_config
+def _log_fingerprint(core: BatonCore) -> Fingerprint:
+    config, model = core.vllm_config, core.vllm_config.model_config
     fingerprint = model_fingerprint(model)
-    fingerprint.revision = revision_of(model.model, model.revision)
+    fingerprint.MergeFrom(core.loaded)
     fingerprint.dtype = str(model.dtype).removeprefix("torch.")
     fingerprint.kv_dtype = config.cache_config.cache_dtype
     fingerprint.quantization = model.quantization or ""
     return fingerprint
 
 
-def _kv_fingerprint(core: EngineCore) -> Fingerprint:
+def _kv_fingerprint(core: BatonCore) -> Fingerprint:
     config = core.vllm_config
-    fingerprint, speculation = _log_fingerprint(config), config.speculative_config
+    fingerprint, speculation = _log_fingerprint(core), config.speculative_config
     fingerprint.kv_layout = config.cache_config.kv_cache_layout
     fingerprint.block_size = core.scheduler.hash_block_size
     fingerprint.attention_backend = core.collective_rpc("attention_backend")[0]
-    if speculation and (speculation.use_eagle() or speculation.uses_draft_model()):
+    if speculation and keeps_kv(speculation):
         fingerprint.speculator = f"{speculation.method} {speculation.draft_model_config.model}"
     fingerprint.hybrid_manager = not config.scheduler_config.disable_hybrid_kv_cache_manager
     fingerprint.connector_hash = compute_nixl_compatibility_hash(config, fingerprint.attention_backend)

@@ -3,15 +3,14 @@
 import time
 from dataclasses import dataclass
 
-import msgspec
 from vllm.v1.engine import EngineCoreOutput, FinishReason
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from baton.common.errors import one_line
 from baton.engine import first_release
 from baton.engine.choices import EARLIER_TOKENS, ChoiceState, continue_log, engine_requests
-from baton.engine.pins import Pins
+from baton.engine.core import BatonCore
+from baton.engine.pins import Pins, adapter_revision_of, opaque_handle
 from baton.engine.refusals import refuse_request
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1 import types_pb2 as pb
@@ -34,7 +33,7 @@ class _Held:
 
 
 class EngineJobs:
-    def __init__(self, core: EngineCore, metrics: VllmMetrics, transfer_seconds: float) -> None:
+    def __init__(self, core: BatonCore, metrics: VllmMetrics, transfer_seconds: float) -> None:
         self.event = EngineEvent()
         self._core = core
         self._scheduler = core.scheduler
@@ -48,6 +47,11 @@ class EngineJobs:
 
     def start(self, submit: Submit, adapter_revision: str) -> None:
         job_id, log = submit.job.job_id, submit.job.log
+        if submit.handle and adapter_revision and adapter_revision != adapter_revision_of(submit.handle):
+            if submit.job.only_reads:
+                self._end_without_token(job_id, pb.Usage())
+                return
+            submit.ClearField("handle")  # its holder read the adapter from other files, so the tokens are computed
         try:
             drafts = engine_requests(submit)
             refuse_request(self._core.vllm_config, drafts[0].sampling_params)
@@ -60,13 +64,14 @@ class EngineJobs:
             leader = None if request is requests[0] else requests[0]
             state = ChoiceState(job_id, choice.index, log.max_tokens, submit.hold, leader, not leader)
             state.is_first_release = bool(log.engine_params)
-            state.first_token_target = submit.job.first_token_target_seconds or None
+            state.take_targets(submit.job)
             state.adapter_revision = adapter_revision
             continue_log(request, state)
             self._jobs[job_id][choice.index] = request
             self._core.add_request(request)
             self._metrics.add(draft)
         if submit.job.HasField("split"):
+            submit.job.split.id += adapter_revision  # members with other files do not hear each other, and leave
             self._join_split(submit.job, requests[0])
         if submit.handle:
             self._transfers[job_id] = _Transfer(requests[0], submit.lease.valid_until, submit.job.only_reads)
@@ -138,7 +143,8 @@ class EngineJobs:
         if output.kv_transfer_params:
             groups = self._scheduler.kv_cache_manager.get_block_ids(output.request_id)
             self._held[job_id] = _Held(output.request_id, sum(len(group) - group.count(0) for group in groups))
-            self.event.held[job_id] = msgspec.msgpack.encode(output.kv_transfer_params)
+            revision = request.baton.adapter_revision if request else ""
+            self.event.held[job_id] = opaque_handle(output.kv_transfer_params, revision)
         if request is None:
             self.release(job_id)
         elif output.finish_reason != FinishReason.ERROR:

@@ -4,19 +4,29 @@ from collections import deque
 from typing import Any
 
 import msgspec
-from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request, RequestStatus
 
 from baton.common.token_log import leading_tokens
 from baton.engine.choices import PINNED, engine_requests
+from baton.engine.core import BatonCore
 from baton.v1.engine_pb2 import CallResult, Submit
 from baton.v1.types_pb2 import Job, KvHandle
+
+_ADAPTER_REVISION = "baton_adapter_revision"
+
+
+def opaque_handle(transfer: dict[str, Any], adapter_revision: str) -> bytes:
+    return msgspec.msgpack.encode(transfer | {_ADAPTER_REVISION: adapter_revision})
+
+
+def adapter_revision_of(opaque: bytes) -> str:
+    return str(msgspec.msgpack.decode(opaque).get(_ADAPTER_REVISION, ""))
 
 
 class Pins:
     """A pin is a reference on each block, so the blocks outlive their request and cannot be evicted."""
 
-    def __init__(self, core: EngineCore) -> None:
+    def __init__(self, core: BatonCore) -> None:
         self._core = core
         self._scheduler = core.scheduler
         self._cache = core.scheduler.kv_cache_manager
@@ -29,6 +39,7 @@ class Pins:
 
     def pin(self, call_id: int, job: Job, running: Request | None) -> bool:
         """Returns whether it holds anything. `running` has the same log, and lends its last, partial block too."""
+        revision = self._core.adapter_revisions.apply(job.log)
         blocks, tokens = self._find(job, running) if self._scheduler.can_pin else ([], 0)
         spare = self._cache.block_pool.get_num_free_blocks() - sum(not block.ref_cnt for block in blocks)
         if not tokens or job.job_id in self._blocks or (spare < len(self._scheduler.running) and not running):
@@ -36,7 +47,7 @@ class Pins:
         self._cache.block_pool.touch(blocks)
         self._blocks[job.job_id] = blocks
         opaque = self._scheduler.nixl.handle(job.job_id, [block.block_id for block in blocks], tokens) | {PINNED: True}
-        handle = KvHandle(opaque=msgspec.msgpack.encode(opaque), token_count=tokens)
+        handle = KvHandle(opaque=opaque_handle(opaque, revision), token_count=tokens)
         # vLLM counts a block as computed once its step is scheduled, so the reader must wait for the steps under way.
         answer = CallResult(call_id=call_id, value=handle.SerializeToString())
         self._unanswered.append((self._scheduler.step_clock.steps_begun, answer))

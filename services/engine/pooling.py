@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm.v1.engine import EngineCoreOutput
-from vllm.v1.engine.core import EngineCore
 
 from baton.common.engine_channel import Channel
 from baton.common.errors import one_line
 from baton.engine.base_loop import HEARTBEAT_SECONDS, Loop
+from baton.engine.core import BatonCore
 from baton.engine.description import describe_pooler
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.scheduling.cost import MAX_SLICE_SECONDS
@@ -25,7 +25,7 @@ class _Job(NamedTuple):
 
 
 class PoolingJobs:
-    def __init__(self, core: EngineCore, metrics: VllmMetrics) -> None:
+    def __init__(self, core: BatonCore, metrics: VllmMetrics) -> None:
         self.event = EngineEvent()
         self._core = core
         self._metrics = metrics
@@ -39,7 +39,7 @@ class PoolingJobs:
             draft = engine_request(log)
             draft.request_id = draft.external_req_id = job_id
             draft.prompt_token_ids = list(log.prompt_token_ids)
-            draft.arrival_time, draft.priority = time.time(), log.priority
+            draft.arrival_time = time.time()  # a priority has had its say in the router, among its caller's inputs
             self._core.add_request(self._core.preprocess_add_request(draft)[0])
         except Exception as error:
             self.fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))
@@ -74,7 +74,7 @@ class PoolingJobs:
 
 
 class PoolingLoop(Loop[PoolingJobs]):
-    def __init__(self, core: EngineCore, flags: Sequence[str], channel: Channel) -> None:
+    def __init__(self, core: BatonCore, flags: Sequence[str], channel: Channel) -> None:
         metrics = VllmMetrics(core)
         super().__init__(core, channel, metrics, PoolingJobs(core, metrics))
         self._refit_if_due()

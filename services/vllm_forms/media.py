@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from blake3 import blake3
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
     MultiModalFeatureSpec,
@@ -15,6 +17,7 @@ from vllm.multimodal.inputs import (
 )
 
 from baton.v1.params_pb2 import Media, MediaInput, MediaValue
+from baton.v1.types_pb2 import TokenLog
 from baton.vllm_forms.arrays import array_message, tensor_of
 
 _BATCHINGS = {"batched": MultiModalBatchedField, "flat": MultiModalFlatField, "shared": MultiModalSharedField}
@@ -32,6 +35,19 @@ def media_message(feature: MultiModalFeatureSpec) -> Media:
         fills=None if place.is_embed is None else array_message(place.is_embed),
         inputs={name: _input_message(element) for name, element in feature.data.items()},
     )
+
+
+def name_media(log: TokenLog, features: Sequence[MultiModalFeatureSpec]) -> None:
+    """Gives each image, in both forms, an id from what the model gets of it. KV and encoder outputs go by that id.
+
+    vLLM's own may be a counter or a client's word, and leaves out the processor's settings.
+    """
+    scope = json.dumps([log.params.cache_salt, log.adapter.engine_name, log.adapter.path]).encode()
+    for media, feature in zip(log.params.media, features, strict=True):
+        media.identifier, media.content_hash, media.offset = "", "", 0
+        name = blake3(scope).update(media.SerializeToString(deterministic=True)).hexdigest()
+        media.identifier = media.content_hash = feature.identifier = feature.mm_hash = name
+        media.offset = feature.mm_position.offset
 
 
 def feature_of(media: Media) -> MultiModalFeatureSpec:

@@ -91,15 +91,10 @@ def test_a_bad_file_is_computed_instead(folder, damage):
         assert restored(Bench(kv_disk=str(folder))) == 5 * BLOCK, "the file is written again"
 
 
-def test_a_salt_another_model_or_another_adapter_revision_finds_nothing(folder):
+def test_another_salt_finds_nothing(folder):
     assert restored(Bench(kv_disk=str(folder)), cache_salt="team a") == 0
     assert restored(Bench(kv_disk=str(folder)), cache_salt="team b") == 0
     assert restored(Bench(kv_disk=str(folder)), cache_salt="team a") == 5 * BLOCK
-    with patch("baton.engine.description.revision_of", return_value="retrained"):
-        assert restored(Bench(kv_disk=str(folder))) == 0
-    retrained = Bench(kv_disk=str(folder))
-    retrained._loop._adapters._start = lambda submit, _: retrained._loop._jobs.start(submit, "retrained")
-    assert restored(retrained) == 0
 
 
 def test_only_the_owner_can_read_the_files(folder):

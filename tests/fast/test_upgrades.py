@@ -20,6 +20,7 @@ def differing(**fields):
         ({"fingerprint": differing(dtype="float16")}, "dtype is 'float16', not ''"),
         ({"fingerprint": differing(revision="abc")}, "revision is 'abc', not ''"),
         ({"fingerprint": differing(kv_dtype="fp8")}, "kv_dtype is 'fp8', not ''"),
+        ({"fingerprint": differing(settings={"--hf-overrides": '{"a": 1}'})}, '--hf-overrides is {"a": 1}, not unset'),
         ({"log_version": 0}, "release of Baton is older than this router's"),
     ],
 )
@@ -43,6 +44,7 @@ def test_a_worker_that_may_not_continue_the_logs_is_refused_by_the_field(script,
         {"speculator": "eagle3 some/model"},
         {"hybrid_manager": True},
         {"connector_hash": "other"},
+        {"kv_settings": "other"},
     ],
 )
 def test_streams_move_to_workers_that_cannot_read_their_kv_and_handles_never_do(fields):

@@ -21,7 +21,7 @@ from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsPar
 
 from baton.v1.types_pb2 import Logprobs, TokenLog
 from baton.vllm_forms.arrays import logprob_columns, write_logprobs
-from baton.vllm_forms.media import feature_of, media_message
+from baton.vllm_forms.media import feature_of, media_message, name_media
 from baton.vllm_forms.params import engine_request
 from tests.support.stack import api_layer
 
@@ -77,6 +77,20 @@ def test_an_image_keeps_its_values_and_its_batching():
         "nested": inputs["nested"][1],
         "absent": MultiModalFlatField(slices=[slice(1, 2)]),
     }
+
+
+def test_an_image_is_named_by_what_the_model_gets_and_whose_it_is():
+    def name(pixel=0.0, vllms_id="renderer0-mm-1-image-0", offset=2, salt="team", adapter=""):
+        item = MultiModalKwargsItem({"pixels": MultiModalFieldElem(torch.tensor([pixel]), MultiModalBatchedField())})
+        feature = MultiModalFeatureSpec(item, "image", vllms_id, PlaceholderRange(offset, 3), vllms_id)
+        log = TokenLog(params={"media": [media_message(feature)], "cache_salt": salt}, adapter={"engine_name": adapter})
+        name_media(log, [feature])
+        for_engine = feature_of(log.params.media[0])
+        assert (for_engine.identifier, for_engine.mm_position) == (feature.identifier, feature.mm_position)
+        return feature.identifier
+
+    assert name() == name(vllms_id="renderer3-mm-9-image-0") == name(offset=7)
+    assert len({name(), name(pixel=1e-9), name(salt="other"), name(adapter="tower@0")}) == 4
 
 
 @pytest.mark.parametrize("convert", [np.array, torch.tensor])

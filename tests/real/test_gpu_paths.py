@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+import shutil
 import signal
 from dataclasses import dataclass
 
+import psutil
 import pytest
+from safetensors.torch import load, save_file
 
 from harness.cluster import baton_up
 from harness.programs import ENVIRONMENT, ROOT
@@ -119,6 +122,30 @@ def test_a_pipeline_serves_whole_requests_since_nixl_cannot_read_it(up, judges):
         assert {(each.record["placement"], len(each.record["timeline"])) for each in found} == {("local", 4)}
         found += answers.killed(cluster, long_requests(BLOCK, 100))
     assert judges(EXPERTS).wrong(found) == []
+
+
+def test_an_idle_worker_restarts_when_a_rank_dies_with_new_draws_and_no_kv_of_the_old_weights(folders, tmp_path):
+    model, disk = shutil.copytree(folders(EXPERTS), tmp_path / "model"), tmp_path / "kv"
+    flags = "--context=0", "--generation=1", "-tp=2", "--kv-cache-cap=256MB", f"--kv-disk={disk}"
+
+    def first_answers():
+        bodies = request([65], 12, temperature=2), request([*prompt(2 * BLOCK), 65], 2)
+        draws, long = map(cluster.post, bodies)
+        return draws.json()["choices"][0]["token_ids"], cluster.record(long)["cached_tokens"]
+
+    with baton_up(tmp_path, "--model", model, *COMMON, *flags, env=EXPERTS.variables) as cluster:
+        draws, _ = first_answers()
+        cluster.wait_until(lambda: len(list(disk.rglob("*.bin"))) == 2, "the blocks are on the disk")
+        weights = load((model / "model.safetensors").read_bytes())
+        weights["model.layers.0.self_attn.v_proj.weight"][3, 5] += 1e-6
+        save_file(weights, model / "model.safetensors", {"format": "pt"})
+
+        (engine,) = psutil.Process(cluster.workers()["generation-0"]["pid"]).children()
+        max(engine.children(), key=lambda child: child.memory_info().rss).kill()
+        cluster.wait_until(lambda: not engine.is_running(), "the engine has ended", 30)
+        cluster.wait_until_whole()
+        later_draws, cached = first_answers()
+    assert (later_draws != draws, cached) == (True, 0)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

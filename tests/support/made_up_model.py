@@ -15,6 +15,7 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWind
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, LogprobsLists, ModelRunnerOutput
 
 from baton.engine.choices import EARLIER_TOKENS
+from baton.engine.plugins.loaded_weights import LoadedWeights
 from baton.engine.plugins.read_clock import ReadClock
 
 BLOCK, WINDOW = 32, 70
@@ -64,9 +65,11 @@ class MadeUpModel:
     by_engine: ClassVar[dict[str, "MadeUpModel"]] = {}
     config: object
     layers: list
+    weights: str = "made up"
     read_polls: int = 0
     steps: list[dict[str, int]] = field(default_factory=list)  # each request's tokens, in the steps that had any
     drafts_checked: int = 0
+    adapters: set[int] = field(default_factory=set)
     ram: object = None  # the RAM tier's rows, if there are tiers
 
     def __post_init__(self):
@@ -96,7 +99,16 @@ class MadeUpModel:
         self._specs = [group.kv_cache_spec for group in configs[0].kv_cache_groups]
 
     def collective_rpc(self, method, *args, **kwargs):
-        return ["made up"]
+        return [LoadedWeights([self.weights], [self.weights]) if method == "loaded_weights" else "made up"]
+
+    def register_failure_callback(self, callback):
+        self.lose_a_rank = callback
+
+    def add_lora(self, request):
+        self.adapters.add(request.lora_int_id)
+
+    def remove_lora(self, engine_id):
+        self.adapters.discard(engine_id)
 
     def execute_model(self, step, non_block=False):
         self._take_in(step)

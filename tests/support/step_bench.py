@@ -11,17 +11,19 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from vllm.v1.engine.core import EngineCore
 
 from baton.common.settings import WorkerSettings
 from baton.engine.config import engine_config
 from baton.engine.connectors import transfer_config
+from baton.engine.core import BatonCore
+from baton.engine.kv_identity import KvIdentity
 from baton.engine.loop import EngineLoop
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
 from baton.scheduling.prefix_index import PrefixIndex
 from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent, Lease, Submit
+from baton.vllm_forms.arguments import parse_vllm_arguments
 from tests.support.made_up_model import BLOCK, FULL, SLIDING, STATE, MadeUpModel
 from tests.support.tiny_models import build_model
 
@@ -37,11 +39,15 @@ def model_folder() -> str:
     return str(build_model("dense", Path(_FOLDER.name)))
 
 
+def settings_for(*flags: str) -> WorkerSettings:
+    common = (f"--block-size={BLOCK}", "--max-model-len=600", "--max-num-seqs=16", "--dtype=float32")
+    return WorkerSettings(model=model_folder(), vllm_args=(*common, *flags))
+
+
 @functools.cache
 def config_for(*flags: str):
-    common = (f"--block-size={BLOCK}", "--max-model-len=600", "--max-num-seqs=16", "--dtype=float32")
     with patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
-        return engine_config(WorkerSettings(model=model_folder(), vllm_args=(*common, *flags)))
+        return engine_config(settings_for(*flags))
 
 
 def log_of(prompt, max_tokens=4, n=1, earlier=None, **sampling) -> pb.TokenLog:
@@ -50,9 +56,9 @@ def log_of(prompt, max_tokens=4, n=1, earlier=None, **sampling) -> pb.TokenLog:
 
 
 class Bench:
-    def __init__(self, layers="dense", mode="plain", blocks=400, **tiers) -> None:
+    def __init__(self, layers="dense", mode="plain", blocks=400, flags=(), weights="made up", **tiers) -> None:
         """`mode` is "plain", "async" or "ngram". `tiers` are a worker's settings."""
-        config = copy.deepcopy(config_for(*[NGRAM] * (mode == "ngram")))
+        config = copy.deepcopy(config_for(*flags, *[NGRAM] * (mode == "ngram")))
         config.kv_transfer_config = transfer_config(WorkerSettings(**tiers), dynamic_cache=True)
         config.cache_config.num_gpu_blocks_override = blocks
         if mode == "async":
@@ -60,10 +66,11 @@ class Bench:
             config.scheduler_config.scheduler_cls = "baton.engine.plugins.scheduler.AsyncBatonScheduler"
         if layers == "state":
             config.cache_config.mamba_cache_mode, config.cache_config.mamba_block_size = "align", BLOCK
-        self.model = MadeUpModel(config, LAYERS[layers])
+        self.model = MadeUpModel(config, LAYERS[layers], weights)
+        identity = KvIdentity(parse_vllm_arguments(settings_for(*flags)), {})
         # Both would change the whole test process.
         with patch("vllm.v1.engine.core.enable_envs_cache"), patch("vllm.v1.engine.core.freeze_gc_heap"):
-            self.core = EngineCore(config, lambda config: self.model, log_stats=True)
+            self.core = BatonCore(config, lambda config: self.model, identity, log_stats=True)
         self.scheduler = self.core.scheduler
         if tiers:
             self.model.ram = np.asarray(self.scheduler.tiers._ram.get_kv_memoryview()).view(np.uint8)
@@ -93,10 +100,16 @@ class Bench:
     def obey(self, **command) -> None:
         self._loop.obey(EngineCommand(**command))
 
-    def submit(self, log: pb.TokenLog, hold=False, handle=b"", lease_seconds=100.0) -> str:
-        job = pb.Job(job_id=uuid.uuid4().hex, log=log)
+    def submit(self, log: pb.TokenLog, hold=False, handle=b"", lease_seconds=100.0, **fields) -> str:
+        job = pb.Job(job_id=uuid.uuid4().hex, log=log, **fields)
         lease = Lease(valid_until=time.monotonic() + lease_seconds)
         self.obey(submit=Submit(job=job, hold=hold, handle=handle, lease=lease))
+        return job.job_id
+
+    def start(self, log: pb.TokenLog) -> str:
+        """Without loading its adapter, for which the made-up model has no use."""
+        job = pb.Job(job_id=uuid.uuid4().hex, log=log)
+        self._loop._jobs.start(Submit(job=job), "")
         return job.job_id
 
     def pin(self, log: pb.TokenLog, running_job_id: str = "") -> tuple[str, pb.KvHandle]:

@@ -12,7 +12,8 @@ from vllm.lora.utils import get_adapter_absolute_path
 from vllm.platforms import current_platform
 
 from baton.common.errors import one_line
-from baton.common.weights import revision_of
+from baton.common.file_digests import unchanged
+from baton.common.weights import adapter_files
 from baton.v1 import types_pb2 as pb
 from baton.vllm_forms.params import lora_request
 
@@ -23,11 +24,11 @@ class CannotMix(Exception):
 
 class _Mix(NamedTuple):
     weights: LoRAModel
-    revision: str
+    digests: str  # of its parts' files, with spaces between
 
 
 class Mixer:
-    """Answers vLLM when it would read a mix from the disk, as it does again after each eviction from its own cache."""
+    """Answers vLLM when it would read a mix from the disk, as it does again after each eviction."""
 
     def __init__(self, manager: Any, device: Any) -> None:
         self._max_rank = manager.lora_config.max_lora_rank
@@ -40,13 +41,13 @@ class Mixer:
         self._mixes[mix.engine_id] = self._thread.submit(self._build, mix)
 
     def outcome(self, engine_id: int) -> tuple[int, str] | None:
-        """No failure code and its revision, or a code and its message. None until it is built."""
+        """No failure code and its digests, or a code and its message. None until it is built."""
         built = self._mixes[engine_id]
         if not built.done():
             return None
         if error := built.exception():
             return pb.FAILURE_CODE_INVALID if isinstance(error, CannotMix) else pb.FAILURE_CODE_REFUSED, one_line(error)
-        return pb.FAILURE_CODE_UNSPECIFIED, built.result().revision
+        return pb.FAILURE_CODE_UNSPECIFIED, built.result().digests
 
     def drop(self, engine_id: int) -> None:
         self._mixes.pop(engine_id).cancel()
@@ -60,7 +61,13 @@ class Mixer:
         )  # vLLM packs them
 
     def _build(self, mix: pb.Adapter) -> _Mix:
-        parts = [(self._read(lora_request(part.adapter)), part.scale) for part in mix.parts]
+        parts, digests = [], []
+        for part in mix.parts:
+            request = lora_request(part.adapter)
+            request.lora_path = get_adapter_absolute_path(part.adapter.path)
+            with unchanged(adapter_files(request.lora_path)) as digest:
+                parts.append((self._read(request), part.scale))
+            digests.append(digest)
         names = dict.fromkeys(name for adapter, _ in parts for name in adapter.loras)
         if any(adapter.modules_to_save for adapter, _ in parts) or any(".experts" in name for name in names):
             raise CannotMix("adapters that replace whole modules or change experts cannot be mixed or scaled")
@@ -70,8 +77,7 @@ class Mixer:
         }
         if (rank := max(layer.rank for layer in layers.values())) > self._max_rank:
             raise CannotMix(f"the adapters' ranks sum to {rank}, and --max-lora-rank is {self._max_rank}")
-        revisions = (revision_of(get_adapter_absolute_path(part.adapter.path), None) for part in mix.parts)
-        return _Mix(LoRAModel(mix.engine_id, rank, layers), "+".join(revisions))
+        return _Mix(LoRAModel(mix.engine_id, rank, layers), " ".join(digests))
 
 
 def _joined(name: str, layers: Sequence[tuple[LoRALayerWeights, float]]) -> LoRALayerWeights:

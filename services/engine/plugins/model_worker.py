@@ -1,24 +1,48 @@
-"""vLLM's model worker, made to mix adapters and to continue token logs.
+"""vLLM's model worker, made to name its weights, to mix adapters and to continue token logs.
 
 The V2 runner needs no help: it is given a new request's output tokens, and derives each draw from the position.
 """
 
+import copy
 import functools
 from typing import Any
 
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker
 
 from baton.engine.choices import EARLIER_TOKENS
 from baton.engine.connectors import nixl_and_tiers
 from baton.engine.hooks import hook, hooks_by_call
+from baton.engine.plugins.loaded_weights import LoadedWeights, naming_weights
 from baton.engine.plugins.mixing import Mixer
 from baton.v1.types_pb2 import Adapter
 
 
 class MixingWorker(Worker):
     """All that a pooling model needs."""
+
+    @hook
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with naming_weights(self.vllm_config, self._models) as self._weights:
+            super().load_model(load_dummy_weights=load_dummy_weights)
+        if self.lora_config:
+            manager = self.model_runner.lora_manager
+            read = manager._load_adapter
+            # On a CPU its tensors would stay mapped from the file, and change with it.
+            manager._load_adapter = lambda request: copy.deepcopy(read(request))
+
+    def _models(self) -> list[Any]:
+        draft = self.get_draft_model() if self.speculative_config else None
+        return [self.get_model(), *([] if draft is None else [draft])]
+
+    def loaded_weights(self) -> LoadedWeights:
+        return self._weights
+
+    def reseed(self, seed: int) -> None:
+        """Every rank samples, so all must get the same one."""
+        set_random_seed(seed)
 
     @functools.cached_property
     def _mixer(self) -> Mixer:
@@ -46,6 +70,9 @@ class ContinuingWorker(MixingWorker):
 
     @hook
     def execute_model(self, scheduler_output: Any) -> Any:
+        if self.use_v2_model_runner and scheduler_output.kv_connector_metadata is not None:
+            # Waits for the stores that still read freed blocks. That runner would first clear or copy over them.
+            get_kv_transfer_group().handle_preemptions(scheduler_output.kv_connector_metadata)
         resumed = scheduler_output.scheduled_cached_reqs
         if resumed.resumed_req_ids and not self.use_v2_model_runner:
             # A token that was on its way when its request was preempted is dropped, but it has used a draw.

@@ -1,6 +1,7 @@
 """LoRA adapters across the fleet."""
 
 import itertools
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +51,24 @@ def test_replaced_weights_do_not_find_the_old_kv(cluster, adapters, second):
     reply = cluster.post(body)
     assert cluster.record(reply)["cached_tokens"] == 0
     assert reply.json()["choices"] == cluster.post(body | {"model": "first"}).json()["choices"]
+
+
+def test_weights_saved_over_an_adapter_never_meet_its_old_kv(cluster, adapters, second, tmp_path):
+    shutil.copytree(adapters[second], tmp_path, dirs_exist_ok=True)
+    change(cluster, "load", lora_name="tuned", lora_path=str(tmp_path)).raise_for_status()
+    prompt = random_tokens(140)
+
+    def ask(model):
+        reply = cluster.post(complete(prompt, model=model, logprobs=0, max_tokens=3, ignore_eos=True))
+        return reply.json()["choices"][0]["logprobs"]["token_logprobs"], cluster.record(reply)["cached_tokens"]
+
+    old, _ = ask("tuned")
+    shutil.copy(f"{adapters['first']}/adapter_model.safetensors", tmp_path)
+    assert ask("tuned") == (pytest.approx(old, abs=0.002), 128)
+    (new, _), _ = ask("first"), ask(second)  # a worker keeps two adapters, so it now has to read that one again
+    assert new != pytest.approx(old, abs=0.02)
+    assert ask("tuned") == (pytest.approx(new, abs=0.002), 0)
+    change(cluster, "unload", lora_name="tuned")
 
 
 def test_unloading_leaves_a_running_request_alone_and_then_the_name_is_404(cluster, second):

@@ -1,0 +1,23 @@
+"""vLLM's engine core, with what Baton must know of its start."""
+
+import sys
+import threading
+from typing import Any
+
+from vllm.v1.engine.core import EngineCore
+
+from baton.engine.adapter_revisions import AdapterRevisions
+from baton.engine.kv_identity import KvIdentity
+
+
+class BatonCore(EngineCore):
+    def __init__(self, config: Any, executor: Any, identity: KvIdentity, *, log_stats: bool) -> None:
+        self.adapter_revisions = AdapterRevisions()
+        self.has_lost_a_rank = threading.Event()
+        self.max_cpu_loras = 0
+        if lora := config.lora_config:
+            # `EngineAdapters` keeps this bound. vLLM would also evict an adapter that is in use, and then read its
+            # files again in a step, by when they may be others or gone.
+            self.max_cpu_loras, lora.max_cpu_loras = lora.max_cpu_loras, sys.maxsize
+        super().__init__(config, executor, log_stats, executor_fail_callback=self.has_lost_a_rank.set)
+        self.loaded = identity.fingerprint(config, self.collective_rpc("loaded_weights"))
