@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -128,7 +129,11 @@ def _free_pair() -> int:
 
 
 @contextlib.contextmanager
-def baton_up(folder: Path, *flags: object, program="baton", http: dict | None = None, **options) -> Iterator[Cluster]:
-    with serving(folder / "up.log", program, "up", *flags, "--port", _free_pair(), **options) as server:
+def baton_up(
+    folder: Path, *flags: object, program="baton", http: dict | None = None, data_dir: Path | None = None, **options
+) -> Iterator[Cluster]:
+    """Without `data_dir` it starts with no state, and leaves its own in `folder`."""
+    flags += ("--port", _free_pair(), "--data-dir", data_dir or tempfile.mkdtemp(prefix="data-", dir=folder))
+    with serving(folder / "up.log", program, "up", *flags, **options) as server:
         server.wait_until(lambda: "Try:" in server.log.read_text(), "the cluster is ready", START_SECONDS)
         yield Cluster(server, **http or {})

@@ -1,4 +1,12 @@
+import os
+import tempfile
+
 import pytest
+
+# Whatever a test starts keeps its state out of the user's own.
+_STATE = tempfile.TemporaryDirectory(prefix="baton-tests-")
+os.environ["XDG_STATE_HOME"] = _STATE.name
+os.environ.pop("BATON_DATA_DIR", None)
 
 pytest.register_assert_rewrite("harness", "tests.support", "tests.deploy")
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from baton.bench.arguments import positive_int
 from baton.bench.errors import BenchError
+from baton.common.dtypes import emulates_bfloat16
 from baton.common.settings import DEFAULT_MODEL
 from benchmarks.tools import ROOT
 
-DEFAULT_DTYPE = "bfloat16"  # the default model's own
+DEFAULT_DTYPE = "float32" if emulates_bfloat16() else "bfloat16"  # what `baton up` takes for the default model
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Setup:
 def add_setup_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
-    add("--dtype", default=DEFAULT_DTYPE, help="use float32 on CPUs that only emulate bfloat16 (default: bfloat16)")
+    add("--dtype", default=DEFAULT_DTYPE, help="of every system (default on this CPU: %(default)s)")
     add("--max-model-len", type=positive_int, default=4096, help="of the peers (default: 4096)")
 
 

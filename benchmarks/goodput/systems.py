@@ -107,9 +107,8 @@ def _prefill_decode(launcher: Launcher, connector: dict[str, Any]) -> Server:
 
 
 def baton(launcher: Launcher, flags: Sequence[str]) -> Server:
-    return launcher.start(
-        "up", [str(Path(sys.executable).with_name("baton")), *up_arguments(launcher.setup), *flags], {}
-    )
+    command = [str(Path(sys.executable).with_name("baton")), *up_arguments(launcher.setup), *flags]
+    return launcher.start("up", command, {"BATON_DATA_DIR": launcher.new_folder()})
 
 
 def _baton_with_disk(launcher: Launcher) -> Server:

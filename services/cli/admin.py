@@ -8,14 +8,24 @@ import urllib.parse
 import urllib.request
 from typing import Any
 
+from baton.cli.control import own_admin_key, split_url
 from baton.common.errors import StartError
+
+KEY_HELP = "the admin key (default: BATON_ADMIN_KEY, that of your own `baton up` at this URL, or BATON_API_KEY)"
 
 
 def add_router_arguments(parser: argparse.ArgumentParser) -> None:
     url = os.environ.get("BATON_URL", "http://127.0.0.1:8000")
-    key = os.environ.get("BATON_ADMIN_KEY") or os.environ.get("BATON_API_KEY", "").partition(",")[0]
     parser.add_argument("--url", default=url, help="a router (default: BATON_URL, else http://127.0.0.1:8000)")
-    parser.add_argument("--api-key", default=key, help="the admin or API key (default: BATON_ADMIN_KEY, BATON_API_KEY)")
+    parser.add_argument("--api-key", help=KEY_HELP)
+
+
+def with_key(url: str, given: str | None) -> tuple[str, str, bool]:
+    """The URL to call, the key to send there, and whether that key is of this user's own `baton up`."""
+    parts, key = split_url(url), given or os.environ.get("BATON_ADMIN_KEY", "")
+    if not key.strip() and (own := own_admin_key(parts)):
+        return own[0].geturl(), own[1], True
+    return parts.geturl(), key.strip() or os.environ.get("BATON_API_KEY", "").partition(",")[0].strip(), False
 
 
 def quoted(segment: str) -> str:
@@ -23,17 +33,19 @@ def quoted(segment: str) -> str:
 
 
 def call_router(args: argparse.Namespace, path: str, method: str = "GET", seconds: float = 10) -> Any:
-    base = (args.url if "://" in args.url else f"http://{args.url}").rstrip("/").removesuffix("/v1")
     try:
-        headers = {"Authorization": f"Bearer {args.api_key.strip()}"} if args.api_key else {}
-        request = urllib.request.Request(base + path, headers=headers, method=method)
-        with urllib.request.urlopen(request, timeout=seconds) as response:
+        url, key, is_own = with_key(args.url, args.api_key)
+        request = urllib.request.Request(url.rstrip("/").removesuffix("/v1") + path, method=method)
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_own else None))
+        with opener.open(request, timeout=seconds) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         raise StartError(f"the router answered {error.code}: {_message(error)}") from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "reason", error)
-        raise StartError(f"no Baton router answers at {base} ({cause}). Start one, or give --url") from None
+        raise StartError(f"no Baton router answers at {args.url} ({cause}). Start one, or give --url") from None
 
 
 def _message(error: urllib.error.HTTPError) -> str:

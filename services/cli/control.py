@@ -1,14 +1,31 @@
-"""How `baton scale` and a running `baton up` talk: one line each way, on a socket that only their user may use."""
+"""How a user's commands talk to their running `baton up`, on a socket that no other user may use.
 
+It greets with one line. `baton scale` then sends an order, and gets an answer.
+"""
+
+import contextlib
+import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Iterator
+from io import BufferedRWPair
+from urllib.parse import SplitResult, urlsplit
 
 import msgspec
+import psutil
 
+from baton.common.network import join_address
 from baton.common.settings import Role
 
 _CREDENTIALS = struct.Struct("3i")
+_GREETING_SECONDS = 5
+
+
+class Greeting(msgspec.Struct):
+    scheme: str
+    host: str | None  # the IP address on which its routers listen, or None with --uds
+    admin_key: str | None
 
 
 class Order(msgspec.Struct):
@@ -30,3 +47,47 @@ def is_own_user(connection: socket.socket) -> bool:
     """An abstract socket has no file, and so no permissions."""
     _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return bool(user == os.getuid())
+
+
+def split_url(url: str) -> SplitResult:
+    return urlsplit(url if "://" in url else f"http://{url}")
+
+
+@contextlib.contextmanager
+def own_cluster(url: SplitResult, seconds: float = _GREETING_SECONDS) -> Iterator[tuple[Greeting, BufferedRWPair]]:
+    """This user's `baton up` with the URL's port, if the URL is of this machine. Raises OSError or ValueError."""
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rwb") as lines:
+        connection.settimeout(_GREETING_SECONDS)
+        connection.connect(control_address(_port(url)))
+        if not (is_own_user(connection) and all(map(_is_of_this_machine, _addresses(url)))):
+            raise PermissionError
+        greeting = msgspec.json.decode(lines.readline(), type=Greeting)
+        connection.settimeout(seconds)
+        yield greeting, lines
+
+
+def own_admin_key(url: SplitResult) -> tuple[SplitResult, str] | None:
+    """If the URL leads to a router of this user's `baton up`: where to send its admin key, and the key."""
+    with contextlib.suppress(OSError, ValueError), own_cluster(url) as (greeting, _):
+        if not (greeting.admin_key and greeting.host and greeting.scheme == url.scheme):
+            return None
+        for address in _addresses(url):
+            if greeting.host in (address, "::") or (greeting.host == "0.0.0.0" and ":" not in address):
+                # `localhost` is two addresses, and another user may listen on the other. With TLS the name is checked.
+                netloc = url.netloc if url.scheme == "https" else join_address(address, _port(url))
+                return url._replace(netloc=netloc), greeting.admin_key
+    return None
+
+
+def _port(url: SplitResult) -> int:
+    return url.port or (443 if url.scheme == "https" else 80)
+
+
+def _addresses(url: SplitResult) -> list[str]:
+    return [str(found[4][0]) for found in socket.getaddrinfo(url.hostname, None, type=socket.SOCK_STREAM)]
+
+
+def _is_of_this_machine(address: str) -> bool:
+    parsed = ipaddress.ip_address(address)
+    interfaces = (each.address for interface in psutil.net_if_addrs().values() for each in interface)
+    return parsed.is_loopback or parsed.is_unspecified or address in interfaces

@@ -1,7 +1,9 @@
 """The workers of `baton up`: each one's model, ports and devices."""
 
 import argparse
+import functools
 import itertools
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,19 +12,24 @@ from pathlib import Path
 from typing import Any
 
 from baton.cli import machine
+from baton.cli.checkpoint import Checkpoint
+from baton.cli.data_dir import naming_failures, write_private
 from baton.cli.devices import ROLES, seats, worker_counts
 from baton.cli.flags import flags_of, read_settings
 from baton.cli.models import Model
 from baton.cli.services import LOOPBACK, service_of
 from baton.cli.supervisor import Service
 from baton.cli.vllm_flags import known_flags
+from baton.common.dtypes import WHY_FLOAT32, prefers_float32
 from baton.common.environment import variable_name
 from baton.common.errors import StartError
 from baton.common.network import free_ports, join_address
 from baton.common.processes import share
 from baton.common.settings import Role, WorkerSettings
 
-_MEMORY_FLAG = "--gpu-memory-utilization"
+logger = logging.getLogger(__name__)
+
+MEMORY_FLAG = "--gpu-memory-utilization"
 _SHARED_GPU_MEMORY = 0.85  # below vLLM's default, since each worker has a CUDA context too
 
 
@@ -32,23 +39,25 @@ class Member:
     role: Role
     name: str
     devices: Sequence[str] = ()  # its GPUs, or its cores
+    dtype: str | None = None  # None if it is left to the engine
     flags: list[str] = field(default_factory=list)  # between those of its model and those of its role
     settings: dict[str, Any] = field(default_factory=dict)
 
 
 class Crew:
     def __init__(
-        self, args: argparse.Namespace, folder: Path, shared: Mapping[str, Any], fetch_model: Callable[[Model], int]
+        self, args: argparse.Namespace, folder: Path, shared: Mapping[str, Any], inspect: Callable[[Model], Checkpoint]
     ) -> None:
-        """`shared` are settings of every worker. `fetch_model` returns the size of the weights."""
+        """`shared` are settings of every worker."""
         self.members: dict[Member, Service] = {}
         self.addresses_file = folder / "workers"
         self.models: dict[str, Model] = {}
+        self.gpus = machine.visible_gpus()
+        self._checkpoints: dict[str, Checkpoint] = {}
         self._args = args
         self._folder = folder
         self._shared = shared
-        self._fetch_model = fetch_model
-        self._gpus = machine.visible_gpus()
+        self._inspect = inspect
 
     def start(self, models: Sequence[Model], ports: Callable[[int], Iterator[int]]) -> str:
         """Returns a summary of the devices. The first model takes the GPUs that the others leave."""
@@ -56,21 +65,31 @@ class Crew:
             self.add_model(model)
         first, *others = models
         taken = sum((model.counts[role] or 0) * model.ranks(role) for model in others for role in ROLES)
-        counts = worker_counts(
-            max(0, len(self._gpus) - taken), first.counts, {role: first.ranks(role) for role in ROLES}
-        )
-        members = [
-            member
-            for model in models
-            for role in ROLES
-            for member in self._new(model, role, counts[role] if model is first else model.counts[role] or 0)
-        ]
+        ranks = {role: first.ranks(role) for role in ROLES}
+
+        def crew(*, needs_context: bool) -> list[Member]:
+            counts = worker_counts(max(0, len(self.gpus) - taken), first.counts, ranks, needs_context=needs_context)
+            return [
+                member
+                for model in models
+                for role in ROLES
+                for member in self._new(model, role, counts[role] if model is first else model.counts[role] or 0)
+            ]
+
+        members = crew(needs_context=self._args.disaggregate == "always" or bool(first.role_flags["context"]))
         if not members:
             raise StartError("a cluster needs at least one worker")
-        weights = self._weights(members)
-        summary = self._share_gpus(members) if self._gpus else self._share_cores(members, weights)
+        if self.gpus:
+            devices = self._share_gpus(members)
+        else:
+            members = self._fit_in_memory(
+                [crew(needs_context=True), members], self._args.routers * self._args.processes
+            )
+            devices = self._share_cores(members)
         self._enlist(members, ports(3 * len(members)))
-        return summary
+        roles = Counter(member.role for member in members)
+        workers = " and ".join(f"{count} {role} worker{'s' * (count > 1)}" for role, count in roles.items())
+        return f"{devices}, with {workers}"
 
     def add_model(self, model: Model) -> None:
         if self.of(model.name) or (
@@ -78,6 +97,12 @@ class Crew:
         ):
             raise StartError(f"the model {model.name!r} is served already; --served-model-name gives it more names")
         self.models[model.name] = model
+        self._checkpoints.pop(model.name, None)
+
+    def checkpoint(self, model: Model) -> Checkpoint:
+        if model.name not in self._checkpoints:
+            self._checkpoints[model.name] = self._inspect(model)
+        return self._checkpoints[model.name]
 
     def of(self, model: str, role: Role | None = None) -> list[Member]:
         return [each for each in self.members if each.model.name == model and role in (None, each.role)]
@@ -85,24 +110,30 @@ class Crew:
     def grow(self, model: Model, counts: Mapping[Role, int]) -> list[Member]:
         """The running workers keep their devices. New ones get free GPUs, or the cores that are used least."""
         members = [member for role, count in counts.items() for member in self._new(model, role, count)]
-        weights = self._weights(members)
-        load = Counter(dict.fromkeys(self._gpus or machine.usable_cores(), 0))
+        load = Counter(dict.fromkeys(self.gpus or machine.usable_cores(), 0))
         load.update(device for member in self.members for device in member.devices)
         for member in members:
             ranks = model.ranks(member.role)
-            wanted = ranks if self._gpus else max(ranks, len(load) // (len(self.members) + len(members)))
+            wanted = ranks if self.gpus else max(ranks, len(load) // (len(self.members) + len(members)))
             member.devices = sorted(load, key=load.__getitem__)[:wanted]
-            if self._gpus and (len(member.devices) < ranks or any(load[gpu] for gpu in member.devices)):
+            if self.gpus and (len(member.devices) < ranks or any(load[gpu] for gpu in member.devices)):
                 raise StartError(f"too few GPUs are free for {member.name}, which needs {ranks}")
             load.update(member.devices)
-        if not self._gpus:
-            self._limit_caches(members, weights, 0)
+        if not self.gpus:
+            self._fit_in_memory([members], 0)
         self._enlist(members, iter(free_ports(3 * len(members))))
         return members
 
-    def dismiss(self, member: Member) -> None:
-        del self.members[member]
-        self._list_addresses()
+    def dismiss(self, members: Sequence[Member]) -> None:
+        for member in members:
+            del self.members[member]
+        self.list_addresses()
+
+    def list_addresses(self) -> None:
+        """Tells the routers."""
+        lines = (f"{join_address(LOOPBACK, member.settings['port'])}\n" for member in self.members)
+        with naming_failures(self._folder):
+            write_private(self.addresses_file, "".join(lines))
 
     def _new(self, model: Model, role: Role, count: int) -> list[Member]:
         prefix = ""
@@ -113,18 +144,8 @@ class Crew:
         names = (name for index in itertools.count() if (name := f"{prefix}{role}-{index}") not in taken)
         return [Member(model, role, name) for name in itertools.islice(names, count)]
 
-    def _weights(self, members: Sequence[Member]) -> int:
-        """The mean for a worker."""
-        sizes = {
-            name: self._fetch_model(self.models[name]) for name in dict.fromkeys(each.model.name for each in members)
-        }
-        doubled = (each.model.option("--dtype", role=each.role) in ("float32", "float") for each in members)
-        return sum(sizes[each.model.name] * (1 + twice) for each, twice in zip(members, doubled, strict=True)) // len(
-            members
-        )
-
     def _share_gpus(self, members: Sequence[Member]) -> str:
-        gpus, first = self._gpus, next(iter(self.models.values()))
+        gpus, first = self.gpus, next(iter(self.models.values()))
         taken = seats(gpus, [member.model.ranks(member.role) for member in members])
         for member, seat in zip(members, taken, strict=True):
             member.devices = seat.gpus
@@ -133,29 +154,54 @@ class Crew:
             member.settings["load_locks"] = tuple(
                 str(self._folder / f"gpu-{gpus.index(gpu)}.lock") for gpu in seat.gpus
             )
-            if not member.model.is_first and member.model.option(_MEMORY_FLAG):
+            if not member.model.is_first and member.model.option(MEMORY_FLAG):
                 continue
             # A role's or a further model's own share stands. The cluster's is for each GPU, and its workers divide it.
-            whole = first.option(_MEMORY_FLAG) or _SHARED_GPU_MEMORY
+            whole = first.option(MEMORY_FLAG) or _SHARED_GPU_MEMORY
             try:
-                member.flags.append(f"{_MEMORY_FLAG}={float(whole) / seat.tenants:.3f}")
+                member.flags.append(f"{MEMORY_FLAG}={float(whole) / seat.tenants:.3f}")
             except ValueError:
-                raise StartError(f"{_MEMORY_FLAG} must be a number, not {whole!r}") from None
-        used = len({gpu for seat in taken for gpu in seat.gpus})
-        roles = Counter(member.role for member in members)
-        return (
-            f"{used} of {len(gpus)} GPUs, with {roles['context']} context and {roles['generation']} generation workers"
-        )
+                raise StartError(f"{MEMORY_FLAG} must be a number, not {whole!r}") from None
+        return f"{len({gpu for seat in taken for gpu in seat.gpus})} of {len(gpus)} GPUs"
 
-    def _share_cores(self, members: Sequence[Member], weights: int) -> str:
-        self._limit_caches(members, weights, self._args.routers * self._args.processes)
+    def _share_cores(self, members: Sequence[Member]) -> str:
         cores = machine.usable_cores()
         for index, member in enumerate(members):
             each = max(member.model.ranks(member.role), len(cores) // len(members))
             member.devices = share(cores, len(members), each)[index]
         return f"{len(cores)} CPU cores"
 
-    def _limit_caches(self, members: Sequence[Member], weights: int, routers: int) -> None:
+    def _fit_in_memory(self, choices: Sequence[list[Member]], routers: int) -> list[Member]:
+        """The first of the choices that fits. The faster dtype gains more than a second worker, so it goes last."""
+        for may_widen, members in itertools.product((True, False), choices):
+            for member in members:
+                member.dtype = self._cpu_dtype(member, may_widen=may_widen)
+            try:
+                self._limit_caches(members, routers)
+            except StartError:
+                if may_widen or members is not choices[-1]:
+                    continue
+                raise
+            break
+        for name, member in {each.model.name: each for each in members if self._prefers_float32(each.model)}.items():
+            why = WHY_FLOAT32 if member.dtype == "float32" else "which is slow on this CPU, as float32 would not fit"
+            logger.info("%s runs in %s, %s", name, member.dtype, why)
+        return members
+
+    def _cpu_dtype(self, member: Member, *, may_widen: bool) -> str | None:
+        """The workers of a model must agree on it, so it is not left to each engine's view of the memory."""
+        model = member.model
+        known = [model.dtype(member.role), *map(model.dtype, ROLES), *(each.dtype for each in self.of(model.name))]
+        if any(known) or not self._prefers_float32(model):
+            return next(filter(None, known), None)
+        return "float32" if may_widen else self.checkpoint(model).half_dtype
+
+    def _prefers_float32(self, model: Model) -> bool:
+        config = self.checkpoint(model).config
+        return all(prefers_float32(config, functools.partial(model.option, role=role)) for role in ROLES)
+
+    def _limit_caches(self, members: Sequence[Member], routers: int) -> None:
+        weights = sum(self.checkpoint(each.model).loaded_bytes(each.dtype) for each in members) // len(members)
         args, ranks = self._args, [member.model.ranks(member.role) for member in members]
         # Besides its ranks, a parallel worker has a process that schedules.
         others = routers + sum(count for count in ranks if count > 1)
@@ -168,21 +214,17 @@ class Crew:
     def _enlist(self, members: Sequence[Member], ports: Iterator[int]) -> None:
         for member in members:
             model, environment = member.model, {} if member.model.is_first else _without_vllms_variables()
-            if self._gpus:
+            if self.gpus:
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(member.devices)
             else:
                 member.settings["cpus"] = ",".join(member.devices)
             member.settings |= {name: next(ports) for name in ("port", "http_port", "kv_port")}
             own = {"id": member.name, "model": model.name, "host": LOOPBACK, **self._shared, **member.settings}
             flags = (*model.flags, *member.flags, *model.role_flags[member.role])
+            if member.dtype and not model.dtype(member.role):
+                flags += (f"--dtype={member.dtype}",)
             settings = read_settings(WorkerSettings, self._args, vllm_args=flags, **own)
             self.members[member] = service_of(member.role, settings, environment, stop_order=1)
-        self._list_addresses()
-
-    def _list_addresses(self) -> None:
-        draft = self.addresses_file.with_suffix(".new")
-        draft.write_text("".join(f"{join_address(LOOPBACK, member.settings['port'])}\n" for member in self.members))
-        draft.replace(self.addresses_file)
 
 
 def _without_vllms_variables() -> dict[str, str]:

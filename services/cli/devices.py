@@ -18,16 +18,22 @@ class Seat:
     tenants: int  # workers on the fullest of its GPUs
 
 
-def worker_counts(gpus: int, asked: Mapping[Role, int | None], ranks: Mapping[Role, int]) -> dict[Role, int]:
-    """A count that is left out takes the GPUs that remain, and is at least 1."""
+def worker_counts(
+    gpus: int, asked: Mapping[Role, int | None], ranks: Mapping[Role, int], *, needs_context: bool
+) -> dict[Role, int]:
+    """A count that is left out takes the GPUs that remain, and is at least 1.
 
-    def fitting(role: Role, free: int) -> int:
+    Any worker can prefill, so unless `needs_context` there is no context worker rather than one that shares a GPU.
+    """
+
+    def fitting(role: Role, free: int, least: int = 1) -> int:
         count = asked[role]
-        return max(1, free // ranks[role]) if count is None else count
+        return max(least, free // ranks[role]) if count is None else count
 
     context = fitting("context", gpus // _GPUS_FOR_EACH_THAT_PREFILLS)
     generation = fitting("generation", gpus - context * ranks["context"])
-    return {"context": fitting("context", gpus - generation * ranks["generation"]), "generation": generation}
+    context = fitting("context", gpus - generation * ranks["generation"], int(needs_context or not generation))
+    return {"context": context, "generation": generation if context else fitting("generation", gpus)}
 
 
 def seats(gpus: Sequence[str], ranks: Sequence[int]) -> list[Seat]:

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -114,9 +115,20 @@ def _cluster(args: argparse.Namespace) -> Iterator[Finding]:
         else:
             mend = "read its log, and check that --worker-token is the router's" if worker["state"] == "dead" else None
             yield Finding(f"{worker['id']} is {worker['state']}", mend)
-    if not transfers and all(worker.get("tasks", []) in ([], ["generate"]) for worker in cluster["workers"][:1]):
+    yield from map(transfer_finding, transfers) if transfers else _why_no_transfer(cluster["workers"])
+
+
+def _why_no_transfer(workers: list[dict[str, Any]]) -> Iterator[Finding]:
+    roles: defaultdict[str | None, set[str]] = defaultdict(set)
+    for worker in workers:
+        if worker.get("tasks", []) in ([], ["generate"]):
+            roles[worker.get("model")].add(worker["role"])
+    if not workers:
+        yield Finding("the router has no worker", "start one with the router's --redis and --worker-token")
+    elif any({"context", "generation"} <= each for each in roles.values()):
         yield Finding("no KV transfer was tried", "have a context and a generation worker ready and awake")
-    yield from map(transfer_finding, transfers)
+    elif roles:
+        yield Finding("no KV transfer was tried, as each model's workers have one role")
 
 
 def transfer_finding(transfer: dict[str, Any]) -> Finding:

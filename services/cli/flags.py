@@ -37,7 +37,7 @@ def add_settings(parser: argparse.ArgumentParser, settings: type[Any], skip: Con
             continue
         kind = typing.get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
         convert = (
-            _not_blank if kind is str else number(parse_size if "size" in field.metadata else kind, **field.metadata)
+            not_blank if kind is str else number(parse_size if "size" in field.metadata else kind, **field.metadata)
         )
         parser.add_argument(flag, type=convert, default=default, choices=field.metadata.get("choices"), help=text)
 
@@ -72,6 +72,7 @@ def start_logging(service: str, args: argparse.Namespace, *, sees_text: bool = F
     configure_logging(service, args.log_format, args.log_level, sees_text=sees_text)
     if not os.environ.get(SUPERVISED):  # or its supervisor has warned already
         others = ["--context", "--generation", *_ROLE_FLAGS, "--add-model", "--routers", "--url"]
+        others += ["--data-dir", "--dry-run"]
         warn_of_mistyped_variables([*flags_of(RouterSettings, WorkerSettings), *others])
 
 
@@ -94,7 +95,7 @@ def worker_flags(text: str) -> list[str]:
         raise argparse.ArgumentTypeError(f"{text!r}: {str(error).lower()}") from None
 
 
-def _not_blank(text: str) -> str:
+def not_blank(text: str) -> str:
     """An unset shell variable must not become a key that anyone can guess, or a key that is no key."""
     if not text.strip():
         raise argparse.ArgumentTypeError("must not be empty")
@@ -104,4 +105,4 @@ def _not_blank(text: str) -> str:
 def _list_item(text: str) -> str:
     if "," in text:
         raise argparse.ArgumentTypeError("separate the values with spaces; a value cannot hold a comma")
-    return _not_blank(text)
+    return not_blank(text)

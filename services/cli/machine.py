@@ -27,9 +27,19 @@ def visible_gpus() -> list[str]:
         return []
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu]
-    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    return _ask_driver("uuid")
+
+
+def gpu_memory() -> dict[str, int]:
+    """Of each GPU, by its index and by its UUID."""
+    rows = (line.split(", ") for line in _ask_driver("index,uuid,memory.total"))
+    return {name: int(row[-1]) << 20 for row in rows if row[-1].isdigit() for name in row[:-1]}
+
+
+def _ask_driver(fields: str) -> list[str]:
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     listed = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
-    return listed.stdout.split() if listed.returncode == 0 else []
+    return listed.stdout.splitlines() if listed.returncode == 0 else []
 
 
 def usable_cores() -> list[str]:
@@ -53,8 +63,9 @@ def cache_room(free: int, weights: int, workers: int, other_processes: int, cach
     fixed = workers * (weights + _PROCESS_BYTES) + other_processes * _PROCESS_BYTES
     needed = fixed + workers * (cache_size or _LEAST_CACHE_BYTES)
     if needed > free:
+        who = "one worker needs" if workers == 1 else f"{workers} workers need"
         raise StartError(
-            f"too little memory: {workers} workers need {format_size(needed)}, and {format_size(free)} is free. "
-            "Use a smaller model or --kv-cache-size, or fewer workers"
+            f"too little memory: {who} {format_size(needed)}, and {format_size(free)} is free. "
+            f"Use a smaller model or --kv-cache-size{', or fewer workers' * (workers > 1)}"
         )
     return max(_LEAST_CACHE_BYTES, int((free - fixed) * _CACHE_SHARE / workers))

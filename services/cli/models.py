@@ -12,11 +12,12 @@ from baton.common.environment import variable_name
 from baton.common.errors import StartError
 from baton.common.settings import Role, RouterSettings, WorkerSettings
 
-_PARALLEL_SIZES = (
-    ("--tensor-parallel-size", "-tp"),
-    ("--pipeline-parallel-size", "-pp"),
-    ("--prefill-context-parallel-size", "-pcp"),
-)
+_PARALLEL_SIZES = {
+    "--tensor-parallel-size": "-tp",
+    "--pipeline-parallel-size": "-pp",
+    "--prefill-context-parallel-size": "-pcp",
+}
+_SHORT_FLAGS = {**_PARALLEL_SIZES, "--quantization": "-q"}
 _OF_THE_ROUTER = {
     *(set(flags_of(RouterSettings)) - set(flags_of(WorkerSettings))),
     *("--middleware", "--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
@@ -37,17 +38,23 @@ class Model:
         role_flags = {role: getattr(args, f"{role}_args") for role in ROLES}
         return cls(name, flags, role_flags, {role: getattr(args, role) for role in ROLES}, is_first)
 
-    def option(self, *spellings: str, role: Role | None = None) -> str | None:
-        value = flag_value([*self.flags, *(self.role_flags[role] if role else ())], *spellings)
-        return value or (os.environ.get(variable_name(spellings[0])) if self.is_first else None)
+    def option(self, flag: str, role: Role | None = None) -> str | None:
+        flags = [*self.flags, *(self.role_flags[role] if role else ())]
+        value = flag_value(flags, flag, _SHORT_FLAGS.get(flag, flag))
+        return value or (os.environ.get(variable_name(flag)) if self.is_first else None)
+
+    def dtype(self, role: Role) -> str | None:
+        """None if it is left to the engine."""
+        dtype = self.option("--dtype", role=role)
+        return None if dtype == "auto" else dtype
 
     def ranks(self, role: Role) -> int:
         """The devices of one worker."""
         ranks = 1
-        for spellings in _PARALLEL_SIZES:
-            size = self.option(*spellings, role=role) or "1"
+        for flag in _PARALLEL_SIZES:
+            size = self.option(flag, role) or "1"
             if not (size.isdecimal() and int(size)):
-                raise StartError(f"{spellings[0]} must be a whole number from 1, not {size!r}")
+                raise StartError(f"{flag} must be a whole number from 1, not {size!r}")
             ranks *= int(size)
         return ranks
 

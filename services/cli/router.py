@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] | None) -> ApiLayer:
+def set_api_environment(settings: RouterSettings) -> None:
+    """Before vLLM is imported."""
     defaults = {
         **vllm_environment(settings.log_level),
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # or an allowed domain could lead anywhere
@@ -52,6 +53,10 @@ def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] |
     }
     # A router runs no model, and vLLM's CUDA build would look for a GPU. vLLM's image sets this variable.
     os.environ.update(defaults | dict(os.environ) | {"VLLM_TARGET_DEVICE": "cpu"})
+
+
+def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] | None) -> ApiLayer:
+    set_api_environment(settings)
     from baton.frontend.layer import VllmApiLayer
 
     return VllmApiLayer(dataclasses.replace(settings, model=model), worker_flags)

@@ -1,13 +1,12 @@
 """`baton scale`."""
 
 import argparse
+import contextlib
 import os
-import socket
-from urllib.parse import urlsplit
 
 import msgspec
 
-from baton.cli.control import Answer, Order, control_address, is_own_user
+from baton.cli.control import Answer, Order, own_cluster, split_url
 from baton.cli.devices import ROLES
 from baton.cli.models import add_count_arguments
 from baton.common.errors import StartError
@@ -20,24 +19,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_count_arguments(parser, "as many as now")
     parser.add_argument("--add-model", metavar='"NAME [FLAGS]"', help="one more model, as for `baton up`")
     url = os.environ.get("BATON_URL", "http://127.0.0.1:8000")
-    parser.add_argument("--url", default=url, help="its first router (default: BATON_URL, else http://127.0.0.1:8000)")
+    parser.add_argument("--url", default=url, help="a router (default: BATON_URL, else http://127.0.0.1:8000)")
 
 
 def run(args: argparse.Namespace) -> int:
     counts = {role: getattr(args, role) for role in ROLES if getattr(args, role) is not None}
     if bool(counts) == bool(args.add_model) or (args.add_model and args.model):
         raise StartError("give --context or --generation, or else --add-model alone")
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(_ANSWER_SECONDS)
+    with contextlib.ExitStack() as stack:
         try:
-            connection.connect(control_address(urlsplit(args.url if "://" in args.url else f"//{args.url}").port or 80))
-            if not is_own_user(connection):
-                raise PermissionError
+            _, lines = stack.enter_context(own_cluster(split_url(args.url), _ANSWER_SECONDS))
         except (OSError, ValueError):
             raise StartError(f"no `baton up` of this user runs at {args.url}. Start one, or give --url") from None
         try:
-            connection.sendall(msgspec.json.encode(Order(args.model, counts, args.add_model)) + b"\n")
-            answer = msgspec.json.decode(connection.makefile("rb").readline(), type=Answer)
+            lines.write(msgspec.json.encode(Order(args.model, counts, args.add_model)) + b"\n")
+            lines.flush()
+            answer = msgspec.json.decode(lines.readline(), type=Answer)
         except (OSError, msgspec.DecodeError):
             raise StartError("`baton up` did not answer; its log has the cause") from None
     if answer.error:

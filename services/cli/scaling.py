@@ -1,4 +1,4 @@
-"""Carries out `baton scale` in a running `baton up`."""
+"""The control socket of a running `baton up`, which carries out `baton scale`."""
 
 import argparse
 import asyncio
@@ -12,6 +12,7 @@ from baton.cli.control import Answer, Order, control_address, is_own_user
 from baton.cli.crew import Member
 from baton.cli.layout import Layout
 from baton.cli.models import Model, added_model
+from baton.cli.preflight import fetch_once_checked
 from baton.cli.services import LOOPBACK
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
@@ -29,12 +30,12 @@ class Scaling:
         self._one_at_a_time = asyncio.Lock()
 
     @contextlib.asynccontextmanager
-    async def listening(self, port: int) -> AsyncIterator[None]:
-        server = await asyncio.start_unix_server(self._answer, sock=listen_unix(control_address(port)))
-        try:
+    async def listening(self) -> AsyncIterator[None]:
+        with contextlib.ExitStack() as servers:
+            for port in self._layout.http_ports:
+                server = await asyncio.start_unix_server(self._answer, sock=listen_unix(control_address(port)))
+                servers.callback(server.close)
             yield
-        finally:
-            server.close()
 
     def excuse_further_models(self) -> None:
         """A router that restarts waits only for as many workers as the first model has."""
@@ -46,6 +47,7 @@ class Scaling:
         with contextlib.closing(writer), contextlib.suppress(TimeoutError, ValueError, OSError):
             if not is_own_user(writer.get_extra_info("socket")):
                 return
+            writer.write(msgspec.json.encode(self._layout.greeting) + b"\n")
             order = msgspec.json.decode(await asyncio.wait_for(reader.readline(), _ORDER_SECONDS), type=Order)
             try:
                 async with self._one_at_a_time:
@@ -75,7 +77,13 @@ class Scaling:
         await self._dismiss(leaving)
 
     async def _grow(self, model: Model, counts: Mapping[Role, int]) -> None:
-        members = await asyncio.to_thread(self._crew.grow, model, counts)  # it may download the model
+        members = await asyncio.to_thread(self._crew.grow, model, counts)  # it may ask the hub
+        try:
+            await fetch_once_checked(self._layout, members)
+            self._crew.list_addresses()
+        except StartError:
+            self._crew.dismiss(members)
+            raise
         for member in members:
             self._supervisor.add(self._crew.members[member])
         try:
@@ -98,6 +106,5 @@ class Scaling:
 
     async def _dismiss(self, members: list[Member]) -> None:
         await asyncio.gather(*(self._supervisor.remove(self._crew.members[member]) for member in members))
-        for member in members:
-            self._crew.dismiss(member)
+        self._crew.dismiss(members)
         self.excuse_further_models()

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import track
 
 from baton.bench.arguments import natural_int, positive_float, positive_int, share
+from baton.cli.admin import KEY_HELP, with_key
 from baton.common.sizes import parse_size
 from baton.common.trace import TRACE_HELP, TraceError, read_trace
 from baton.scheduling.views import Policy
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workers", type=positive_int, default=8, help="of both roles together (default: %(default)s)")
     add("--context", type=natural_int, nargs="+", help=f"context workers to try (default: up to {MAX_SPLITS} counts)")
     add("--profile", help="a router's URL, or a saved reply of its /admin/cluster (default: an estimate for an H100)")
-    add("--api-key", default=os.environ.get("BATON_API_KEY"), help="for that URL (default: $BATON_API_KEY)")
+    add("--api-key", help=KEY_HELP)
     add("--overlap-transfers", action="store_true", help="workers go on decoding during a transfer, as with RDMA")
     add("--kv-ram", type=parse_size, default=0, metavar="SIZE", help="a tier of this size on each worker")
     add("--kv-disk-size", type=parse_size, default=0, metavar="SIZE", help="a tier of this size that all workers share")
@@ -93,7 +94,10 @@ def _experiment(args: argparse.Namespace) -> Experiment:
 
 
 def _profile(args: argparse.Namespace) -> Profile:
-    profile = load_profile(args.profile, args.api_key) if args.profile else h100_estimate()
+    if args.profile and args.profile.startswith(("http://", "https://")):
+        profile = load_profile(*with_key(args.profile, args.api_key)[:2])
+    else:
+        profile = load_profile(args.profile) if args.profile else h100_estimate()
     context, generation = (
         replace(worker, gap_target=args.gap_target or worker.gap_target)
         for worker in (profile.context, profile.generation)

@@ -6,8 +6,10 @@ import logging
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from baton.common.errors import StartError
 from baton.common.processes import dies_with_parent, kill_group, lines_of
@@ -30,13 +32,17 @@ class Service:
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
     stop_order: int = 0  # lower stops first
+    private_folder: Path | None = None  # it runs there, and makes files that only their owner can read
+    is_quiet: bool = False  # only the last lines of its log are shown, and only if it fails
     process: asyncio.subprocess.Process | None = None
     last_exit: str | None = None  # why
     is_wanted: bool = True
 
 
 class Supervisor:
-    def __init__(self, drain_seconds: float) -> None:
+    def __init__(self, drain_seconds: float, inherited: Sequence[int] = ()) -> None:
+        """`inherited` are file descriptors that every service gets."""
+        self._inherited = inherited
         self.stopping = asyncio.Event()
         self._drain_seconds = drain_seconds
         self._keepers: dict[Service, asyncio.Task[None]] = {}
@@ -103,11 +109,15 @@ class Supervisor:
             limit=_LONGEST_LINE_BYTES,
             start_new_session=True,  # Ctrl-C reaches only us, and we stop the services in order
             preexec_fn=dies_with_parent(),
+            pass_fds=self._inherited,
+            cwd=service.private_folder,
+            umask=0o077 if service.private_folder else -1,
         )
         try:
             assert process.stderr
-            last_words = await _relay(process.stderr)
-            return await process.wait(), last_words
+            last_words = await (_last_lines(service, process.stderr) if service.is_quiet else _relay(process.stderr))
+            status = await process.wait()
+            return status, last_words if status > 0 else ""
         finally:
             await kill_group(process)
 
@@ -128,6 +138,13 @@ async def _relay(log: asyncio.StreamReader) -> str:
             with contextlib.suppress(OSError):
                 os.write(2, line)
     return last_words
+
+
+async def _last_lines(service: Service, log: asyncio.StreamReader) -> str:
+    lines: deque[str] = deque(maxlen=2)
+    async for line in lines_of(log):
+        lines.extend(line.decode(errors="replace").strip().splitlines())
+    return f"{service.name} failed in {service.private_folder}: {' '.join(lines)}"
 
 
 def _signal(service: Service, number: int) -> None:

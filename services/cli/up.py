@@ -15,11 +15,15 @@ import aiohttp
 from rich.console import Console
 from rich.text import Text
 
-from baton.cli.download import fetch_model
-from baton.cli.flags import add_settings, number, start_logging
+from baton.cli.checkpoint import Checkpoint
+from baton.cli.data_dir import DataDir, check_data_dir, data_dir_path, open_data_dir
+from baton.cli.download import inspect_model
+from baton.cli.flags import add_settings, not_blank, number, start_logging
 from baton.cli.layout import Layout, lay_out
 from baton.cli.machine import installed_vllm
 from baton.cli.models import Model, add_role_arguments, added_model
+from baton.cli.plan import describe_plan
+from baton.cli.preflight import check_with_vllm, fetch_once_checked, hub_options
 from baton.cli.scaling import Scaling
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
@@ -66,6 +70,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--grpc-port", type=number(int, 1, 65535), help="first router's gRPC port (default: a free one)"
     )
+    parser.add_argument(
+        "--data-dir",
+        type=not_blank,
+        metavar="DIR",
+        help="folder for all state (default: baton/CLUSTER-PORT in $XDG_STATE_HOME, or else in ~/.local/state)",
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check every flag, print the workers, devices and memory, and exit"
+    )
     add_settings(parser, RouterSettings, _CHOSEN_HERE)
     add_settings(parser, WorkerSettings, _CHOSEN_HERE)
 
@@ -75,19 +88,30 @@ def run(args: argparse.Namespace) -> int:
     start_logging("up", args)
     if not installed_vllm():
         raise StartError("vLLM is not installed: install Baton with its `cpu` or `cuda` extra")
-    with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-        asyncio.run(_run_cluster(args, lay_out(args, Path(folder), _fetch), began))  # uvloop lacks abstract sockets
+    path = data_dir_path(args)
+    if args.dry_run:
+        check_data_dir(path)
+        with tempfile.TemporaryDirectory(prefix="baton-") as scratch, open_data_dir(Path(scratch)) as data:
+            layout = lay_out(args, data, _inspect)
+            asyncio.run(check_with_vllm(layout, list(layout.crew.members)))
+            print(describe_plan(args, layout, path))
+        return 0
+    with open_data_dir(path) as data:
+        asyncio.run(_run_cluster(args, lay_out(args, data, _inspect), data, began))  # uvloop lacks abstract sockets
     return 0
 
 
-def _fetch(model: Model) -> int:
-    return fetch_model(model.name, *map(model.option, ("--revision", "--hf-token", "--download-dir")))
+def _inspect(model: Model) -> Checkpoint:
+    return inspect_model(model.name, *hub_options(model))
 
 
-async def _run_cluster(args: argparse.Namespace, layout: Layout, began: float) -> None:
-    supervisor = Supervisor(args.drain_seconds)
+async def _run_cluster(args: argparse.Namespace, layout: Layout, data: DataDir, began: float) -> None:
+    await fetch_once_checked(layout, list(layout.crew.members))
+    layout.crew.list_addresses()
+    logger.info("Loading %s on %s. State is kept in %s", ", ".join(layout.crew.models), layout.summary, data.path)
+    supervisor = Supervisor(args.drain_seconds, inherited=[data.children_lock])
     scaling = Scaling(layout, supervisor)
-    async with scaling.listening(args.port):
+    async with scaling.listening():
         for service in layout.services:
             supervisor.add(service)
         greeting = asyncio.create_task(_greet_when_ready(args, layout, began))
@@ -100,7 +124,6 @@ async def _run_cluster(args: argparse.Namespace, layout: Layout, began: float) -
 
 
 async def _greet_when_ready(args: argparse.Namespace, layout: Layout, began: float) -> None:
-    logger.info("Loading %s on %s", ", ".join(layout.crew.models), layout.summary)
     with Console(stderr=True).status("Starting") as status:
         for probes in layout.probe_sockets:
             while reason := (health := await _probe(probes)).get("reason"):

@@ -20,7 +20,7 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     try:
         return ipaddress.ip_address(socket.getaddrinfo(host, None)[0][4][0])
     except (OSError, UnicodeError) as error:
@@ -28,17 +28,17 @@ def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 
 def is_loopback(host: str) -> bool:
-    return _resolve(host).is_loopback
+    return resolve(host).is_loopback
 
 
 def reachable_host(host: str, advertise_host: str | None) -> str:
     """The IP address at which others reach a service that listens on `host`."""
-    address = _resolve(advertise_host or host)
-    return str(_resolve(socket.gethostname()) if address.is_unspecified else address)
+    address = resolve(advertise_host or host)
+    return str(resolve(socket.gethostname()) if address.is_unspecified else address)
 
 
 def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:
-    address = _resolve(host)
+    address = resolve(host)
     try:
         return socket.create_server(
             (str(address), port),

@@ -40,7 +40,7 @@ class EngineProcess:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "baton.engine.main", str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],
-                env=self._environment(),
+                env=engine_environment(self._settings, self._host),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.PIPE,
                 start_new_session=True,
@@ -98,25 +98,25 @@ class EngineProcess:
                 with contextlib.suppress(OSError):
                     os.write(1, line)
 
-    def _environment(self) -> dict[str, str]:
-        settings = self._settings
-        defaults = {
-            "GLIBC_TUNABLES": MALLOC_TUNABLES,
-            "VLLM_HOST_IP": self._host,
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a CPU engine starts one more process
-            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-            "VLLM_SSM_CONV_STATE_LAYOUT": "DS",  # NIXL needs it for recurrent states, and only CPUs default to it
-            **PRINT_READ_PROTOCOLS,
-            **vllm_environment(settings.log_level),
-        }
-        if is_loopback(settings.host):
-            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
-        if ":" in self._host:
-            defaults["UCX_TCP_AF_PRIO"] = "inet6,inet"
-        if settings.cpus:
-            defaults["OMP_NUM_THREADS"] = str(len(parse_cpus(settings.cpus)))
-        side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": self._host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.kv_port)}
-        return defaults | dict(os.environ) | side_channel
+
+def engine_environment(settings: WorkerSettings, host: str) -> dict[str, str]:
+    defaults = {
+        "GLIBC_TUNABLES": MALLOC_TUNABLES,
+        "VLLM_HOST_IP": host,
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a CPU engine starts one more process
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_SSM_CONV_STATE_LAYOUT": "DS",  # NIXL needs it for recurrent states, and only CPUs default to it
+        **PRINT_READ_PROTOCOLS,
+        **vllm_environment(settings.log_level),
+    }
+    if is_loopback(settings.host):
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
+    if ":" in host:
+        defaults["UCX_TCP_AF_PRIO"] = "inet6,inet"
+    if settings.cpus:
+        defaults["OMP_NUM_THREADS"] = str(len(parse_cpus(settings.cpus)))
+    side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.kv_port)}
+    return defaults | dict(os.environ) | side_channel
 
 
 def vllm_environment(log_level: str) -> dict[str, str]:

@@ -23,6 +23,7 @@ from tests.device.verdicts import Judge, not_handed_off, not_moved
 from tests.support.reference import vllm_serve
 
 _CLUSTER = ("--context=1", "--generation=1", "--disaggregate=always")
+_ONE_WORKER = ("--context=0", "--generation=1")
 _MEAN_PROMPT_TOKENS = 470  # of the mixed workload
 _PREFILL_LOAD = 0.5
 
@@ -32,7 +33,7 @@ def main() -> int:
     parser.add_argument("--load-seconds", type=float, default=30, help="length of the goodput run (default: 30)")
     parser.add_argument("--report", type=Path, default=ROOT / "build/check-gpu.txt")
     args, flags = parser.parse_known_args()
-    dtype = flag_value(flags, "--dtype")
+    dtype, given = flag_value(flags, "--dtype"), parse(["up", *flags])
     args.report.parent.mkdir(parents=True, exist_ok=True)
     failures = 0
     with args.report.open("w") as report:
@@ -44,13 +45,17 @@ def main() -> int:
         say("\n".join(describe_machine()))
         # Only float32 can show that seeds give the same tokens, and only the model's own dtype has the usual kernels.
         for each in [dtype] if dtype else ["float32", "auto"]:
-            say(f"\n{parse(['up', *flags]).model} in {each}: {' '.join([*_CLUSTER, *parse(['up', *flags]).vllm_args])}")
+            say(f"\n{given.model} in {each}: {' '.join([*workers_for(given), *given.vllm_args])}")
             for result in check([*flags, f"--dtype={each}"], args.load_seconds if each == (dtype or "auto") else 0):
                 say(result)
                 failures += isinstance(result, Finding) and bool(result.mend) and not result.is_warning
         say(f"\n{failures} checks failed" if failures else "\nAll checks passed")
     print(f"The report is in {args.report}")
     return int(failures > 0)
+
+
+def workers_for(given: argparse.Namespace) -> tuple[str, ...]:
+    return _ONE_WORKER if given.context == 0 else _CLUSTER
 
 
 def describe_machine() -> Iterator[str]:
@@ -73,19 +78,21 @@ def check(flags: list[str], load_seconds: float) -> Iterator[Finding | str]:
         )
 
     try:
-        with baton_up(folder, *flags, *_CLUSTER) as cluster:
-            block = max(cluster.workers()["context-0"]["block_size"], 128)
-            found = {"handed off": answers.handed_off(cluster, block)}
-            yield verdict(f"{len(found['handed off'])} requests were handed off", not_handed_off(found["handed off"]))
-            transfers = cluster.http.post("/admin/check_transfers").raise_for_status().json()["transfers"]
-            yield from map(transfer_finding, transfers)
+        with baton_up(folder, *flags, *workers_for(given)) as cluster:
+            block, is_pair = max(cluster.workers()["generation-0"]["block_size"], 128), given.context != 0
+            first = answers.handed_off(cluster, block)
+            found = {"handed off" if is_pair else "from one worker": first}
+            if is_pair:
+                yield verdict(f"{len(first)} requests were handed off", not_handed_off(first))
+                transfers = cluster.http.post("/admin/check_transfers").raise_for_status().json()["transfers"]
+                yield from map(transfer_finding, transfers)
             if load_seconds:
                 yield goodput(cluster, folder, load_seconds)
             yield from (f"      {each['id']} has the costs {each['cost']}" for each in cluster.workers().values())
-            for name, fault in (("killed", answers.killed), ("drained", answers.drained)):
+            for name, fault in (("killed", answers.killed), ("drained", answers.drained)) if is_pair else ():
                 moved = found[f"moved from a {name} worker"] = fault(cluster, answers.long_requests(block, 100))
                 yield verdict(f"{len(moved)} streams outlived a {name} worker", not_moved(moved))
-            can_split = cluster.workers()["context-0"]["split_tokens"]
+            can_split = is_pair and cluster.workers()["context-0"]["split_tokens"]
         if not can_split:
             yield "      These workers do not share a prefill"
         elif load_seconds:
@@ -101,6 +108,8 @@ def check(flags: list[str], load_seconds: float) -> Iterator[Finding | str]:
                 yield verdict(f"{len(each)} answers {name} have the {what} of vllm serve", judge.wrong(each))
     except (Exception, pytest.fail.Exception) as error:
         yield verdict("the check could not go on", f"{type(error).__name__}: {error}".splitlines())
+        if visible_gpus() and given.context != 0:
+            yield "      If the model does not fit twice, --context=0 checks a single worker"
 
 
 def without_speculation(flags: list[str]) -> list[str]:
@@ -111,7 +120,7 @@ def without_speculation(flags: list[str]) -> list[str]:
 
 
 def goodput(cluster: Cluster, folder: Path, seconds: float) -> Finding | str:
-    cost = CostModel(**cluster.workers()["context-0"]["cost"])
+    cost = CostModel(**cluster.workers()[min(cluster.workers())]["cost"])
     rate = round(_PREFILL_LOAD / (cost.step + cost.prefill_seconds(_MEAN_PROMPT_TOKENS)), 2)
     flags = f"--rates={rate}", f"--requests={max(3, round(rate * seconds))}", f"--output={folder / 'bench.json'}"
     try:

@@ -1,29 +1,46 @@
-"""What `baton up` runs on a machine with GPUs."""
+"""What `baton up` runs on a machine's GPUs or cores."""
 
 import asyncio
 import os
+import re
 from unittest.mock import patch
 
 import pytest
 
 from baton.cli import machine
+from baton.cli.checkpoint import Checkpoint
+from baton.cli.data_dir import open_data_dir
 from baton.cli.layout import lay_out
 from baton.cli.main import parse
+from baton.cli.models import flag_value
+from baton.cli.plan import describe_plan
+from baton.common import dtypes
 from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.common.processes import holding_locks
 
+GB = 1 << 30
+
 
 @pytest.fixture
-def lay(tmp_path, monkeypatch):
+def data(tmp_path):
+    with open_data_dir(tmp_path) as data:
+        yield data
+
+
+def layout_of(data, *flags, config=None, weights=1):
+    args = parse(["up", f"--port={free_ports(1)[0]}", *flags])
+    return args, lay_out(args, data, lambda model: Checkpoint(config or {}, weights, is_downloaded=False))
+
+
+@pytest.fixture
+def lay(data, monkeypatch):
     """Each service's own view of its settings, by its name."""
 
-    def lay(gpus, *flags):
+    def lay(gpus, *flags, **checkpoint):
         monkeypatch.setattr(machine, "visible_gpus", lambda: [str(gpu) for gpu in range(gpus)])
         services = {}
-        for service in lay_out(parse(["up", f"--port={free_ports(1)[0]}", *flags]), tmp_path, lambda model: 1).services[
-            1:
-        ]:
+        for service in layout_of(data, *flags, **checkpoint)[1].services[1:]:
             with patch.dict(os.environ, service.environment):
                 services[service.name] = parse(service.command[3:])
             services[service.name].gpus = service.environment.get("CUDA_VISIBLE_DEVICES")
@@ -35,11 +52,21 @@ def lay(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("gpus", "flags", "context", "generation"),
     [
-        (1, [], "0", "0"),
+        (1, [], "", "0"),
+        (1, ["--generation=1"], "", "0"),
+        (1, ["--generation=0"], "0", ""),
+        (1, ["--context=1"], "0", "0"),
+        (1, ["--disaggregate=always"], "0", "0"),
+        (1, ["--context-args=--enforce-eager"], "0", "0"),
+        (1, ["--add-model", "embed"], "", "0 0"),
+        (3, ["-tp", "2"], "", "0,1"),
+        (8, ["-tp", "4", "-pp", "2"], "", "0,1,2,3,4,5,6,7"),
+        (4, ["--generation=4"], "", "0 1 2 3"),
+        (4, ["--generation-args", "-tp 4"], "", "0,1,2,3"),
         (2, [], "0", "1"),
         (4, [], "0", "1 2 3"),
         (8, [], "0 1", "2 3 4 5 6 7"),
-        (2, ["-tp", "2"], "0,1", "0,1"),
+        (2, ["-tp", "2"], "", "0,1"),
         (4, ["--tensor_parallel_size=2"], "0,1", "2,3"),
         (8, ["-tp", "2"], "0,1", "2,3 4,5 6,7"),
         (8, ["-tp", "2", "-pp", "2"], "0,1,2,3", "4,5,6,7"),
@@ -67,7 +94,7 @@ def test_a_roles_flags_reach_it_alone_and_win(lay):
 def test_workers_on_one_gpu_divide_its_memory_and_have_one_lock(lay, flags, share, tmp_path):
     context, alone, generation, _ = lay(2, "--context=2", "--generation=1", *flags).values()
     assert [each.vllm_args[-1] for each in (context, generation)] == [f"--gpu-memory-utilization={share}"] * 2
-    assert context.load_locks == [str(tmp_path / "gpu-0.lock")]
+    assert context.load_locks == [str(tmp_path / "run/gpu-0.lock")]
     assert (context.load_locks, alone.load_locks, alone.vllm_args) == (generation.load_locks, (), flags)
 
 
@@ -141,11 +168,100 @@ def test_a_model_cannot_be_given_twice(lay):
         lay(2, "--add-model", "a", "a --dtype float32")
 
 
-def test_a_running_cluster_grows_onto_free_gpus_only(tmp_path, monkeypatch):
+def test_a_running_cluster_grows_onto_free_gpus_only(data, monkeypatch):
     monkeypatch.setattr(machine, "visible_gpus", lambda: list("012"))
-    args = parse(["up", f"--port={free_ports(1)[0]}", "--context=1", "--generation=1"])
-    crew = lay_out(args, tmp_path, lambda model: 1).crew
+    args, layout = layout_of(data, "--context=1", "--generation=1")
+    crew = layout.crew
     (new,) = crew.grow(crew.models[args.model], {"generation": 1})
+    crew.list_addresses()
     assert (new.name, new.devices, len(crew.addresses_file.read_text().split())) == ("generation-1", ["2"], 3)
     with pytest.raises(StartError, match="too few GPUs are free"):
         crew.grow(crew.models[args.model], {"context": 1})
+
+
+def test_one_worker_has_its_gpu_to_itself_and_the_router_waits_for_it_alone(lay):
+    worker, router = lay(1).values()
+    assert (worker.vllm_args, worker.load_locks, router.min_workers) == ([], (), 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "row"),
+    [
+        ([], r"generation-0 +Qwen/Qwen3-8B +0 +auto +15.0 GB +under 7.1 GB, of the 22.1 GB"),
+        (["--gpu-memory-utilization=0.75"], r"generation-0 .* under 3.0 GB, of the 18.0 GB"),
+        (["--context=1"], r"context-0 .* the weights do not fit, of the 10.2 GB"),
+        (["--kv-cache-size=2GB"], r"generation-0 .* 15.0 GB +2.0 GB\n"),
+    ],
+)
+def test_the_plan_has_each_workers_gpus_and_memory(data, monkeypatch, tmp_path_factory, flags, row):
+    (program := tmp_path_factory.mktemp("bin") / "nvidia-smi").write_text("#!/bin/sh\necho 0, GPU-a, 24576\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent))
+    monkeypatch.setattr(machine, "visible_gpus", lambda: ["0"])
+    plan = describe_plan(*layout_of(data, "--model=Qwen/Qwen3-8B", *flags, weights=15 * GB), data.path)
+    assert re.search(row, plan), plan
+    assert "It would download 15.0 GB for Qwen/Qwen3-8B" in plan
+
+
+def dtypes_of(services):
+    return [flag_value(each.vllm_args, "--dtype") for each in services.values() if each.command != "router"]
+
+
+BFLOAT16 = {"dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "expected"),
+    [
+        (BFLOAT16, [], "float32"),
+        (BFLOAT16, ["--dtype", "auto", "--context-args=--dtype=auto"], "float32"),
+        ({"torch_dtype": "float16", "quantization_config": None}, [], "float32"),
+        (BFLOAT16, ["--dtype=half"], "half"),
+        (BFLOAT16, ["--context-args=--dtype=bfloat16"], "bfloat16"),
+        (BFLOAT16, ["-q", "fp8"], None),
+        (BFLOAT16, ["--kv-cache-dtype=fp8"], None),
+        (BFLOAT16 | {"quantization_config": {"quant_method": "awq"}}, [], None),
+        ({"text_config": {"linear_num_key_heads": 16}}, [], None),
+    ],
+)
+def test_a_cpu_without_bfloat16_computes_in_float32_where_it_can(lay, monkeypatch, config, flags, expected):
+    monkeypatch.setattr(machine, "free_memory", lambda: 64 * GB)
+    monkeypatch.setattr(dtypes, "emulates_bfloat16", lambda: True)
+    assert dtypes_of(lay(0, *flags, config=config)) == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("emulates", "free", "expected"),
+    [
+        (True, 64, ["float32"] * 2),
+        (True, 30, ["float32"]),
+        (True, 16, ["bfloat16"]),
+        (False, 30, [None] * 2),
+        (False, 16, [None]),
+    ],
+)
+def test_cpu_workers_are_as_many_and_as_wide_as_the_memory_allows(lay, monkeypatch, emulates, free, expected):
+    monkeypatch.setattr(machine, "free_memory", lambda: free * GB)
+    monkeypatch.setattr(dtypes, "emulates_bfloat16", lambda: emulates)
+    assert dtypes_of(lay(0, config=BFLOAT16, weights=10 * GB)) == expected
+    with pytest.raises(StartError, match="too little memory: one worker needs"):
+        lay(0, config=BFLOAT16, weights=free * GB)
+
+
+def test_a_later_worker_gets_the_dtype_of_those_that_run(data, monkeypatch):
+    monkeypatch.setattr(machine, "visible_gpus", list)
+    monkeypatch.setattr(dtypes, "emulates_bfloat16", lambda: True)
+    monkeypatch.setattr(machine, "free_memory", lambda: 16 * GB)
+    args, layout = layout_of(data, config=BFLOAT16, weights=10 * GB)
+    monkeypatch.setattr(machine, "free_memory", lambda: 64 * GB)
+    (new,) = layout.crew.grow(layout.crew.models[args.model], {"context": 1})
+    assert layout.crew.members[new].command[-1] == "--dtype=bfloat16"
+
+
+@pytest.mark.parametrize("flags", [[], ["--api-key=k"], ["--keys=file"], ["--api-key=k", "--admin-key=mine"]])
+def test_only_a_cluster_with_keys_gets_an_admin_key_and_only_its_routers_know_it(data, flags):
+    layout = layout_of(data, *flags)[1]
+    key = "mine" if len(flags) == 2 else (data.path / "admin-key").read_text().strip() if flags else ""
+    assert (layout.routers[0].environment["BATON_ADMIN_KEY"], layout.greeting.admin_key or "") == (key, key)
+    others = [each.environment for each in layout.crew.members.values()], [each.command for each in layout.services]
+    assert not key or key not in str(others)

@@ -1,6 +1,8 @@
 """How `baton up` starts, refuses to start, and ends, from a wheel and from a git URL."""
 
 import asyncio
+import contextlib
+import json
 import os
 import re
 import signal
@@ -11,11 +13,13 @@ import sys
 import psutil
 import pytest
 
+from baton.common.dtypes import emulates_bfloat16
 from baton.common.network import free_ports
-from harness.cluster import Api, baton_up
+from harness.cluster import MODEL, Api, baton_up
 from harness.programs import ENVIRONMENT, ROOT, find, run, serving
-from harness.requests import NAMED_TOOL, chat
+from harness.requests import NAMED_TOOL, chat, complete
 from harness.scripted import expected_tokens
+from tests.support.adapters import make_adapter
 from tests.support.stack import Stack, until
 
 
@@ -90,11 +94,63 @@ async def test_a_router_from_the_official_cuda_wheel_serves_without_a_gpu(tmp_pa
     assert reply.json()["choices"][0]["token_ids"] == expected_tokens(reply.json()["prompt_token_ids"], 12)
 
 
-def last_line_of_failure(*flags, port=None):
+def test_what_was_stored_outlives_a_kill_of_everything_and_only_its_user_is_admin(tmp_path):
+    (tmp_path / "keys.yaml").write_text("- {name: ann, key: key-of-ann}")
+    data, ann = tmp_path / "data", {"Authorization": "Bearer key-of-ann"}
+    flags = "--context=0", "--max-model-len=512", "--enable-lora", f"--keys={tmp_path / 'keys.yaml'}"
+    adapter = {"lora_name": "tuned", "lora_path": str(make_adapter(tmp_path / "adapter", 0))}
+    resumable = {"Idempotency-Key": "once"}
+
+    with baton_up(tmp_path, *flags, data_dir=data, http={"headers": ann}) as cluster:
+        admin_key = (data / "admin-key").read_text().strip()
+        admin = {"Authorization": f"Bearer {admin_key}"}
+        assert cluster.http.post("/v1/load_lora_adapter", json=adapter).status_code == 403
+        cluster.http.post("/v1/load_lora_adapter", json=adapter, headers=admin).raise_for_status()
+        status = run("baton", "status", "--url", cluster.url, env=ENVIRONMENT | {"BATON_API_KEY": "key-of-ann"})
+        assert re.search("generation-0 +ready", status)
+        log = cluster.server.log.read_text()
+        assert admin_key not in log + str([each.cmdline() for each in cluster.processes()])
+        assert ("runs in float32" in log) == emulates_bfloat16()
+        assert "is in use by another" in last_line_of_failure(f"--data-dir={data}")
+
+        answer = cluster.post(complete(model="tuned", temperature=1), **resumable).json()
+        response = cluster.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 2}).json()
+        for process in (psutil.Process(cluster.server.process.pid), *cluster.processes()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    with baton_up(tmp_path, *flags, data_dir=data, http={"headers": ann}) as cluster:
+        assert cluster.get(f"/v1/responses/{response['id']}")["output"] == response["output"]
+        assert cluster.post(complete(model="tuned", temperature=1), **resumable).json()["choices"] == answer["choices"]
+        cluster.post(complete(model="tuned"))
+        workers = json.loads(run("baton", "status", "--json", "--url", cluster.url))["workers"]
+        assert [(each["id"], each["state"]) for each in workers] == [("generation-0", "ready")]
+
+
+def failure(*flags, port=None, **variables):
     command = [find("baton"), "up", f"--port={port or free_ports(1)[0]}", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=ENVIRONMENT)
-    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1), result.stderr
-    return result.stderr.splitlines()[-1]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, env=ENVIRONMENT | variables)
+    assert result.returncode == 1, result.stderr
+    return result.stderr.splitlines()
+
+
+def last_line_of_failure(*flags, port=None):
+    (line,) = failure(*flags, port=port)
+    return line
+
+
+def test_a_further_models_wrong_value_is_found_before_any_download(tmp_path):
+    lines = failure("--add-model", "intfloat/e5-small-v2 --dtype=float23", HF_HUB_CACHE=str(tmp_path))
+    assert re.fullmatch(r"baton: e5-small-v2-generation-0: argument --dtype: invalid choice: 'float23'.*", lines[-1])
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+def test_a_dry_run_prints_the_plan_and_leaves_no_weights_and_no_state(tmp_path):
+    flags = "--dry-run", "--dtype=bfloat16", "--kv-cache-size=1GB", f"--data-dir={tmp_path / 'data'}"
+    plan = run("baton", "up", *flags, env=ENVIRONMENT | {"HF_HUB_CACHE": str(tmp_path)}, timeout=300)
+    assert re.findall(rf"(\S+) +{MODEL} +[\d,]+ +bfloat16 +256.6 MB +1.0 GB", plan) == ["context-0", "generation-0"]
+    assert "It would download 256.6 MB" in plan
+    assert [*tmp_path.rglob("*.safetensors"), *tmp_path.glob("data")] == []
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,76 @@
+"""Finds the mistakes in a cluster's flags before any weights are downloaded."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Sequence
+
+import msgspec
+
+from baton.cli.crew import Member
+from baton.cli.download import fetch_model
+from baton.cli.layout import Layout
+from baton.cli.models import Model
+from baton.common.errors import StartError
+from baton.common.processes import dies_with_parent, kill_group
+from baton.common.tasks import in_daemon_thread
+
+logger = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 600
+
+
+def hub_options(model: Model) -> list[str | None]:
+    return [model.option(flag) for flag in ("--revision", "--hf-token", "--download-dir")]
+
+
+async def fetch_once_checked(layout: Layout, members: Sequence[Member]) -> None:
+    """With nothing to download there is no check, since the services find the same mistakes as soon."""
+    models = {member.model.name: member.model for member in members}.values()
+    missing = [model for model in models if not layout.crew.checkpoint(model).is_downloaded]
+    if missing:
+        await check_with_vllm(layout, members)
+
+    def fetch() -> None:
+        for model in missing:
+            fetch_model(model.name, *hub_options(model))
+            layout.crew.checkpoint(model).is_downloaded = True
+
+    await in_daemon_thread(fetch)
+
+
+async def check_with_vllm(layout: Layout, members: Sequence[Member]) -> None:
+    """In two processes, as a router and an engine import vLLM for different devices."""
+    logger.info("Checking the flags with vLLM")
+    workers = {(member.model.name, member.role): layout.crew.members[member] for member in members}.values()
+    services = msgspec.json.encode([(each.command[3:], each.environment) for each in (layout.routers[0], *workers)])
+    checks = [asyncio.create_task(_check(part, services)) for part in ("engines", "router")]
+    try:
+        async with asyncio.timeout(_CHECK_SECONDS):
+            await asyncio.gather(*checks)
+    except TimeoutError:
+        raise StartError(f"vLLM did not finish checking the flags in {_CHECK_SECONDS} s") from None
+    finally:
+        for check in checks:
+            check.cancel()
+        await asyncio.gather(*checks, return_exceptions=True)
+
+
+async def _check(part: str, services: bytes) -> None:
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "baton.cli.flag_check", part),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=dies_with_parent(),
+    )
+    try:
+        _, log = await process.communicate(services)
+    finally:
+        await kill_group(process)
+    if process.returncode:
+        last_line = log.decode(errors="replace").strip().rpartition("\n")[2]
+        raise StartError(
+            last_line if process.returncode > 0 else f"checking the flags ended by signal {-process.returncode}"
+        )
