@@ -71,6 +71,7 @@ async def test_poison_is_not_retried_by_sdks_or_at_another_router(stack):
     for front in (first, first, second):
         reply = await front.http.post("/v1/completions", json=completion(prompt=[POISON]))
         assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
+        assert 0 < int(reply.headers["retry-after"]) <= 60
         await asyncio.sleep(1.2)
     assert sum(each.engine.submitted for each in stack.workers) == 1
 

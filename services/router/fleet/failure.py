@@ -1,62 +1,58 @@
-"""A failed attempt, and how many of them one request may have."""
+"""The table of failures: what happened, whom it counts against, and what is tried next."""
 
-from baton.common.errors import RequestError
+from enum import Enum, auto
+from typing import NamedTuple
+
 from baton.v1 import types_pb2 as pb
 
-# A request that has got this far since its last failure was not the cause of it.
-_PROGRESS_TOKENS = 16
-_HANDOFF_CODES = (pb.FAILURE_CODE_BAD_HANDLE, pb.FAILURE_CODE_TRANSFER_FAILED, pb.FAILURE_CODE_BAD_REPLY)
-_CRASH_CODES = (pb.FAILURE_CODE_ENGINE_CRASHED, pb.FAILURE_CODE_WORKER_LOST)
-MOVES = {pb.FAILURE_CODE_DRAINED: "it is draining", pb.FAILURE_CODE_CROWDED: "its cache is nearly full"}
-_HANDOFF_ATTEMPTS = 2
-_CAUSES = {code: name.removeprefix("FAILURE_CODE_").lower() for name, code in pb.FailureCode.items()}
-CAUSES = tuple(cause for cause in _CAUSES.values() if cause not in ("unspecified", "invalid"))
+
+class Against(Enum):
+    NOBODY = auto()
+    WORKER = auto()  # the request prefers other workers from now on
+    PAIR = auto()  # both ends of the transfer; three in a row set a worker aside from transfers
+    REQUESTS = auto()  # each one that was on the engine, as any of them may have killed it
+
+
+class Next(Enum):
+    ERROR = auto()  # the request ends
+    ELSEWHERE = auto()  # the log is placed again, and the worker gets no work until its next report
+    COMPUTE = auto()  # the log is placed again, and what could not be fetched is computed
+
+
+class Rule(NamedTuple):
+    what: str
+    against: Against
+    next: Next
+    status: int = 503  # of a request that ends with this failure
+
+
+RULES = {
+    pb.FAILURE_CODE_INVALID: Rule("the request is invalid", Against.NOBODY, Next.ERROR, 400),
+    pb.FAILURE_CODE_DRAINED: Rule("it is draining", Against.NOBODY, Next.ELSEWHERE),
+    pb.FAILURE_CODE_CROWDED: Rule("its cache is nearly full", Against.NOBODY, Next.ELSEWHERE),
+    pb.FAILURE_CODE_REFUSED: Rule("it cannot take the job", Against.WORKER, Next.ELSEWHERE),
+    pb.FAILURE_CODE_STALLED: Rule("the job made no progress", Against.WORKER, Next.ELSEWHERE),
+    pb.FAILURE_CODE_UNSPECIFIED: Rule("it failed in an unknown way", Against.WORKER, Next.ELSEWHERE),
+    pb.FAILURE_CODE_BAD_HANDLE: Rule("the handle is void", Against.PAIR, Next.COMPUTE),
+    pb.FAILURE_CODE_TRANSFER_FAILED: Rule("the transfer failed or came late", Against.PAIR, Next.COMPUTE),
+    pb.FAILURE_CODE_BAD_REPLY: Rule("its reply broke the protocol", Against.PAIR, Next.COMPUTE, 502),
+    pb.FAILURE_CODE_ENGINE_CRASHED: Rule("its engine died or hung", Against.REQUESTS, Next.ELSEWHERE),
+    # A request can take the whole process with it, as when memory runs out.
+    pb.FAILURE_CODE_WORKER_LOST: Rule("its process, or the way to it, is gone", Against.REQUESTS, Next.ELSEWHERE),
+}
+GONE_BEFORE_THE_JOB = Rule("it was gone before the job reached it", Against.WORKER, Next.ELSEWHERE)
+
+_NAMES = {code: pb.FailureCode.Name(code).removeprefix("FAILURE_CODE_").lower() for code in RULES}
+# Why requests move, as the label of a metric.
+CAUSES = tuple(_NAMES[code] for code, rule in RULES.items() if code and rule.next is not Next.ERROR)
+MOVES = {code: rule.what for code, rule in RULES.items() if rule.against is Against.NOBODY}
 
 
 class WorkerFailure(Exception):
     def __init__(self, worker: str, code: pb.FailureCode.ValueType, message: str, *, had_job: bool = True) -> None:
         super().__init__(f"worker {worker}: {message}")
-        self.is_crash = had_job and code in _CRASH_CODES
         self.worker = worker
-        self.code = code
-
-    @property
-    def cause(self) -> str:
-        return _CAUSES.get(self.code, "unspecified")
-
-    @property
-    def is_handoff_fault(self) -> bool:
-        return self.code in _HANDOFF_CODES
-
-
-class Retries:
-    """Bounds the attempts of a request that gets nowhere."""
-
-    def __init__(self, max_retries: int) -> None:
-        self.avoided: set[str] = set()
-        self._max_retries = max_retries
-        self._failures = self._bad_handoffs = self._tokens_at_failure = 0
-
-    @property
-    def may_transfer(self) -> bool:
-        return self._bad_handoffs < _HANDOFF_ATTEMPTS
-
-    @property
-    def may_fetch(self) -> bool:
-        return not self._bad_handoffs
-
-    def has_progressed(self, output_tokens: int, choices: int) -> bool:
-        return output_tokens - self._tokens_at_failure >= _PROGRESS_TOKENS * choices
-
-    def count(self, failure: WorkerFailure, output_tokens: int, *, had_progressed: bool) -> None:
-        """Raises RequestError when the request may not try again."""
-        if failure.code == pb.FAILURE_CODE_INVALID:
-            raise RequestError(400, str(failure))
-        if failure.code in (pb.FAILURE_CODE_STALLED, pb.FAILURE_CODE_REFUSED):
-            self.avoided.add(failure.worker)
-        self._tokens_at_failure = output_tokens
-        self._failures = 1 if had_progressed else self._failures + 1
-        self._bad_handoffs += failure.is_handoff_fault
-        if self._failures > self._max_retries:
-            status = 502 if failure.code == pb.FAILURE_CODE_BAD_REPLY else 503
-            raise RequestError(status, f"gave up after {self._failures} attempts; {failure}")
+        self.code = code if code in RULES else pb.FAILURE_CODE_UNSPECIFIED  # a newer worker may know more codes
+        self.cause = _NAMES[self.code]
+        rule = RULES[self.code]
+        self.rule = GONE_BEFORE_THE_JOB if rule.against is Against.REQUESTS and not had_job else rule

@@ -12,7 +12,6 @@ from baton.common.fingerprint import log_difference
 from baton.common.tasks import Tasks
 from baton.common.token_log import LOG_VERSION
 from baton.router.fleet.connection import Connection
-from baton.router.fleet.failure import WorkerFailure
 from baton.scheduling.holdings import Directory, Holdings
 from baton.scheduling.views import Snapshot
 from baton.v1 import types_pb2 as pb
@@ -77,13 +76,14 @@ class Fleet:
                 self._waking.add(worker)
                 self._tasks.spawn(self._wake(worker))
 
-    def blame(self, workers: Sequence[Connection], failure: WorkerFailure) -> None:
-        """Either end may be at fault in a hand-off. The sound one is cleared by a success, or by the other's death."""
-        for worker, partner in zip(workers, reversed(workers), strict=True):
-            if not failure.is_handoff_fault:
-                if failure.worker == worker.id and failure.code != pb.FAILURE_CODE_INVALID:
-                    self._file(worker, self.leaving if worker.state == "draining" else None)  # until its next report
-            elif partner.state != "dead" and worker.load.count_handoff_fault(partner.address):
+    def pause(self, worker: Connection) -> None:
+        """It gets no work until its next report."""
+        self._file(worker, self.leaving if worker.state == "draining" else None)
+
+    def count_transfer_fault(self, ends: Sequence[Connection]) -> None:
+        """Either end may be at fault. The sound one is cleared by a success, or by the other's death."""
+        for worker, partner in zip(ends, reversed(ends), strict=True):
+            if partner.state != "dead" and worker.load.count_handoff_fault(partner.address):
                 logger.warning("Worker %s is set aside from hand-offs, as they keep failing", worker.id)
 
     async def close(self) -> None:

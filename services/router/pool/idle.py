@@ -13,7 +13,7 @@ from baton.router.pool.copies import bare_log, copy_prefix, new_job
 from baton.router.pool.loan import borrow
 from baton.router.pool.queue import Queue, Ticket
 from baton.router.pool.reservation import Reservation
-from baton.router.pool.suspects import Suspicion
+from baton.router.pool.suspects import Body, Suspicion
 from baton.scheduling.shares import Tenant
 from baton.scheduling.views import Demand
 from baton.v1 import types_pb2 as pb
@@ -84,7 +84,7 @@ class IdleConversations:
 
     async def _move(self, memory: _Memory) -> None:
         demand = Demand(memory.tokens, max_tokens=1, leaves=memory.worker.load.view)
-        ticket = Ticket(lambda: demand, lambda _: memory.hashes, _NOBODY, 0, False, Suspicion(""))
+        ticket = Ticket(lambda: demand, lambda _: memory.hashes, _NOBODY, 0, False, Suspicion(Body(""), 0))
         try:
             self._queue.enter(ticket)  # and does not wait: requests need the room more
             if not isinstance(reservation := ticket.outcome, Reservation):

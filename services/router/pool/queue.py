@@ -12,7 +12,7 @@ from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
 from baton.router.fleet.membership import Fleet
 from baton.router.pool.reservation import Reservation
-from baton.router.pool.suspects import Suspects, Suspicion
+from baton.router.pool.suspects import Body, Suspects, Suspicion
 from baton.scheduling.cost import MAX_SLICE_SECONDS
 from baton.scheduling.placement import Plan, first_group, place
 from baton.scheduling.shares import Shares, Tenant
@@ -103,12 +103,12 @@ class Queue:
 
     def advance(self) -> None:
         """Places whatever has room now."""
-        still_held: set[Suspicion] = set()
+        still_held: set[Body] = set()
         for ticket in list(self._held_back):
-            if ticket.suspicion not in still_held:
+            if ticket.suspicion.body not in still_held:
                 self._try(ticket)
                 if ticket.outcome is None:
-                    still_held.add(ticket.suspicion)
+                    still_held.add(ticket.suspicion.body)
         while self._queues:
             if self._turn not in self._queues and _RECOVERING not in self._queues:
                 self._turn = self.shares.next(self._queues, self._has_backlog)
@@ -130,9 +130,8 @@ class Queue:
 
     def _try(self, ticket: Ticket) -> bool:
         """Returns false for lack of room. Otherwise the ticket is decided, unless `suspects` holds it back."""
-        fleet, suspects = self._fleet, self._suspects
-        suspicion = suspects.shared(ticket.suspicion)
-        if refusal := suspects.verdict(suspicion):
+        fleet, suspects, suspicion = self._fleet, self._suspects, ticket.suspicion
+        if refusal := suspects.refusal(suspicion.body):
             self._decide(ticket, refusal)
             return True
         if not fleet.usable:
@@ -141,17 +140,17 @@ class Queue:
         hashes = ticket.block_hashes(fleet.snapshot.usual_cache.block_size)
         if (plan := self._plan(ticket, demand, hashes)) is None:
             return False
-        if not suspects.may_prefill(suspicion, fleet.usable[(plan.context or plan.generation).slot].incarnation):
-            plan = None if plan.context else self._plan_among(suspicion, demand, hashes)
+        if not suspects.may_start(suspicion, self._engines(plan)):
+            # Copies of a call would crowd the few workers that they may start on, so they wait for the first.
+            plan = None if plan.context or suspicion.waits_for_copy else self._plan_among(suspicion, demand, hashes)
         if plan is None:
             return True
-        prefiller, decoder = (fleet.usable[view.slot] for view in (plan.context or plan.generation, plan.generation))
         # A lone request on an idle worker is no reason to wake the rest.
         lacks_role = not (fleet.snapshot.context and fleet.snapshot.generation)
         if plan.generation.streams or (lacks_role and self._policy.always_disaggregate):
             fleet.wake()
-        reservation = Reservation(plan, demand, hashes, fleet, self.advance)
-        reservation.for_prefill.callback(suspects.begin(suspicion, prefiller.incarnation, decoder.incarnation))
+        start = suspects.begin(suspicion, self._engines(plan))
+        reservation = Reservation(plan, demand, hashes, fleet, start, self.advance)
         if not ticket.recovering:
             reservation.for_prefill.callback(self.shares.begin(ticket.tenant, plan.prefill_tokens))
         self._decide(ticket, reservation)
@@ -160,7 +159,7 @@ class Queue:
     def _plan(self, ticket: Ticket, demand: Demand, hashes: Sequence[int]) -> Plan | None:
         fleet = self._fleet
         holdings, plan = fleet.look_up(hashes, demand.known_tokens), None
-        on_trial = self._suspects.to_avoid(self._suspects.shared(ticket.suspicion))
+        on_trial = self._suspects.to_avoid(ticket.suspicion)
         if ticket.avoided or on_trial:
             workers = (worker for worker in fleet.usable.values() if worker.incarnation not in on_trial)
             views = [worker.load.view for worker in workers if worker.id not in ticket.avoided]
@@ -169,12 +168,16 @@ class Queue:
         return plan or place(demand, holdings, fleet.snapshot, self._policy, self._rng)
 
     def _plan_among(self, suspicion: Suspicion, demand: Demand, hashes: Sequence[int]) -> Plan | None:
-        """On the workers that the call's other prompts are on."""
-        fleet = self._fleet
-        workers = (worker for worker in fleet.usable.values() if worker.incarnation in suspicion.prefilling_on)
-        views = [each.load.view for each in workers if self._suspects.may_prefill(suspicion, each.incarnation)]
+        """On the workers that it may start on."""
+        fleet, may_start = self._fleet, self._suspects.may_start
+        views = [each.load.view for each in fleet.usable.values() if may_start(suspicion, [each.incarnation])]
         allowed = Snapshot(views, fleet.snapshot.lenders.values())
         return place(demand, fleet.look_up(hashes, demand.known_tokens), allowed, self._policy, self._rng)
+
+    def _engines(self, plan: Plan) -> list[str]:
+        """The prefiller's comes first."""
+        views = (plan.context, plan.generation, *plan.helpers)
+        return [self._fleet.usable[view.slot].incarnation for view in views if view]
 
     def _refuse_one(self, newcomer: Ticket) -> None:
         """The caller with the longest queue loses its last place, so nobody can fill the queue for the others."""

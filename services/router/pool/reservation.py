@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from baton.router.fleet.connection import Connection
 from baton.router.fleet.membership import Fleet
+from baton.router.pool.suspects import Start
 from baton.scheduling.placement import Plan
 from baton.scheduling.views import Demand
 from baton.v1.types_pb2 import Load
@@ -15,11 +16,18 @@ class Reservation:
     """`for_prefill` is closed when the prefill ends. `release` frees all."""
 
     def __init__(
-        self, plan: Plan, demand: Demand, hashes: Sequence[int], fleet: Fleet, on_release: Callable[[], None]
+        self,
+        plan: Plan,
+        demand: Demand,
+        hashes: Sequence[int],
+        fleet: Fleet,
+        start: Start,
+        on_release: Callable[[], None],
     ) -> None:
         self.plan = plan
         self.demand = demand
         self.hashes = hashes
+        self.start = start
         self.generation = fleet.usable[plan.generation.slot]
         self.context = fleet.usable[plan.context.slot] if plan.context else None
         self.prefiller = self.context or self.generation
@@ -49,12 +57,21 @@ class Reservation:
             self.for_prefill.callback(fleet.directory.end, promise)
 
     def prefill_done(self) -> None:
+        self.start.suspicion.note_prefilled()
+        if not self.start.is_suspect:
+            self.start.end()
         self.for_prefill.close()
         self._on_release()
 
+    def start_done(self) -> None:
+        self.start.end()
+        self._on_release()
+
     def release(self) -> None:
+        self.start.leave()
         self._for_decode.close()
-        self.prefill_done()
+        self.for_prefill.close()
+        self._on_release()
 
 
 def _hold(worker: Connection, load: Load) -> Callable[[], None]:

@@ -1,95 +1,180 @@
-"""Finds the request that kills workers at the cost of `--max-crashes` of them, and spares those beside it."""
+"""Finds the request that kills workers at the cost of `--max-crashes` of them, and spares those beside it.
+
+- A prompt that was on an engine when it died is a suspect, until it has gone on well.
+- A suspect is placed again on trial: no other suspect starts on that engine meanwhile. Only a stream that had been
+  going well is not held up for that.
+- A request is refused at the last death that it may cost, unless another one is as likely to have caused it.
+
+Engines are named by their incarnations.
+"""
 
 import math
 import weakref
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
 
 from baton.common.errors import RequestError
 from baton.state.quarantine import Quarantine
+from baton.state.store import digest
+
+_REMEMBERED_BODIES = 1000
+
+
+class Body:
+    """What the calls share in which one caller has sent the same bytes. Its prompts are named by their positions."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self.prefilled: set[int] = set()  # every other prompt is untried
+        self.deaths: dict[str, set[int]] = {}  # by engine: the prompts that were there, and are still untried
+        self.starts: set[Start] = set()  # of its untried prompts and its suspects
+        self.prefillers: Counter[str] = Counter()  # of those starts
 
 
 class Suspicion:
-    """What speaks against one call. From their first crash on, calls with the same body share it."""
+    """What speaks against one prompt of one call."""
 
-    def __init__(self, digest: str) -> None:
-        self.digest = digest
-        self.crashes: dict[str, set[object]] = {}  # by engine incarnation: its prompts that were there
-        self.died_in_prefill: set[str] = set()
-        self.needs_trial = False
-        self.prefilling_on: Counter[str] = Counter()
+    def __init__(self, body: Body, position: int) -> None:
+        self.body = body
+        self.position = position
+        self.own_deaths: set[str] = set()  # since it was last going well
+        self.was_going_well = False
 
-    def clear(self, prompt: object) -> None:
-        """A prompt that has gone on well since did not cause those crashes."""
-        self.crashes = {engine: left for engine, prompts in self.crashes.items() if (left := prompts - {prompt})}
-        self.needs_trial &= bool(self.crashes)
+    @property
+    def is_untried(self) -> bool:
+        return self.position not in self.body.prefilled
+
+    @property
+    def deaths(self) -> int:
+        """An untried prompt answers for the others too, or each of a killer's prompts could cost its own workers."""
+        return max(len(self.own_deaths), len(self.body.deaths) if self.is_untried else 0)
+
+    @property
+    def needs_trial(self) -> bool:
+        return self.deaths > self.was_going_well
+
+    @property
+    def waits_for_copy(self) -> bool:
+        """Whether another call is trying this very prompt."""
+        return self.is_untried and any(each.suspicion.position == self.position for each in self.body.starts)
+
+    def clear(self) -> None:
+        self.own_deaths.clear()
+        self.was_going_well = True
+
+    def note_prefilled(self) -> None:
+        body = self.body
+        body.prefilled.add(self.position)
+        body.deaths = {engine: left for engine, there in body.deaths.items() if (left := there - {self.position})}
+
+
+class _Engine:
+    def __init__(self) -> None:
+        self.starts: set[Start] = set()
+        self.suspects: set[Start] = set()  # for as long as they are there
+        self.likely_killers: set[Body] | None = None  # once it has died
+
+
+class Start:
+    """The beginning of an attempt, where most killers strike: its prefill, and for a suspect its first tokens."""
+
+    def __init__(self, suspicion: Suspicion, prefiller: str, engines: dict[str, _Engine], trials: set["Start"]) -> None:
+        self.suspicion = suspicion
+        self.prefiller = prefiller
+        self.engines = engines
+        self.is_suspect = suspicion.deaths > 0
+        self._trials = trials
+        for engine in engines.values():
+            engine.starts.add(self)
+            if self.is_suspect:
+                engine.suspects.add(self)
+        if self.is_suspect or suspicion.is_untried:
+            suspicion.body.starts.add(self)
+            suspicion.body.prefillers[prefiller] += 1
+        if suspicion.needs_trial:
+            trials.add(self)
+
+    def end(self) -> None:
+        body = self.suspicion.body
+        self._trials.discard(self)
+        for engine in self.engines.values():
+            engine.starts.discard(self)
+        if self in body.starts:
+            body.starts.remove(self)
+            body.prefillers[self.prefiller] -= 1
+            if not body.prefillers[self.prefiller]:
+                del body.prefillers[self.prefiller]
+
+    def leave(self) -> None:
+        self.end()
+        for engine in self.engines.values():
+            engine.suspects.discard(self)
 
 
 class Suspects:
-    """A request that was new to an engine when it died is tried again with no other such request in that prefill.
-
-    Streams that had been going well are not held up for that. Engines are named by their incarnations.
-    """
-
     def __init__(self, max_crashes: int, quarantine: Quarantine) -> None:
         self._max_crashes = max_crashes
         self._quarantine = quarantine
-        self._by_digest: weakref.WeakValueDictionary[str, Suspicion] = weakref.WeakValueDictionary()
-        self._trials: dict[str, Suspicion] = {}
-        self._placed: weakref.WeakKeyDictionary[Suspicion, set[str]] = weakref.WeakKeyDictionary()
+        self._bodies: weakref.WeakValueDictionary[str, Body] = weakref.WeakValueDictionary()
+        self._remembered: deque[Body] = deque(maxlen=_REMEMBERED_BODIES)  # for a client that gives up and sends again
+        self._engines: weakref.WeakValueDictionary[str, _Engine] = weakref.WeakValueDictionary()
+        self._trials: set[Start] = set()
 
-    def shared(self, own: Suspicion) -> Suspicion:
-        return self._by_digest.get(own.digest, own)
+    def body(self, caller: str, body_digest: str) -> Body:
+        key = digest(f"{body_digest} {caller}")
+        return self._bodies.get(key) or self._bodies.setdefault(key, Body(key))
 
-    def verdict(self, suspicion: Suspicion) -> RequestError | None:
-        if suspicion.digest not in self._quarantine:
-            return None
-        message = f"this request is refused: it crashed workers, and --max-crashes is {self._max_crashes}"
-        return RequestError(500, message, retry_after=math.inf)
+    def refusal(self, body: Body) -> RequestError | None:
+        seconds = self._quarantine.seconds_left(body.key)
+        return self._refusal(seconds) if seconds else None
 
     def to_avoid(self, suspicion: Suspicion) -> Collection[str]:
         """A newcomer that killed one of these engines would get the request on trial there blamed."""
-        return () if suspicion.crashes else self._trials.keys()
+        return () if suspicion.needs_trial else {engine for start in self._trials for engine in start.engines}
 
-    def may_prefill(self, suspicion: Suspicion, engine: str) -> bool:
-        """A call's prompts are never new to more workers than it may still cost."""
-        if suspicion.needs_trial and self._trials.get(engine, suspicion) is not suspicion:
-            return False
-        busy = suspicion.prefilling_on
-        return engine in busy or len(busy) < max(1, self._max_crashes - len(suspicion.crashes))
-
-    def begin(self, suspicion: Suspicion, prefiller: str, decoder: str) -> Callable[[], None]:
-        """Call the result when the prefill has ended, in any way."""
-        suspicion.prefilling_on[prefiller] += 1
+    def may_start(self, suspicion: Suspicion, names: Sequence[str]) -> bool:
+        """`names` are those of a plan's engines, the prefiller first."""
+        body = suspicion.body
         if suspicion.needs_trial:
-            self._trials[prefiller] = suspicion
-        if suspicion.crashes:
-            self._placed.setdefault(suspicion, set()).update((prefiller, decoder))
+            starts = (each for engine in filter(None, map(self._engines.get, names)) for each in engine.starts)
+            if any(each.suspicion.body is not body and (each.is_suspect or each in self._trials) for each in starts):
+                return False
+        if names[0] in body.prefillers or not (suspicion.is_untried or suspicion.deaths):
+            return True
+        return len(body.prefillers) < max(1, self._max_crashes - suspicion.deaths)  # the workers that it may still cost
 
-        def end() -> None:
-            suspicion.prefilling_on -= Counter([prefiller])
-            if prefiller not in suspicion.prefilling_on and self._trials.get(prefiller) is suspicion:
-                del self._trials[prefiller]
+    def begin(self, suspicion: Suspicion, names: Sequence[str]) -> Start:
+        engines = {name: self._engines.get(name) or self._engines.setdefault(name, _Engine()) for name in names}
+        return Start(suspicion, names[0], engines, self._trials)
 
-        return end
+    def count_death(self, start: Start, name: str) -> None:
+        """Raises RequestError when the request is taken for the cause."""
+        suspicion, body = start.suspicion, start.suspicion.body
+        likely_killers = self._likely_killers(start.engines[name], name)
+        if refusal := self.refusal(body):
+            raise refusal
+        suspicion.was_going_well &= not suspicion.own_deaths
+        suspicion.own_deaths.add(name)
+        if suspicion.is_untried:
+            if not body.deaths:
+                self._remembered.append(body)
+            body.deaths.setdefault(name, set()).add(suspicion.position)
+        if suspicion.deaths >= self._max_crashes and not suspicion.was_going_well and likely_killers <= {body}:
+            body.deaths.clear()
+            raise self._refusal(self._quarantine.add(body.key))
 
-    def count_crash(self, own: Suspicion, prompt: object, engine: str, *, had_progressed: bool) -> None:
-        """Raises RequestError when the request is the cause."""
-        suspicion = self._by_digest.setdefault(own.digest, own)
-        suspicion.crashes.setdefault(engine, set()).add(prompt)
-        if engine in suspicion.prefilling_on:
-            suspicion.died_in_prefill.add(engine)
-        if self._is_proven(suspicion, engine):
-            self._quarantine.add(suspicion.digest)
-        if error := self.verdict(suspicion):
-            raise error
-        suspicion.needs_trial |= not had_progressed
+    def _refusal(self, seconds: float) -> RequestError:
+        why = f"workers died while they ran it, and --max-crashes is {self._max_crashes}"
+        message = f"this request is refused for {math.ceil(seconds)} s: {why}"
+        return RequestError(500, message, retry_after=seconds, should_retry=False)
 
-    def _is_proven(self, suspicion: Suspicion, engine: str) -> bool:
-        if engine not in self._placed.get(suspicion, ()):  # its prompts were there before any crash
-            return (
-                self._max_crashes == 1 or len(suspicion.died_in_prefill & suspicion.crashes.keys()) >= self._max_crashes
-            )
-        has_rivals = any(other is not suspicion and engine in engines for other, engines in self._placed.items())
-        is_in_doubt = has_rivals and self._trials.get(engine) is not suspicion
-        return len(suspicion.crashes) >= self._max_crashes + is_in_doubt
+    def _likely_killers(self, engine: _Engine, name: str) -> set[Body]:
+        """Those on trial there, or else all newcomers and suspects. Fixed at the first news, as they then leave."""
+        if engine.likely_killers is None:
+            self._engines.pop(name, None)  # it is back if only the way to it was cut
+            likely = (engine.starts & self._trials) or (engine.starts | engine.suspects)
+            engine.likely_killers = {each.suspicion.body for each in likely}
+            # The same body may be about to kill another engine, which then has to count as its trial.
+            for body in {each.suspicion.body for each in engine.starts if each.prefiller == name}:
+                self._trials.update(each for each in body.starts if each.suspicion.is_untried)
+        return engine.likely_killers

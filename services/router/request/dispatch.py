@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 from typing import NamedTuple
 
 from baton.common.settings import RouterSettings
 from baton.router.fleet.connection import Connection
-from baton.router.fleet.failure import MOVES, Retries, WorkerFailure
-from baton.router.fleet.job import Job
+from baton.router.fleet.failure import RULES, WorkerFailure
+from baton.router.fleet.job import Job, Sink
 from baton.router.fleet.verify import checked_results, verified_params
 from baton.router.pool.copies import AdvanceCopy
 from baton.router.pool.helpers import enlist_helpers
@@ -16,23 +17,24 @@ from baton.router.pool.pool import Pool
 from baton.router.pool.queue import Ticket
 from baton.router.pool.reservation import Reservation
 from baton.router.pool.suspects import Suspicion
+from baton.router.request.recovery import Recovery
 from baton.router.request.sequence import Sequence
 from baton.scheduling.shares import Tenant
 from baton.scheduling.views import WorkerView
 from baton.v1.generation_pb2 import Start
-from baton.v1.types_pb2 import FAILURE_CODE_CROWDED, DisaggregatedParams
+from baton.v1.types_pb2 import FAILURE_CODE_CROWDED, DisaggregatedParams, Output
 
 
 class Family(NamedTuple):
     """What the sequences of one request share."""
 
     tenant: Tenant
-    suspicion: Suspicion
+    body_digest: str
     turn: asyncio.Lock  # they join the queue one at a time, so that a batch cannot fill it
 
     @classmethod
     def of(cls, tenant: Tenant, body_digest: str) -> "Family":
-        return cls(tenant, Suspicion(body_digest), asyncio.Lock())
+        return cls(tenant, body_digest, asyncio.Lock())
 
 
 class Dispatch:
@@ -41,14 +43,16 @@ class Dispatch:
     def __init__(self, pool: Pool, settings: RouterSettings, sequence: Sequence, family: Family) -> None:
         self._pool = pool
         self._sequence = sequence
-        self._tenant, self._suspicion, self._turn = family
-        self._retries = Retries(settings.max_retries)
+        self._tenant, body_digest, self._turn = family
+        suspicion = Suspicion(pool.suspects.body(self._tenant.name, body_digest), sequence.position)
+        self._recovery = Recovery(pool, sequence, suspicion, settings.max_retries)
         self._next_ticket: Ticket | None = None  # of a job that is about to move
         self._next_prefix: DisaggregatedParams | None = None
 
     async def serve(self) -> None:
         """Returns when every choice has ended. Cancelling it frees all that the sequence holds."""
         sequence, queue, recovering = self._sequence, self._pool.queue, False
+        earlier_tokens = sequence.new_tokens
         try:
             while not sequence.is_finished:
                 ticket, self._next_ticket = self._next_ticket or self._ticket(recovering), None
@@ -61,16 +65,14 @@ class Dispatch:
                 finally:
                     queue.leave(ticket)
         finally:
-            if sequence.is_finished:  # also when its reader ends the request first, which cancels this
-                self._pool.suspects.shared(self._suspicion).clear(sequence)
-            queue.shares.charge(self._tenant, sequence.new_tokens)
+            queue.shares.charge(self._tenant, sequence.new_tokens - earlier_tokens)
             if self._next_ticket:
                 queue.leave(self._next_ticket)
 
     async def _attempt(self, reservation: Reservation) -> bool:
         prefix, self._next_prefix = self._next_prefix, None
         try:
-            if self._pool.suspects.shared(self._suspicion).crashes:
+            if reservation.start.is_suspect:
                 # Workers that died together, or a cut network, must not count against the request again.
                 for worker in reservation.workers:
                     await worker.confirm_alive()
@@ -80,7 +82,7 @@ class Dispatch:
             else:
                 await self._serve_whole(reservation, prefix)
         except WorkerFailure as failure:
-            self._count(reservation, failure)
+            self._recovery.handle(failure, reservation)
             return False
         return True
 
@@ -88,7 +90,7 @@ class Dispatch:
         self, reservation: Reservation, context: Connection, prefix: DisaggregatedParams | None
     ) -> None:
         sequence, generation, group = self._sequence, reservation.generation, self._group(reservation)
-        job = sequence.job(group, reservation.prefill_load)
+        job, sink = sequence.job(group, reservation.prefill_load), self._sink(reservation)
         with contextlib.ExitStack() as held:
             mark_read = held.enter_context(context.handle(job.job_id))
             sequence.recorder.enter("prefilling", context.id)
@@ -114,7 +116,7 @@ class Dispatch:
                 sequence.recorder.enter("generating", generation.id)
 
             start = Start(job=sequence.job(group, reservation.decode_load), disaggregated_params=params)
-            decoding = held.enter_context(generation.generate(start, sequence.accept, handed_off, self._find_room))
+            decoding = held.enter_context(generation.generate(start, sink, handed_off, self._find_room))
             del job, start, reply, results, params  # copies of the prompt, which a long stream should not keep
             await self._stream(decoding, generation)
 
@@ -133,9 +135,26 @@ class Dispatch:
         start = Start(job=sequence.job(self._group(reservation), *loads), disaggregated_params=prefix)
         if reservation.helpers and start.job.log.choices:
             enlist_helpers(reservation, start.job)
-        with worker.generate(start, sequence.accept, prefilled, self._find_room) as job:
+        with worker.generate(start, self._sink(reservation), prefilled, self._find_room) as job:
             del start
             await self._stream(job, worker)
+
+    def _sink(self, reservation: Reservation) -> Sink:
+        """A suspect's start lasts through a decode step at least. Others pay nothing for watching that."""
+        sequence = self._sequence
+        if not reservation.start.is_suspect:
+            return sequence.accept
+        mark: float = sequence.output_tokens + max(reservation.demand.choices, self._recovery.start_tokens)
+
+        def accept(output: Output, tokens: list[int]) -> bool:
+            nonlocal mark
+            has_ended = sequence.accept(output, tokens)
+            if sequence.output_tokens > mark:
+                mark = math.inf
+                reservation.start_done()
+            return has_ended
+
+        return accept
 
     async def _stream(self, job: Job, worker: Connection) -> None:
         """A job that moves goes on where it is until another worker has room for it, and its KV is pinned."""
@@ -148,7 +167,7 @@ class Dispatch:
         assert self._next_ticket, "only its ticket wakes a job"
         if isinstance(reservation := self._next_ticket.outcome, Reservation):
             self._next_prefix = await self._borrow(reservation, job.id)
-        job.fail(job.reason_to_leave, MOVES[job.reason_to_leave])
+        job.fail(job.reason_to_leave, RULES[job.reason_to_leave].what)
         await job.wait()
         self._next_prefix = None  # it has ended by itself meanwhile
 
@@ -175,31 +194,19 @@ class Dispatch:
         return self._sequence.open_choices[: reservation.demand.choices]
 
     def _ticket(self, recovering: bool, leaves: WorkerView | None = None) -> Ticket:
-        sequence, retries = self._sequence, self._retries
+        sequence, recovery = self._sequence, self._recovery
+        recovery.forgive_if_going_well()
         return Ticket(
             lambda: sequence.demand(
-                may_transfer=retries.may_transfer, may_fetch=retries.may_fetch, leaves=leaves, may_split=not recovering
+                may_transfer=recovery.may_transfer,
+                may_fetch=recovery.may_fetch,
+                leaves=leaves,
+                may_split=not (recovering or recovery.suspicion.deaths),
             ),
             sequence.block_hashes,
             self._tenant,
             sequence.priority,
             recovering,
-            self._suspicion,
-            retries.avoided,
+            recovery.suspicion,
+            recovery.avoided,
         )
-
-    def _count(self, reservation: Reservation, failure: WorkerFailure) -> None:
-        """Raises RequestError when the request may not try again."""
-        sequence, suspects = self._sequence, self._pool.suspects
-        # With a prefix from elsewhere, a fault before the first token lies between its holder and the prefiller.
-        was_fetching = failure.is_handoff_fault and sequence.recorder.record.state == "prefilling"
-        source = reservation.source if was_fetching else None
-        self._pool.fleet.blame([source, reservation.prefiller] if source else reservation.workers, failure)
-        sequence.recorder.note_failure(failure)
-        if had_progressed := self._retries.has_progressed(sequence.output_tokens, reservation.demand.choices):
-            suspects.shared(self._suspicion).clear(sequence)
-        if failure.is_crash:
-            suspects.count_crash(
-                self._suspicion, sequence, reservation.engines[failure.worker], had_progressed=had_progressed
-            )
-        self._retries.count(failure, sequence.output_tokens, had_progressed=had_progressed)
