@@ -36,7 +36,7 @@ class Pool:
         self.series: VllmSeries | None = None
         self.problem: str | None = None  # why its API layer did not load
         self._is_first = model == settings.model
-        self._stored_adapters = StoredAdapters(store, None if self._is_first else model)
+        self._stored_adapters = StoredAdapters(store, model, is_first=self._is_first)
         self.suspects = Suspects(settings.max_crashes, quarantine)
         self.fleet = Fleet(self)
         self.queue = Queue(self.fleet, settings, self.suspects)
