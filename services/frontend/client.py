@@ -27,6 +27,7 @@ from baton.frontend.interface import Request as Call
 from baton.frontend.pooled import PooledDecoder
 from baton.frontend.shortcut import current_shortcut
 from baton.v1.types_pb2 import Adapter, Choice, TokenLog
+from baton.vllm_forms.media import name_media
 from baton.vllm_forms.params import lora_request, params_message
 
 # Each of these in `vllm_xargs` would steer the engine's handling of KV.
@@ -127,7 +128,7 @@ class RouterEngineClient:
     def _log(
         self, request: EngineCoreRequest, options: Mapping[str, Any], mix: Adapter | None, choices: int, max_tokens: int
     ) -> TokenLog:
-        return TokenLog(
+        log = TokenLog(
             prompt_token_ids=request.prompt_token_ids,
             choices=[Choice(index=index) for index in range(choices)],
             max_tokens=max_tokens,
@@ -135,6 +136,9 @@ class RouterEngineClient:
             params=params_message(request),
             adapter=self.adapters[request.lora_request.lora_name] if request.lora_request else mix,
         )
+        if request.mm_features:
+            name_media(log, request.mm_features)
+        return log
 
     def _check(self, params: SamplingParams) -> None:
         """Refuses what vLLM's own checks let through to an engine that would die of it."""

@@ -32,12 +32,12 @@ def inline(data):
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-def ask(cluster, url, uuid=None, **fields):
+def ask(cluster, url, uuid=None):
     image = {"type": "image_url", "image_url": {"url": url}, "uuid": uuid}
     content = [image, {"type": "text", "text": "What colour is the image?"}]
     client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="none", max_retries=0)
     return client.chat.completions.with_raw_response.create(
-        model=MODEL, messages=[{"role": "user", "content": content}], max_tokens=12, temperature=0, extra_body=fields
+        model=MODEL, messages=[{"role": "user", "content": content}], max_tokens=12, temperature=0
     )
 
 
@@ -49,9 +49,9 @@ def test_the_model_sees_an_inline_image_across_the_hand_off(cluster, colour):
     assert (record["transferred_tokens"], record["recomputed_tokens"]) == (record["prompt_tokens"], 0)
 
 
-def test_an_images_uuid_names_nothing_outside_its_own_cache(cluster):
+def test_a_clients_uuid_does_not_make_one_image_stand_for_another(cluster):
     for colour in ("red", "blue"):
-        reply = ask(cluster, inline(png(colour)), uuid="logo", cache_salt=colour)
+        reply = ask(cluster, inline(png(colour)), uuid="logo")
         assert colour in reply.parse().choices[0].message.content.lower()
 
 
