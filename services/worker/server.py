@@ -50,7 +50,7 @@ class Worker:
         self.host = EngineHost(settings, new_engine, self.metrics, self._tracer)
         address = join_address(reachable_host(settings.host, settings.advertise_host), settings.port)
         worker_id = settings.id or f"{role}-{socket.gethostname()}-{settings.port}"
-        self._member = Member(worker_id, role, address, os.getpid())
+        self._member = Member(worker_id, role, address, os.getpid(), model=settings.model, rollout=settings.rollout)
         self._store = Store(settings.redis, settings.cluster)
         self._observer = Observer(self.host, self.metrics)
 
