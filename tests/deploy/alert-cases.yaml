@@ -49,12 +49,14 @@ tests:
           - exp_labels: {severity: warning, job: a}
             exp_annotations: {summary: a computes 20% of its prompt tokens twice}
 
-  - name: a role whose only worker is dead, but not one that sleeps or that one router alone cannot see
+  - name: a role whose only worker is dead, but not one that sleeps, never had one or that one router alone cannot see
     interval: 1m
     input_series:
       - {series: 'baton_workers{job="a", role="context", state="ready"}', values: 1x4 0x15}
       - {series: 'baton_workers{job="a", role="context", state="dead"}', values: 0x4 1x15}
       - {series: 'baton_workers{job="a", role="generation", state="ready"}', values: 2x20}
+      - {series: 'baton_workers{job="one role", role="context", state="ready"}', values: 0x20}
+      - {series: 'baton_workers{job="one role", role="generation", state="ready"}', values: 1x20}
       - {series: 'baton_workers{job="b", role="context", state="ready"}', values: 0x20}
       - {series: 'baton_workers{job="b", role="context", state="sleeping"}', values: 1x20}
       - {series: 'baton_workers{job="b", role="generation", state="ready", instance="new"}', values: 0x20}
@@ -141,3 +143,32 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: a, model: chat}
             exp_annotations: {summary: No worker of a serves chat}
+
+  - name: a model whose worker fails each time that it loads, but not one that is slow to load
+    interval: 1m
+    input_series:
+      - {series: 'baton_model_workers{job="a", model="chat", state="ready"}', values: 0x40}
+      - {series: 'baton_model_workers{job="a", model="chat", state="loading"}', values: 1x9 0 1x9 0 1x20}
+      - {series: 'baton_model_workers{job="b", model="chat", state="ready"}', values: 0x24 1x15}
+      - {series: 'baton_model_workers{job="b", model="chat", state="loading"}', values: 1x24 0x15}
+    alert_rule_test:
+      - {alertname: BatonModelNotLoading, eval_time: 24m}
+      - alertname: BatonModelNotLoading
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: a, model: chat}
+            exp_annotations: {summary: No worker of a has finished loading chat}
+
+  - name: a keys file that stays broken, but not one that is caught half written
+    interval: 1m
+    input_series:
+      - {series: 'baton_keys_file_ok{job="a", instance="first"}', values: 1x4 0x4 1x10}
+      - {series: 'baton_keys_file_ok{job="a", instance="second"}', values: 1x20}
+      - {series: 'baton_keys_file_ok{job="b"}', values: 1x6 0 1x10}
+    alert_rule_test:
+      - alertname: BatonKeysFileNotLoading
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: a}
+            exp_annotations: {summary: "The keys file does not load for 1 of the routers of a, which keep the old keys"}
+      - {alertname: BatonKeysFileNotLoading, eval_time: 11m}

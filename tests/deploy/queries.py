@@ -2,10 +2,11 @@
 
 import json
 import re
+import tempfile
 
 import yaml
 
-from harness.programs import DEPLOY
+from harness.programs import DEPLOY, run
 from tests.deploy.chart import CHART, GPU_8B, render
 
 ALERTS = CHART / "files/alerts.yaml"
@@ -41,5 +42,19 @@ def all_queries() -> list[str]:
 
 def selectors(query: str) -> list[str]:
     """The series that a query reads, each with its label matchers."""
-    bare = re.sub(r"\b(by|on|group_left)\s*\([^)]*\)|\[\w+\]|\b(unless|and|or)\b", " ", query)
+    bare = re.sub(r'\b(by|on|group_left)\s*\([^)]*\)|\[\w+\]|\b(unless|and|or)\b|,\s+"[^"]*"', " ", query)
     return re.findall(r"\b[a-zA-Z_][\w:]*+(?!\s*\()(?:\{[^}]*\})?", bare)
+
+
+def assert_results(series: dict[str, str], query: str, results: dict[str, float], minute: int) -> None:
+    """`series` have a value for each minute, in promtool's notation, and the alerts run on them."""
+    expected = [{"labels": labels, "value": value} for labels, value in results.items()]
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": name, "values": values} for name, values in series.items()],
+        "promql_expr_test": [{"expr": query, "eval_time": f"{minute}m", "exp_samples": expected}],
+    }
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump({"rule_files": [str(ALERTS)], "evaluation_interval": "1m", "tests": [case]}, file)
+        file.flush()
+        assert "SUCCESS" in run("promtool", "test", "rules", file.name)

@@ -42,6 +42,7 @@ def test_every_query_parses(tmp_path):
 def test_selectors_are_told_from_the_rest_of_a_query():
     query = 'sum by (job) (rate(a_total{b=~"c|d"}[5m])) / on (job) group_left () max(vllm:e > 0.1) unless f'
     assert selectors(query) == ['a_total{b=~"c|d"}', "vllm:e", "f"]
+    assert selectors('label_replace(a{b="c", d="e"}, "f", "$1", "g", "(.*)")') == ['a{b="c", d="e"}']
 
 
 def test_every_query_names_series_that_the_services_define():

@@ -10,7 +10,7 @@ from baton.common.network import free_ports
 from harness.cluster import MODEL, Api
 from harness.programs import run, serving
 from harness.requests import WEATHER, chat, complete, random_tokens, saying
-from tests.deploy.queries import ALERTS, JOB, all_queries, selectors
+from tests.deploy.queries import ALERTS, JOB, alert_rules, all_queries, selectors
 
 
 def test_status_request_and_doctor(cluster):
@@ -80,7 +80,7 @@ def test_one_trace_continues_the_callers(cluster, collector):
     assert {spans()[f"baton-{role}"].parent_span_id for role in ("context", "generation")} == {root.span_id}
 
 
-def test_every_shipped_query_finds_its_series_in_prometheus(cluster, tmp_path):
+def test_every_shipped_query_finds_its_series_in_prometheus_and_no_alert_is_due(cluster, tmp_path):
     cluster.post(complete(random_tokens(200)))
     cluster.http.post("/v1/completions", json=complete(n=10**6))
     urls = [*(router.url for router in cluster.routers), *map(cluster.worker_url, cluster.workers())]
@@ -101,4 +101,5 @@ def test_every_shipped_query_finds_its_series_in_prometheus(cluster, tmp_path):
         server.wait_until(lambda: len(query("up == 1")) == len(urls), "every service is scraped")
         assert [each for text in all_queries() for each in selectors(text) if not query(each)] == []
         assert sum(bool(query(text)) for text in all_queries()) > 10
+        assert [rule["alert"] for rule in alert_rules() if query(rule["expr"])] == []
         assert len(query("vllm:num_requests_running")) == 3

@@ -26,7 +26,10 @@ groups:
           summary: "{{ $labels.job }} computes {{ $value | humanizePercentage }} of its prompt tokens twice"
 
       - alert: BatonRoleHasNoWorkers
-        expr: max by (job, role) (baton_workers{state=~"ready|sleeping"}) == 0
+        # A cluster needs only one role, so the other is missed only if it has had a worker.
+        expr: >-
+          max by (job, role) (baton_workers{state=~"ready|sleeping|loading"}) == 0
+          and max by (job, role) (max_over_time(baton_workers[1h])) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -40,9 +43,11 @@ groups:
           summary: "{{ $labels.job }} has workers but no router"
 
       - alert: BatonTargetsMissed
+        # Among a few requests, a slow one or two are a large share.
         expr: >-
           sum by (job, target) (rate(baton_targets_missed_total[5m]))
           / on (job) group_left () sum by (job) (rate(baton_requests_total[5m])) > 0.1
+          and sum by (job, target) (increase(baton_targets_missed_total[5m])) >= 10
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -58,11 +63,26 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.job }} fail"
 
       - alert: BatonModelHasNoWorkers
-        expr: sum by (job, model) (baton_model_workers{state=~"ready|sleeping"}) == 0
+        expr: sum by (job, model) (baton_model_workers{state=~"ready|sleeping|loading"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "No worker of {{ $labels.job }} serves {{ $labels.model }}"
+
+      - alert: BatonModelNotLoading
+        # The chart's startupSeconds. A first start, or waking from sleep, may take that long.
+        expr: sum by (job, model) (baton_model_workers{state=~"ready|sleeping"}) == 0
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: "No worker of {{ $labels.job }} has finished loading {{ $labels.model }}"
+
+      - alert: BatonKeysFileNotLoading
+        expr: count by (job) (baton_keys_file_ok == 0)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The keys file does not load for {{ $value }} of the routers of {{ $labels.job }}, which keep the old keys"
 
       - alert: BatonRedisAway
         expr: count by (job) (baton_redis_up == 0)
