@@ -103,7 +103,7 @@ spec:
             matchExpressions:
               - key: app.kubernetes.io/component
                 operator: In
-                values: ["router","context","generation","further-worker"]
+                values: ["router","context","generation","further-worker","redis"]
 
 ---
 # Source: baton/templates/disruption-budgets.yaml
@@ -173,6 +173,16 @@ spec:
       app.kubernetes.io/name: baton
 
 ---
+# Source: baton/templates/generated-secret.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: baton-generated
+  labels:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+---
 # Source: baton/templates/service-account.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -184,6 +194,59 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 automountServiceAccountToken: false
 
+---
+# Source: baton/templates/generated-secret.yaml
+apiVersion: v1
+kind: Secret
+metadata:
+  name: baton-generated
+  labels:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+# Manifests from `helm template` are committed and applied again, so they hold no secret. The Job fills this in once.
+---
+# Source: baton/templates/redis.yaml
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: baton-redis
+  labels:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests:
+      storage: 4Gi
+---
+# Source: baton/templates/generated-secret.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: baton-generated
+  labels:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [baton-generated], verbs: [get, patch]}
+---
+# Source: baton/templates/generated-secret.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: baton-generated
+  labels:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: baton-generated}
+subjects:
+  - {kind: ServiceAccount, name: baton-generated}
 ---
 # Source: baton/templates/redis.yaml
 apiVersion: v1
@@ -201,7 +264,6 @@ spec:
     app.kubernetes.io/component: redis
   ports:
     - {name: redis, port: 6379, targetPort: redis}
-
 ---
 # Source: baton/templates/service.yaml
 apiVersion: v1
@@ -288,7 +350,8 @@ spec:
           command: [baton, router]
           args:
             - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
-            - "--cluster=baton-baton-3b791ae8"
+            - "--cluster=baton-baton"
+            - "--rollout=11654e28"
             - "--id=$(POD_NAME)"
             - "--host=::"
             - "--advertise-host=$(POD_IP)"
@@ -310,8 +373,20 @@ spec:
               value: /models
             - name: HF_HOME
               value: /models
+            - name: BATON_WORKER_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  key: worker-token
+                  name: baton-generated
+                  optional: false
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef:
+                  key: redis-password
+                  name: baton-generated
+                  optional: false
             - name: BATON_REDIS
-              value: redis://baton-redis:6379
+              value: redis://:$(REDIS_PASSWORD)@baton-redis:6379
             - name: NVIDIA_VISIBLE_DEVICES
               value: void
           ports:
@@ -360,7 +435,9 @@ spec:
         - name: tmp
           emptyDir: {}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: 64Mi}
+          emptyDir:
+            medium: Memory
+            sizeLimit: 64Mi
 ---
 # Source: baton/templates/deployments.yaml
 apiVersion: apps/v1
@@ -374,7 +451,7 @@ metadata:
     app.kubernetes.io/component: context
 spec:
   replicas: 1
-  # Keeps the old worker until routers have found its successor, or new routers have taken over a renamed cluster.
+  # Keeps the old worker until routers have found its successor, or the routers of a new rollout have taken over.
   minReadySeconds: 30
   progressDeadlineSeconds: 2400
   strategy:
@@ -428,7 +505,8 @@ spec:
           command: [baton, context]
           args:
             - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
-            - "--cluster=baton-baton-3b791ae8"
+            - "--cluster=baton-baton"
+            - "--rollout=11654e28"
             - "--id=$(POD_NAME)"
             - "--host=::"
             - "--advertise-host=$(POD_IP)"
@@ -451,8 +529,20 @@ spec:
               value: /models
             - name: HF_HOME
               value: /models
+            - name: BATON_WORKER_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  key: worker-token
+                  name: baton-generated
+                  optional: false
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef:
+                  key: redis-password
+                  name: baton-generated
+                  optional: false
             - name: BATON_REDIS
-              value: redis://baton-redis:6379
+              value: redis://:$(REDIS_PASSWORD)@baton-redis:6379
             - name: OMP_NUM_THREADS
               valueFrom:
                 resourceFieldRef:
@@ -497,7 +587,9 @@ spec:
         - name: tmp
           emptyDir: {}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: 256Mi}
+          emptyDir:
+            medium: Memory
+            sizeLimit: 256Mi
 ---
 # Source: baton/templates/deployments.yaml
 apiVersion: apps/v1
@@ -511,7 +603,7 @@ metadata:
     app.kubernetes.io/component: generation
 spec:
   replicas: 1
-  # Keeps the old worker until routers have found its successor, or new routers have taken over a renamed cluster.
+  # Keeps the old worker until routers have found its successor, or the routers of a new rollout have taken over.
   minReadySeconds: 30
   progressDeadlineSeconds: 2400
   strategy:
@@ -565,7 +657,8 @@ spec:
           command: [baton, generation]
           args:
             - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
-            - "--cluster=baton-baton-3b791ae8"
+            - "--cluster=baton-baton"
+            - "--rollout=11654e28"
             - "--id=$(POD_NAME)"
             - "--host=::"
             - "--advertise-host=$(POD_IP)"
@@ -588,8 +681,20 @@ spec:
               value: /models
             - name: HF_HOME
               value: /models
+            - name: BATON_WORKER_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  key: worker-token
+                  name: baton-generated
+                  optional: false
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef:
+                  key: redis-password
+                  name: baton-generated
+                  optional: false
             - name: BATON_REDIS
-              value: redis://baton-redis:6379
+              value: redis://:$(REDIS_PASSWORD)@baton-redis:6379
             - name: OMP_NUM_THREADS
               valueFrom:
                 resourceFieldRef:
@@ -634,7 +739,9 @@ spec:
         - name: tmp
           emptyDir: {}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: 256Mi}
+          emptyDir:
+            medium: Memory
+            sizeLimit: 256Mi
 
 ---
 # Source: baton/templates/redis.yaml
@@ -649,8 +756,8 @@ metadata:
     app.kubernetes.io/component: redis
 spec:
   replicas: 1
-  # Two at once would each see half of the cluster.
   strategy:
+    # Two at once would write the same files, and each see half of the cluster.
     type: Recreate
   selector:
     matchLabels:
@@ -693,27 +800,118 @@ spec:
       containers:
         - name: redis
           image: redis:7.4-alpine
+          workingDir: /data
           command: [redis-server]
           args:
             - --save
             - ""
-            - --protected-mode
-            - "no"
+            - --appendonly
+            - "yes"
+            - --appendfsync
+            - everysec
             - --maxmemory
             - 512mb
             - --maxmemory-policy
-            - volatile-lru
+            - noeviction
+            - --requirepass
+            - $(REDIS_PASSWORD)
+          env:
+            - name: REDIS_PASSWORD
+              valueFrom:
+                secretKeyRef:
+                  key: redis-password
+                  name: baton-generated
+                  optional: false
           ports:
             - {name: redis, containerPort: 6379}
           resources:
             requests:
               cpu: 100m
-              memory: 768Mi
+              memory: 1Gi
           readinessProbe:
             tcpSocket: {port: redis}
             periodSeconds: 2
           livenessProbe:
             tcpSocket: {port: redis}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: data, mountPath: /data}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: "baton-redis"}
+---
+# Source: baton/templates/generated-secret.yaml
+apiVersion: batch/v1
+kind: Job
+metadata:
+  # A Job's pod cannot change, so another pod makes another Job.
+  name: baton-generated-5d44a0fd
+  labels:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: baton
+        app.kubernetes.io/instance: "baton"
+        app.kubernetes.io/component: secret-generator
+    spec:
+      securityContext:
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 10001
+        runAsNonRoot: true
+        runAsUser: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      serviceAccountName: baton-generated
+      restartPolicy: OnFailure
+      containers:
+        - name: generate
+          image: baton:0.1.0-cpu
+          imagePullPolicy: IfNotPresent
+          command:
+            - python3
+            - -c
+            - |
+              """Gives a Secret a random value for each key that it lacks. Takes a service account's folder, the name and the keys."""
+              
+              import os
+              import secrets
+              import ssl
+              import sys
+              from pathlib import Path
+              
+              import httpx
+              
+              account, name, keys = Path(sys.argv[1]), sys.argv[2], sys.argv[3:]
+              url = httpx.URL(
+                  scheme="https",
+                  host=os.environ["KUBERNETES_SERVICE_HOST"],
+                  port=int(os.environ["KUBERNETES_SERVICE_PORT"]),
+                  path=f"/api/v1/namespaces/{(account / 'namespace').read_text()}/secrets/{name}",
+              )
+              with httpx.Client(
+                  headers={"Authorization": f"Bearer {(account / 'token').read_text()}"},
+                  verify=ssl.create_default_context(cafile=account / "ca.crt"),
+                  trust_env=False,
+              ) as api:
+                  secret = api.get(url).raise_for_status().json()
+                  patch = {
+                      # With the version, a second Job fails and looks again, rather than replace what pods may have read.
+                      "metadata": {"resourceVersion": secret["metadata"]["resourceVersion"]},
+                      "stringData": {key: secrets.token_hex(24) for key in keys if key not in secret.get("data", {})},
+                  }
+                  api.patch(url, json=patch, headers={"Content-Type": "application/merge-patch+json"}).raise_for_status()
+          args: ["/var/run/secrets/kubernetes.io/serviceaccount","baton-generated","worker-token","redis-password"]
+          resources:
+            requests: {cpu: 10m, memory: 64Mi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -17,6 +17,7 @@ from harness.programs import ProgramFailed, run, serving
 @dataclass(frozen=True)
 class Kubernetes:
     folder: Path
+    port: int
 
     def kubectl(self, *arguments: object, manifest: dict | None = None) -> str:
         """Warnings, such as Pod Security's and those of deprecation, count as failures."""
@@ -72,7 +73,7 @@ def running_kubernetes(folder: Path) -> Iterator[Kubernetes]:
         serving(folder / "etcd.log", "etcd", *etcd),
         serving(folder / "apiserver.log", "kube-apiserver", *apiserver) as server,
     ):
-        kubernetes = Kubernetes(folder)
+        kubernetes = Kubernetes(folder, api_port)
         server.wait_until(kubernetes.is_ready, "the API server is ready")
         yield kubernetes
 

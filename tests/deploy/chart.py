@@ -18,8 +18,8 @@ SERVICES = ("router", "context", "generation")
 class Release:
     """The objects of a release named baton."""
 
-    def __init__(self, manifests: str) -> None:
-        self.objects = [document for document in yaml.safe_load_all(manifests) if document]
+    def __init__(self, manifests: str | list[dict]) -> None:
+        self.objects = list(filter(None, yaml.safe_load_all(manifests) if isinstance(manifests, str) else manifests))
 
     def all(self, kind: str) -> list[dict]:
         return [item for item in self.objects if item["kind"] == kind]

@@ -13,7 +13,7 @@ from tests.deploy.network import Network
 class Installation(contextlib.ExitStack):
     """Each host has an address of both families. A new pod advertises the one of `family`."""
 
-    def __init__(self, release: Release, network: Network, api_key: str, logs: Path) -> None:
+    def __init__(self, release: Release, network: Network, api_key: str, admin_key: str, logs: Path) -> None:
         super().__init__()
         self.model = release.flag("router", "--model")
         self.family = "ipv4"
@@ -21,6 +21,7 @@ class Installation(contextlib.ExitStack):
         self.http = self.enter_context(
             httpx.Client(headers={"Authorization": f"Bearer {api_key}"}, timeout=120, trust_env=False)
         )
+        self._admin = {"Authorization": f"Bearer {admin_key}"}
         self._network = network
         # A Service's address outlives its pods.
         self._redis_host = network.add_host()
@@ -63,7 +64,8 @@ class Installation(contextlib.ExitStack):
         """Does the job of minReadySeconds."""
 
         def all_are_ready() -> bool:
-            known = self.http.get(router.url("http") + "/admin/cluster").raise_for_status().json()["workers"]
+            reply = self.http.get(router.url("http") + "/admin/cluster", headers=self._admin)
+            known = reply.raise_for_status().json()["workers"]
             return {pod.name for pod in workers} <= {worker["id"] for worker in known if worker["state"] == "ready"}
 
         router.server.wait_until(all_are_ready, f"{router.name} sees its workers")

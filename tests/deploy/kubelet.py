@@ -68,33 +68,55 @@ class Kubelet:
         spec, container = self.release.pod(component)["spec"], self.release.container(component)
         # Not under pytest's folder, whose name is too long for the Unix sockets that vLLM makes in it.
         with tempfile.TemporaryDirectory() as scratch:
-            variables = self._variables(container, {"metadata.name": name, "status.podIP": ip})
-            command = [_expand(word, variables) for word in container["command"] + container["args"]]
+            variables = variables_of(container, self.release, {"metadata.name": name, "status.podIP": ip})
+            command = command_of(container, variables)
             hosts = Path(scratch, "hosts")
             names = {"localhost": "127.0.0.1", name: ip, **self.service_addresses}
             hosts.write_text("".join(f"{address} {name}\n" for name, address in names.items()))
             isolate = ["netns", "exec", host.namespace, find("unshare"), "--mount", "--uts", "--ipc"]
             enter = ["sh", "-c", _ENTER_POD, "sh", name, hosts, _shared_memory(spec), find(command[0]), *command[1:]]
             environment = variables | _stand_ins(scratch)
-            with serving(self.logs / f"{name}.log", "ip", *isolate, *enter, env=environment, cwd=scratch) as server:
+            folder = self._claimed_folder(spec, container) or scratch
+            with serving(self.logs / f"{name}.log", "ip", *isolate, *enter, env=environment, cwd=folder) as server:
                 yield Pod(name, host, ip, spec, server)
 
-    def _variables(self, container: dict, fields: dict[str, str]) -> dict[str, str]:
-        variables: dict[str, str] = {}
-        for variable in container.get("env", ()):
-            match variable:
-                case {"value": value}:
-                    value = _expand(value, variables)
-                case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
-                    value = fields[path]
-                case {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}:
-                    value = base64.b64decode(self.release.get("Secret", secret)["data"][key]).decode()
-                case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}}:
-                    value = str(math.ceil(float(container["resources"]["requests"]["cpu"])))
-                case _:
-                    raise NotImplementedError(variable)
-            variables[variable["name"]] = value
-        return variables
+    def _claimed_folder(self, spec: dict, container: dict) -> Path | None:
+        """Stands in for a working folder that lies on a claim, and so outlives the pod."""
+        if not (claim := working_claim(spec, container)):
+            return None
+        (folder := self.logs / claim).mkdir(exist_ok=True)
+        return folder
+
+
+def working_claim(spec: dict, container: dict) -> str | None:
+    mounts = {mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == container.get("workingDir")}
+    claims = (volume["persistentVolumeClaim"]["claimName"] for volume in spec["volumes"] if volume["name"] in mounts)
+    return next(claims, None)
+
+
+def variables_of(container: dict, release: Release, fields: dict[str, str]) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for variable in container.get("env", ()):
+        match variable:
+            case {"value": value}:
+                value = _expand(value, variables)
+            case {"valueFrom": {"fieldRef": {"fieldPath": path}}}:
+                value = fields[path]
+            case {"valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": optional}}}:
+                data = release.get("Secret", secret)["data"]
+                if optional and key not in data:
+                    continue
+                value = base64.b64decode(data[key]).decode()
+            case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}}:
+                value = str(math.ceil(float(container["resources"]["requests"]["cpu"])))
+            case _:
+                raise NotImplementedError(variable)
+        variables[variable["name"]] = value
+    return variables
+
+
+def command_of(container: dict, variables: dict[str, str]) -> list[str]:
+    return [_expand(word, variables) for word in container["command"] + container["args"]]
 
 
 def _expand(text: str, variables: dict[str, str]) -> str:

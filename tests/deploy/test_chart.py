@@ -7,6 +7,7 @@ import shutil
 import pytest
 import yaml
 
+from baton.common.network import free_ports
 from baton.common.sizes import parse_size
 from harness.programs import DEPLOY, ROOT, ProgramFailed, run
 from tests.deploy.chart import (
@@ -20,6 +21,8 @@ from tests.deploy.chart import (
     render,
     selects,
 )
+from tests.deploy.kubelet import command_of, variables_of, working_claim
+from tests.deploy.redis_process import assert_keeps_its_data
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,8 @@ def test_plain_manifests_are_in_step(tmp_path):
         ({"secrets": {"redisPassword": "p@ss"}}, "redisPassword"),
         ({"secrets": {"existingSecret": "mine", "apiKeys": ["a"]}}, "not both"),
         ({"redis": {"url": "localhost:6379"}}, "url"),
+        ({"modelArgs": ["-pp", "two"]}, "must be a whole number"),
+        ({"router": {"autoscaling": {"queueTarget": 4}}}, "queueTarget"),
         ({"ingress": {"enabled": True}}, "host"),
         ({"httpRoute": {"enabled": True}}, "parentRefs"),
         ({"generation": {"autoscaling": {"target": 70}}}, "target"),
@@ -69,25 +74,92 @@ def test_bad_values_are_refused(values, complaint):
         render(**values)
 
 
-def test_only_the_shape_of_the_model_renames_the_cluster():
-    def cluster(**values) -> str:
+def test_the_shape_of_the_model_starts_a_rollout_and_nothing_renames_the_cluster():
+    def rollout(**values) -> str:
         release = render(**values)
-        (name,) = {release.flag(service, "--cluster") for service in SERVICES}
+        assert {release.flag(service, "--cluster") for service in SERVICES} == {"serving-baton"}
+        (name,) = {release.flag(service, "--rollout") for service in SERVICES}
         return name
 
-    reshaped = [cluster(), cluster(model="other"), cluster(modelArgs=["--dtype=float32"]), cluster(device="cpu")]
+    reshaped = [rollout(), rollout(model="other"), rollout(modelArgs=["--dtype=float32"]), rollout(device="cpu")]
     assert len(set(reshaped)) == len(reshaped)
-    assert cluster(image={"tag": "rebuilt"}, context={"tensorParallelSize": 2, "replicas": 3}) == reshaped[0]
-    assert cluster(clusterName="mine") == "mine"
+    assert rollout(image={"tag": "rebuilt"}, context={"tensorParallelSize": 2, "replicas": 3}) == reshaped[0]
+    assert render(clusterName="mine").flag("router", "--cluster") == "mine"
 
 
-def test_a_new_release_keeps_the_clusters_name(tmp_path):
-    def cluster(chart) -> str:
-        return re.search(r"--cluster=([\w.-]+)", run("helm", "template", "baton", chart))[1]
+def test_a_new_release_keeps_the_cluster_and_the_rollout(tmp_path):
+    def names(chart) -> set[str]:
+        return set(re.findall(r"--(?:cluster|rollout)=([\w.-]+)", run("helm", "template", "baton", chart)))
 
     later = shutil.copytree(CHART, tmp_path / "chart")
     (later / "Chart.yaml").write_text(re.sub("appVersion: .*", "appVersion: 9.0.0", (CHART / "Chart.yaml").read_text()))
-    assert cluster(later) == cluster(CHART) == "default-baton-eaa39db8"
+    assert names(later) == names(CHART) > {"default-baton"}
+
+
+def models_with(**small) -> dict:
+    embed, other = yaml.safe_load(FURTHER_MODELS.read_text())["models"]
+    return {"models": [embed, other | small]}
+
+
+@pytest.mark.parametrize(
+    ("change", "restarted"),
+    [
+        ({"modelArgs": ["--max-model-len=8192"]}, SERVICES),
+        ({"model": "other"}, SERVICES),
+        (models_with(modelArgs=["--dtype=bfloat16"]), ["small-con", "small-gen"]),
+        ({"secrets": {"apiKeys": ["rotated"]}}, ["router"]),
+        ({"secrets": {"apiKeys": ["key"], "adminKey": "mine"}}, ["router"]),
+    ],
+)
+def test_a_change_restarts_only_the_pods_that_it_concerns(change, restarted):
+    def pods(**values) -> dict[str, dict]:
+        deployments = render(FURTHER_MODELS, **{"secrets": {"apiKeys": ["key"]}} | values).all("Deployment")
+        return {each["metadata"]["name"].removeprefix("baton-"): each["spec"]["template"] for each in deployments}
+
+    before, after = pods(), pods(**change)
+    assert {name for name in before if before[name] != after[name]} == set(restarted)
+
+
+@pytest.mark.parametrize(
+    ("values", "gpus"),
+    [
+        ({"modelArgs": ["--pipeline-parallel-size=2"]}, [2, 4]),
+        ({"args": ["--pipeline_parallel_size", "3"], "context": {"args": ["-pp", "1"]}}, [1, 6]),
+        ({"context": {"args": ["-pp=2", "--prefill-context-parallel-size", "2"]}}, [4, 2]),
+        ({"env": [{"name": "BATON_PIPELINE_PARALLEL_SIZE", "value": "2"}], "context": {"args": ["-pp=3"]}}, [3, 4]),
+    ],
+)
+def test_a_worker_asks_for_a_gpu_for_each_of_its_ranks(values, gpus):
+    release = render(GPU_8B, **values)
+    assert [release.container(role)["resources"]["limits"]["nvidia.com/gpu"] for role in SERVICES[1:]] == gpus
+
+
+def test_a_further_model_has_its_own_pipeline_stages():
+    release = render(FURTHER_MODELS, modelArgs=["-pp=2"], **models_with(modelArgs=["-pp=3"]))
+    workers = ("generation", "embed-gen", "small-gen")
+    assert [release.container(name)["resources"]["limits"]["nvidia.com/gpu"] for name in workers] == [4, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("values", "size"),
+    [
+        ({}, "2Gi"),
+        ({"kvCache": {"ram": "32Gi"}}, f"{34 * 1024}Mi"),
+        ({"kvCache": {"ram": "1Ti"}, "context": {"sharedMemory": "1.5Gi"}}, f"{1024 * 1024 + 1536}Mi"),
+        ({"kvCache": {"ram": "512Mi", "existingClaim": "kv"}, "context": {"sharedMemory": "1G"}}, "1466Mi"),
+        ({"kvCache": {"existingClaim": "kv"}}, None),
+        ({"kvCache": {"ram": "1Gi"}, "context": {"args": ["--kv-ram", "64GB"]}}, None),
+    ],
+)
+def test_shared_memory_holds_the_ram_tier(values, size):
+    release = render(**values)
+    sizes = [
+        volume["emptyDir"].get("sizeLimit")
+        for service in ("context", "router")
+        for volume in release.pod(service)["spec"]["volumes"]
+        if volume["name"] == "shm"
+    ]
+    assert sizes == [size, "64Mi"]
 
 
 @pytest.mark.parametrize("role", ["context", "generation"])
@@ -164,6 +236,66 @@ def test_new_secrets_replace_the_pods(release):
     assert all(changed.pod(component) != release.pod(component) for component in (*SERVICES, "redis"))
 
 
+def test_rendered_manifests_hold_no_secret_and_never_differ():
+    release = render(secrets={"keysSecret": "teams"})
+    assert [secret.keys() & {"data", "stringData"} for secret in release.all("Secret")] == [set()]
+    assert release.objects == render(secrets={"keysSecret": "teams"}).objects
+
+
+@pytest.mark.parametrize(
+    "door",
+    [
+        {"ingress": {"enabled": True, "host": "llm.example.com"}},
+        {"httpRoute": {"enabled": True, "parentRefs": [{"name": "edge"}]}},
+        {"service": {"type": "LoadBalancer"}},
+        {"service": {"type": "NodePort"}},
+    ],
+    ids=str,
+)
+def test_a_door_to_the_outside_needs_keys_unless_it_is_meant_to_be_open(door):
+    with pytest.raises(ProgramFailed, match="would let anyone use the model"):
+        render(**door, secrets={"adminKey": "admin"}, env=[{"name": "BATON_API_KEY", "value": " "}])
+    assert "BATON_ADMIN_KEY" in render(**door, allowOpenAccess=True).variables("router")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"secrets": {"apiKeys": ["key"]}},
+        {"secrets": {"keysSecret": "teams"}},
+        {"secrets": {"existingSecret": "mine"}},
+        {"router": {"args": ["--api-key", "key"]}},
+        {"router": {"env": [{"name": "BATON_API_KEY", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}]}},
+    ],
+    ids=lambda keys: str(keys)[:40],
+)
+def test_keys_of_any_kind_allow_an_ingress_and_bring_an_admin_key(keys):
+    release = render(**keys, ingress={"enabled": True, "host": "llm.example.com"})
+    assert release.all("Ingress") and "BATON_ADMIN_KEY" in release.variables("router")
+
+
+def test_prometheus_sends_the_admin_key_to_routers_alone(release):
+    def keys(release: Release) -> dict[str, dict | None]:
+        endpoints = release.get("PodMonitor", "baton")["spec"]["podMetricsEndpoints"]
+        return {each["port"]: each.get("authorization", {}).get("credentials") for each in endpoints}
+
+    admin = {"name": "baton", "key": "admin-key"}
+    assert keys(release) == {"metrics-0": admin, "metrics-1": admin, "metrics-2": admin, "http": None}
+    assert not any(keys(render(GPU_8B)).values()), "an existing Secret that the chart cannot see may lack it"
+
+
+def test_redis_keeps_its_data_on_a_claim(release, tmp_path):
+    container, (port,) = release.container("redis"), free_ports(1)
+    assert release.get("PersistentVolumeClaim", working_claim(release.pod("redis")["spec"], container))
+    (folder := tmp_path / "claim").mkdir()
+    command = command_of(container, variables_of(container, release, {}))
+    assert_keeps_its_data(command, f"redis://:store@127.0.0.1:{port}", folder, {})
+
+    own = render(redis={"volume": {"existingClaim": "mine"}})
+    assert working_claim(own.pod("redis")["spec"], own.container("redis")) == "mine"
+    assert not own.all("PersistentVolumeClaim")
+
+
 def test_an_external_redis_replaces_the_bundled_one():
     release = render(redis={"url": "rediss://store.example:6380"})
     assert {release.variables(service)["BATON_REDIS"]["value"] for service in SERVICES} == {
@@ -184,7 +316,8 @@ def test_replicas_are_left_to_an_autoscaler_where_there_is_one(values):
 def test_the_adapter_supplies_what_the_hpas_read(release):
     rules = yaml.safe_load((DEPLOY / "examples/prometheus-adapter.yaml").read_text())["rules"]["custom"]
     releases = release, render(FURTHER_MODELS, autoscaler={"kind": "hpa"})
-    metrics = [item["spec"]["metrics"][0] for each in releases for item in each.all("HorizontalPodAutoscaler")]
+    autoscalers = [item for each in releases for item in each.all("HorizontalPodAutoscaler")]
+    metrics = [metric for item in autoscalers for metric in item["spec"]["metrics"]]
     read = {metric["pods"]["metric"]["name"] for metric in metrics if metric["type"] == "Pods"}
     assert read == {rule["name"]["as"] for rule in rules}
 

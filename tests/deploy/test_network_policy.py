@@ -60,6 +60,10 @@ def test_workers_reach_each_other_and_redis(release, role):
     assert open_ports(release, "serving", labels) == {name: PORTS[name] for name in ("context", "generation", "redis")}
 
 
+def test_a_new_redis_reaches_only_the_one_that_it_copies(release):
+    assert open_ports(release, "serving", release.pod("redis")["metadata"]["labels"]) == {"redis": {6379}}
+
+
 def test_clients_reach_only_the_routers_fronts(release):
     assert open_ports(release, "apps", {}) == {"router": {8000, 8001}}
 

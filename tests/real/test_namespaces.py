@@ -20,11 +20,16 @@ from tests.deploy.network import Network
 
 pytestmark = pytest.mark.root
 
-API_KEY = "client-key"
+API_KEY, ADMIN_KEY = "client-key", "admin-key"
 VALUES = {
     "modelArgs": ["--dtype=float32"],  # many CPUs only emulate the model's bfloat16
     "env": [{"name": "UCX_TLS", "value": "tcp"}],
-    "secrets": {"apiKeys": ["another", API_KEY], "workerToken": "worker-token", "redisPassword": "redis-password"},
+    "secrets": {
+        "apiKeys": ["another", API_KEY],
+        "adminKey": ADMIN_KEY,
+        "workerToken": "worker-token",
+        "redisPassword": "redis-password",
+    },
     "router": {"args": ["--disaggregate=always"]},
 }
 PROMPT_TOKENS = 140  # more than a block
@@ -38,7 +43,7 @@ def installed(logs: Path, family: str) -> Iterator[Installation]:
     with (
         Network() as network,
         network.add_host().entered(),
-        Installation(release, network, API_KEY, logs) as installation,
+        Installation(release, network, API_KEY, ADMIN_KEY, logs) as installation,
     ):
         installation.family = family
         installation.start()
@@ -185,18 +190,22 @@ def test_kv_crosses_between_hosts(installation):
 
 def test_the_secret_guards_the_router(installation):
     assert httpx.get(f"{installation.url}/v1/models", timeout=30, trust_env=False).status_code == 401
+    assert installation.http.get(f"{installation.url}/admin/cluster").status_code == 403
 
 
-def test_redis_is_replaced_under_load(installation):
+def test_redis_is_replaced_under_load_and_keeps_what_it_stored(installation):
     def redis_is_up() -> float:
         return metric(installation.pods["router"], "metrics-0", "baton_redis_up")
 
+    body = {"input": "Hello", "max_output_tokens": 4}
+    stored = installation.http.post(f"{installation.url}/v1/responses", json=body).raise_for_status().json()
     with under_load(installation) as load:
         installation.stop_redis()
         load.wait_until(lambda: not redis_is_up(), "the router misses Redis")
         load.wait_for_more_requests()
         installation.start_redis()
         load.wait_until(redis_is_up, "the router finds Redis again")
+    assert installation.http.get(f"{installation.url}/v1/responses/{stored['id']}").json()["output"] == stored["output"]
     assert_kv_crosses_the_network(installation)
 
 

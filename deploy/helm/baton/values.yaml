@@ -12,7 +12,7 @@ models: []
 # cuda or cpu. It picks the image tag, and whether workers ask for GPUs.
 device: cuda
 gpuResource: nvidia.com/gpu
-# Prefix of the Redis keys. Default: namespace, release and a hash of model, modelArgs and device.
+# Prefix of the Redis keys. Default: the one that the installed release has, or else NAMESPACE-RELEASE.
 clusterName: ""
 
 image:
@@ -33,8 +33,12 @@ listenHost: "::"
 # How long a service may take to download and load the model.
 startupSeconds: 1800
 
+# Allows an Ingress, an HTTPRoute, a NodePort or a LoadBalancer without any API key, so that anyone can use the model.
+allowOpenAccess: false
+
+# The worker token and Redis password are generated unless given, and so is the admin key once there are other keys.
 secrets:
-  # A Secret with the keys api-keys, worker-token and redis-password, and optionally admin-key and hub-token.
+  # A Secret with api-keys, and any of worker-token, redis-password, admin-key and hub-token.
   existingSecret: ""
   apiKeys: []
   adminKey: ""
@@ -68,20 +72,21 @@ router:
 
 context:
   replicas: 1
-  # Also the number of GPUs that each pod asks for.
+  # Each pod asks for this many GPUs, times any --pipeline-parallel-size.
   tensorParallelSize: 1
   args: []
   env: []
   # A stopping worker's streams move to other workers within this time.
   drainSeconds: 25
+  # The size of /dev/shm, besides kvCache.ram.
   sharedMemory: 2Gi
   resources:
     requests: {cpu: "2", memory: 8Gi}
   # Without a spare GPU, use {maxSurge: 0, maxUnavailable: 1}.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   disruptionBudget: {enabled: true, maxUnavailable: 1}
-  # The target is seconds of queued prefill for each worker.
-  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 2}
+  # For each worker, target is seconds of queued prefill, and queueTarget is requests that wait in the routers.
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 2, queueTarget: 4}
   podAnnotations: {}
   podLabels: {}
   podSpec: {}
@@ -98,7 +103,7 @@ generation:
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   disruptionBudget: {enabled: true, maxUnavailable: 1}
   # The target is the share of the KV cache in use.
-  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 0.7}
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 0.7, queueTarget: 4}
   podAnnotations: {}
   podLabels: {}
   podSpec: {}
@@ -117,8 +122,14 @@ redis:
   url: ""
   image: redis:7.4-alpine
   maxMemory: 512mb
+  # Give it at least four times maxMemory. The chart's own claim outlives `helm uninstall`.
+  volume:
+    existingClaim: ""
+    size: 4Gi
+    storageClass: ""
+  # Redis can take twice maxMemory while it rewrites its file.
   resources:
-    requests: {cpu: 100m, memory: 768Mi}
+    requests: {cpu: 100m, memory: 1Gi}
   podSpec: {}
 
 # Mounted at /models as HF_HOME. With no claim, every pod downloads the model for itself.
@@ -131,7 +142,7 @@ modelCache:
 
 # Tiers below each worker's own KV cache.
 kvCache:
-  # For each worker, such as 32Gi. It lies in /dev/shm, so add it to ROLE.sharedMemory and to the memory request.
+  # For each worker, such as 32Gi. /dev/shm grows by this much, and it counts in the pod's memory.
   ram: ""
   # A claim for the disk tier. With ReadWriteMany, workers on all nodes share what it holds.
   existingClaim: ""

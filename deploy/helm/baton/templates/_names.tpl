@@ -27,11 +27,21 @@ matchExpressions:
     values: {{ rest . | toJson }}
 {{- end -}}
 
-{{/*
-A fleet refuses a worker that could not continue its logs, so whatever shapes the model must also rename the cluster.
-A release must not, or streams could not move across an upgrade: "0.1.0" keeps the names that the first one gave.
-*/}}
+{{/* The prefix of all that is stored. An installed release keeps the one that it has, whatever gave it. */}}
 {{- define "baton.clusterName" -}}
-{{- $shape := list .Values.model .Values.modelArgs .Values.device "0.1.0" | toJson | sha256sum | trunc 8 -}}
-{{- .Values.clusterName | default (printf "%s-%s-%s" .Release.Namespace .Release.Name $shape) -}}
+{{- $router := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-router" (include "baton.name" .)) -}}
+{{- $args := list -}}
+{{- range dig "spec" "template" "spec" "containers" list $router -}}
+{{- if eq .name "router" }}{{ $args = .args }}{{ end -}}
+{{- end -}}
+{{- $installed := include "baton.flagValue" (list $args "--cluster") -}}
+{{- coalesce .Values.clusterName $installed (printf "%s-%s" .Release.Namespace .Release.Name) -}}
+{{- end -}}
+
+{{/*
+Workers of one model and rollout must agree, so whatever shapes the model starts a new one. A new image must not, or
+streams could not move across an upgrade. Takes the root context and a group.
+*/}}
+{{- define "baton.rollout" -}}
+{{- list (last .).model (last .).modelArgs (first .).Values.device | toJson | sha256sum | trunc 8 -}}
 {{- end -}}

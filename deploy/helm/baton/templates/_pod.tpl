@@ -1,3 +1,7 @@
+{{- define "baton.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion .Values.device) }}
+{{- end -}}
+
 {{- define "baton.containerSecurity" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true

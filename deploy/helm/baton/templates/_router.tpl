@@ -26,4 +26,5 @@ ports:
 resources: {{ toJson .Values.router.resources }}
 # Not /health: with every worker gone, a router should still queue requests and say why.
 readinessPath: /ready
+sharedMemory: 64Mi
 {{- end -}}

@@ -6,6 +6,7 @@
 {{- $name := printf "%s-%s" (include "baton.name" $) $group.name }}
 {{- $gauge := eq $role "context" | ternary "baton_queued_prefill_seconds" "" }}
 {{- if $group.pooling }}{{ $gauge = "baton_reserved_room_ratio" }}{{ end }}
+{{- $queueTarget := $scaling.queueTarget | default 4 }}
 {{- if $scaling.enabled }}
 {{- if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}
 {{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $group.name) }}
@@ -44,6 +45,15 @@ spec:
         threshold: {{ quote $scaling.target }}
         # Missing series are an error, not an idle fleet to shrink.
         ignoreNullValues: "false"
+    # A worker can have no room for a further stream while its cache is nearly empty.
+    - type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: {{ quote $autoscaler.prometheusUrl }}
+        {{- $queued := printf "avg_over_time(baton_model_queued_requests{job=%q}[1m])" $job }}
+        query: {{ printf "sum(%s and on (instance, model) baton_model_info{job=%q, source=%q})" $queued $job $group.model | quote }}
+        threshold: {{ quote $queueTarget }}
+        ignoreNullValues: "false"
 {{- else }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -68,6 +78,10 @@ spec:
       pods:
         metric: {name: {{ $gauge | default "baton_kv_cache_usage" }}}
         target: {type: AverageValue, averageValue: {{ mulf $scaling.target 1000 | int }}m}
+    - type: Pods
+      pods:
+        metric: {name: baton_queued_requests_per_worker}
+        target: {type: AverageValue, averageValue: {{ mulf $queueTarget 1000 | int }}m}
     {{- end }}
 {{- end }}
 {{- end }}

@@ -1,4 +1,5 @@
 {{- $tls := (.Values.clusterTls | default dict).existingSecret }}
+{{- $cluster := include "baton.clusterName" . }}
 {{- range $group := include "baton.groups" . | fromYamlArray }}
 {{- $role := $group.role }}
 {{- $service := $group.values }}
@@ -8,7 +9,7 @@
 {{- if $isRouter }}
 {{- $own = include "baton.routerContainer" $ | fromYaml }}
 {{- else }}
-{{- $own = include "baton.workerContainer" (list $ $service) | fromYaml }}
+{{- $own = include "baton.workerContainer" (list $ $group) | fromYaml }}
 {{- end }}
 {{- $kvClaim := $isRouter | ternary "" ($.Values.kvCache | default dict).existingClaim }}
 {{- $keys := $isRouter | ternary $.Values.secrets.keysSecret "" }}
@@ -26,7 +27,7 @@ spec:
   replicas: {{ int $service.replicas }}
   {{- end }}
   {{- if not $isRouter }}
-  # Keeps the old worker until routers have found its successor, or new routers have taken over a renamed cluster.
+  # Keeps the old worker until routers have found its successor, or the routers of a new rollout have taken over.
   minReadySeconds: 30
   {{- end }}
   progressDeadlineSeconds: {{ add $.Values.startupSeconds 600 }}
@@ -44,8 +45,9 @@ spec:
         {{- $ours := merge (include "baton.labels" $ | fromYaml) $identity }}
         {{- merge $ours ($service.podLabels | default dict) | toYaml | nindent 8 }}
       {{- $annotations := deepCopy $service.podAnnotations }}
-      {{- with include "baton.secretData" $ }}
-      {{- $_ := set $annotations "checksum/secrets" (sha256sum .) }}
+      {{- $given := include "baton.givenSecrets" $ | fromYaml }}
+      {{- with $isRouter | ternary $given (omit $given "api-keys" "admin-key") }}
+      {{- $_ := set $annotations "checksum/secrets" (toJson . | sha256sum) }}
       {{- end }}
       {{- with $annotations }}
       annotations:
@@ -56,12 +58,13 @@ spec:
       terminationGracePeriodSeconds: {{ add $preStopSeconds $service.drainSeconds 10 }}
       containers:
         - name: {{ $role }}
-          image: {{ $.Values.image.repository }}:{{ $.Values.image.tag | default (printf "%s-%s" $.Chart.AppVersion $.Values.device) }}
+          image: {{ include "baton.image" $ }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           command: [baton, {{ $role }}]
           args:
             - {{ printf "--model=%s" $group.model | quote }}
-            - {{ printf "--cluster=%s" (include "baton.clusterName" $) | quote }}
+            - {{ printf "--cluster=%s" $cluster | quote }}
+            - "--rollout={{ include "baton.rollout" (list $ $group) }}"
             - "--id=$(POD_NAME)"
             - "--host={{ $.Values.listenHost }}"
             - "--advertise-host=$(POD_IP)"
@@ -126,7 +129,11 @@ spec:
         - name: tmp
           emptyDir: {}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: {{ $service.sharedMemory | default "64Mi" }}}
+          emptyDir:
+            medium: Memory
+            {{- with $own.sharedMemory }}
+            sizeLimit: {{ . }}
+            {{- end }}
         {{- with $kvClaim }}
         - name: kv
           persistentVolumeClaim: {claimName: {{ quote . }}}

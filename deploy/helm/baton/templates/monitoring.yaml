@@ -12,9 +12,19 @@ spec:
   selector:
     {{- include "baton.componentSelector" (list . "router" "context" "generation" "further-worker") | nindent 4 }}
   podMetricsEndpoints:
+    {{- $adminKey := include "baton.secretSource" (list . "admin-key") | fromYaml }}
+    {{- /* The operator drops a PodMonitor whose key is missing. */}}
+    {{- if and $adminKey.optional (not (dig "data" "admin-key" "" (lookup "v1" "Secret" .Release.Namespace $adminKey.name))) }}
+    {{- $adminKey = dict }}
+    {{- end }}
     {{- range until (int .Values.router.processes) }}
     - port: metrics-{{ . }}
       interval: {{ $monitoring.interval }}
+      {{- with $adminKey }}
+      # Only an admin gets the series of every team.
+      authorization:
+        credentials: {{ pick . "name" "key" | toJson }}
+      {{- end }}
     {{- end }}
     - port: http
       interval: {{ $monitoring.interval }}

@@ -64,6 +64,6 @@ spec:
     - ports: [{port: 6379}]
       from:
         - podSelector:
-            {{- include "baton.componentSelector" (list . "router" "context" "generation" "further-worker") | nindent 12 }}
+            {{- include "baton.componentSelector" (list . "router" "context" "generation" "further-worker" "redis") | nindent 12 }}
 {{- end }}
 {{- end }}

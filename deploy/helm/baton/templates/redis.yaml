@@ -1,16 +1,44 @@
 {{- if not .Values.redis.url }}
+{{- $name := printf "%s-redis" (include "baton.name" .) }}
+{{- $volume := .Values.redis.volume | default dict }}
+{{- $copies := include "baton.replacesDisklessRedis" . }}
+{{- if not $volume.existingClaim }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "baton.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with $volume.storageClass }}
+  storageClassName: {{ . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ $volume.size | default "4Gi" }}
+---
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "baton.name" . }}-redis
+  name: {{ $name }}
   labels:
     {{- include "baton.labels" . | nindent 4 }}
     app.kubernetes.io/component: redis
 spec:
   replicas: 1
-  # Two at once would each see half of the cluster.
   strategy:
+    {{- if $copies }}
+    # The old pod stays until the new one has copied it.
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- else }}
+    # Two at once would write the same files, and each see half of the cluster.
     type: Recreate
+    {{- end }}
   selector:
     matchLabels:
       {{- include "baton.selector" . | nindent 6 }}
@@ -27,25 +55,46 @@ spec:
     spec:
       {{- include "baton.podSpec" (list . (dict "component" "redis" "labels" dict "values" .Values.redis)) | nindent 6 }}
       terminationGracePeriodSeconds: 10
+      {{- if $copies }}
+      initContainers:
+        - name: copy
+          image: {{ .Values.redis.image }}
+          workingDir: /data
+          command:
+            - sh
+            - -ec
+            - |
+              {{- .Files.Get "files/copy-redis.sh" | trim | nindent 14 }}
+          args: [copy, -h, {{ $name }}]
+          env:
+            {{- include "baton.redisPasswordVariable" . | nindent 12 }}
+          resources:
+            {{- toYaml .Values.redis.resources | nindent 12 }}
+          securityContext:
+            {{- include "baton.containerSecurity" . | nindent 12 }}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+      {{- end }}
       containers:
         - name: redis
           image: {{ .Values.redis.image }}
+          workingDir: /data
           command: [redis-server]
           args:
             - --save
             - ""
-            - --protected-mode
-            - "no"
+            - --appendonly
+            - "yes"
+            - --appendfsync
+            - everysec
             - --maxmemory
             - {{ .Values.redis.maxMemory }}
             - --maxmemory-policy
-            - volatile-lru
-          {{- with include "baton.redisPasswordVariable" . }}
+            - noeviction
             - --requirepass
             - $(REDIS_PASSWORD)
           env:
-            {{- . | nindent 12 }}
-          {{- end }}
+            {{- include "baton.redisPasswordVariable" . | nindent 12 }}
           ports:
             - {name: redis, containerPort: 6379}
           resources:
@@ -57,11 +106,16 @@ spec:
             tcpSocket: {port: redis}
           securityContext:
             {{- include "baton.containerSecurity" . | nindent 12 }}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: {{ $volume.existingClaim | default $name | quote }}}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ include "baton.name" . }}-redis
+  name: {{ $name }}
   labels:
     {{- include "baton.labels" . | nindent 4 }}
 spec:
@@ -71,3 +125,12 @@ spec:
   ports:
     - {name: redis, port: 6379, targetPort: redis}
 {{- end }}
+
+{{- /* Empty unless the installed Redis has its data in memory alone, as in the chart's first release. */}}
+{{- define "baton.replacesDisklessRedis" -}}
+{{- $installed := lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-redis" (include "baton.name" .)) -}}
+{{- $isDiskless := not (dig "spec" "template" "spec" "volumes" list $installed) -}}
+{{- /* An upgrade that comes while the copy is still under way must not stop the old pod. */ -}}
+{{- $isCopying := and (eq (dig "spec" "strategy" "type" "" $installed) "RollingUpdate") (gt (dig "status" "replicas" 0 $installed | int) 1) -}}
+{{- if and $installed (or $isDiskless $isCopying) }}true{{ end -}}
+{{- end -}}
