@@ -3,9 +3,12 @@ import tempfile
 
 import pytest
 
-# Whatever a test starts keeps its state out of the user's own.
-_STATE = tempfile.TemporaryDirectory(prefix="baton-tests-")
-os.environ["XDG_STATE_HOME"] = _STATE.name
+# Whatever a test starts keeps its files out of the user's home, and shares only the libraries' caches.
+_HOME = tempfile.TemporaryDirectory(prefix="baton-tests-")
+_CACHE = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+for _variable, _folder in (("HF_HOME", "huggingface"), ("UV_CACHE_DIR", "uv"), ("VLLM_CACHE_ROOT", "vllm")):
+    os.environ.setdefault(_variable, f"{_CACHE}/{_folder}")
+os.environ |= {"XDG_STATE_HOME": f"{_HOME.name}/state", "XDG_CACHE_HOME": f"{_HOME.name}/cache"}
 os.environ.pop("BATON_DATA_DIR", None)
 
 pytest.register_assert_rewrite("harness", "tests.support", "tests.deploy")

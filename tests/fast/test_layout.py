@@ -13,11 +13,12 @@ from baton.cli.data_dir import open_data_dir
 from baton.cli.layout import lay_out
 from baton.cli.main import parse
 from baton.cli.models import flag_value
-from baton.cli.plan import describe_plan
+from baton.cli.plan import VLLM_GPU_SHARE, describe_plan
 from baton.common import dtypes
 from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.common.processes import holding_locks
+from tests.support.stack import api_layer
 
 GB = 1 << 30
 
@@ -201,6 +202,13 @@ def test_the_plan_has_each_workers_gpus_and_memory(data, monkeypatch, tmp_path_f
     plan = describe_plan(*layout_of(data, "--model=Qwen/Qwen3-8B", *flags, weights=15 * GB), data.path)
     assert re.search(row, plan), plan
     assert "It would download 15.0 GB for Qwen/Qwen3-8B" in plan
+
+
+def test_the_plan_knows_vllms_share_of_a_gpu():
+    api_layer()
+    from vllm.config import CacheConfig
+
+    assert CacheConfig().gpu_memory_utilization == VLLM_GPU_SHARE
 
 
 def dtypes_of(services):
