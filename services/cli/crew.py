@@ -14,7 +14,7 @@ from typing import Any
 from baton.cli import machine
 from baton.cli.checkpoint import Checkpoint
 from baton.cli.data_dir import naming_failures, write_private
-from baton.cli.devices import ROLES, seats, worker_counts
+from baton.cli.devices import ROLES, memory_shares, seats, worker_counts
 from baton.cli.flags import flags_of, read_settings
 from baton.cli.models import Model
 from baton.cli.services import LOOPBACK, service_of
@@ -104,6 +104,13 @@ class Crew:
             self._checkpoints[model.name] = self._inspect(model)
         return self._checkpoints[model.name]
 
+    def weight_bytes(self, member: Member) -> int:
+        return self.checkpoint(member.model).loaded_bytes(member.dtype or member.model.dtype(member.role))
+
+    @functools.cached_property
+    def gpu_memory(self) -> dict[str, int]:
+        return machine.gpu_memory()
+
     def of(self, model: str, role: Role | None = None) -> list[Member]:
         return [each for each in self.members if each.model.name == model and role in (None, each.role)]
 
@@ -149,6 +156,7 @@ class Crew:
         taken = seats(gpus, [member.model.ranks(member.role) for member in members])
         for member, seat in zip(members, taken, strict=True):
             member.devices = seat.gpus
+        for member, seat in zip(members, taken, strict=True):
             if seat.tenants == 1:
                 continue
             member.settings["load_locks"] = tuple(
@@ -157,12 +165,19 @@ class Crew:
             if not member.model.is_first and member.model.option(MEMORY_FLAG):
                 continue
             # A role's or a further model's own share stands. The cluster's is for each GPU, and its workers divide it.
-            whole = first.option(MEMORY_FLAG) or _SHARED_GPU_MEMORY
+            given = first.option(MEMORY_FLAG) or _SHARED_GPU_MEMORY
             try:
-                member.flags.append(f"{MEMORY_FLAG}={float(whole) / seat.tenants:.3f}")
+                whole = float(given)
             except ValueError:
-                raise StartError(f"{MEMORY_FLAG} must be a number, not {whole!r}") from None
+                raise StartError(f"{MEMORY_FLAG} must be a number, not {given!r}") from None
+            own = min(self._gpu_shares(gpu, whole, members)[member] for gpu in seat.gpus)
+            member.flags.append(f"{MEMORY_FLAG}={own:.3f}")
         return f"{len({gpu for seat in taken for gpu in seat.gpus})} of {len(gpus)} GPUs"
+
+    def _gpu_shares(self, gpu: str, whole: float, members: Sequence[Member]) -> dict[Member, float]:
+        tenants = [member for member in members if gpu in member.devices]
+        weights = [self.weight_bytes(each) // len(each.devices) for each in tenants]
+        return dict(zip(tenants, memory_shares(whole, weights, self.gpu_memory.get(gpu)), strict=True))
 
     def _share_cores(self, members: Sequence[Member]) -> str:
         cores = machine.usable_cores()
@@ -201,7 +216,7 @@ class Crew:
         return all(prefers_float32(config, functools.partial(model.option, role=role)) for role in ROLES)
 
     def _limit_caches(self, members: Sequence[Member], routers: int) -> None:
-        weights = sum(self.checkpoint(each.model).loaded_bytes(each.dtype) for each in members) // len(members)
+        weights = sum(map(self.weight_bytes, members)) // len(members)
         args, ranks = self._args, [member.model.ranks(member.role) for member in members]
         # Besides its ranks, a parallel worker has a process that schedules.
         others = routers + sum(count for count in ranks if count > 1)

@@ -49,3 +49,9 @@ def seats(gpus: Sequence[str], ranks: Sequence[int]) -> list[Seat]:
         taken += ranks[worker]
     tenants = Counter(gpu for each in own.values() for gpu in each)
     return [Seat(own[worker], max(tenants[gpu] for gpu in own[worker])) for worker in range(len(ranks))]
+
+
+def memory_shares(whole: float, weights: Sequence[int], memory: int | None) -> list[float]:
+    """Of one GPU, for each worker on it: room for its weights, and an equal part of what is left of `whole`."""
+    needs = [each / memory if memory and sum(weights) < whole * memory else 0 for each in weights]
+    return [need + (whole - sum(needs)) / len(needs) for need in needs]

@@ -37,6 +37,8 @@ def gpu_memory() -> dict[str, int]:
 
 
 def _ask_driver(fields: str) -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     listed = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
     return listed.stdout.splitlines() if listed.returncode == 0 else []

@@ -2,7 +2,7 @@
 
 import argparse
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from baton.cli import machine
@@ -16,17 +16,16 @@ VLLM_GPU_SHARE = 0.92  # its default --gpu-memory-utilization
 
 def describe_plan(args: argparse.Namespace, layout: Layout, data_dir: Path) -> str:
     crew = layout.crew
-    gpu_memory = machine.gpu_memory() if crew.gpus else {}
     heads = ["Worker", "Model", "GPUs" if crew.gpus else "Cores", "Dtype", "Weights", "Cache"]
-    rows = [heads, *(_row(args, crew, member, gpu_memory) for member in crew.members)]
+    rows = [heads, *(_row(args, crew, member) for member in crew.members)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ("  ".join(itertools.starmap(str.ljust, zip(row, widths, strict=True))).rstrip() for row in rows)
     return "\n".join([f"Baton would run on {layout.summary}.", "", *table, "", *_notes(args, layout, data_dir)])
 
 
-def _row(args: argparse.Namespace, crew: Crew, member: Member, gpu_memory: Mapping[str, int]) -> list[str]:
+def _row(args: argparse.Namespace, crew: Crew, member: Member) -> list[str]:
     model, dtype = member.model, member.dtype or member.model.dtype(member.role)
-    weights = crew.checkpoint(model).loaded_bytes(dtype)
+    weights = crew.weight_bytes(member)
     own_size = model.option("--kv-cache-size", member.role)
     if size := parse_size(own_size) if own_size else args.kv_cache_size:
         cache = format_size(size)
@@ -34,7 +33,8 @@ def _row(args: argparse.Namespace, crew: Crew, member: Member, gpu_memory: Mappi
         cache = f"{each_rank} bytes for each rank"
     elif crew.gpus:
         given = flag_value(crew.members[member].command, MEMORY_FLAG) or model.option(MEMORY_FLAG)
-        cache = _gpu_cache(float(given or VLLM_GPU_SHARE), [gpu_memory.get(gpu, 0) for gpu in member.devices], weights)
+        totals = [crew.gpu_memory.get(gpu, 0) for gpu in member.devices]
+        cache = _gpu_cache(float(given or VLLM_GPU_SHARE), totals, weights)
     else:
         own_cap = model.option("--kv-cache-cap", member.role) if not model.is_first else None
         cache = f"grows to {format_size(parse_size(own_cap) if own_cap else member.settings['kv_cache_cap'])}"

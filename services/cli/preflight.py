@@ -13,7 +13,6 @@ from baton.cli.layout import Layout
 from baton.cli.models import Model
 from baton.common.errors import StartError
 from baton.common.processes import dies_with_parent, kill_group
-from baton.common.tasks import in_daemon_thread
 
 logger = logging.getLogger(__name__)
 
@@ -24,19 +23,15 @@ def hub_options(model: Model) -> list[str | None]:
     return [model.option(flag) for flag in ("--revision", "--hf-token", "--download-dir")]
 
 
-async def fetch_once_checked(layout: Layout, members: Sequence[Member]) -> None:
+def fetch_once_checked(layout: Layout, members: Sequence[Member]) -> None:
     """With nothing to download there is no check, since the services find the same mistakes as soon."""
     models = {member.model.name: member.model for member in members}.values()
     missing = [model for model in models if not layout.crew.checkpoint(model).is_downloaded]
     if missing:
-        await check_with_vllm(layout, members)
-
-    def fetch() -> None:
-        for model in missing:
-            fetch_model(model.name, *hub_options(model))
-            layout.crew.checkpoint(model).is_downloaded = True
-
-    await in_daemon_thread(fetch)
+        asyncio.run(check_with_vllm(layout, members))
+    for model in missing:
+        fetch_model(model.name, *hub_options(model))
+        layout.crew.checkpoint(model).is_downloaded = True
 
 
 async def check_with_vllm(layout: Layout, members: Sequence[Member]) -> None:

@@ -18,6 +18,7 @@ from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
 from baton.common.network import listen_unix
 from baton.common.settings import Role
+from baton.common.tasks import in_daemon_thread
 
 _ORDER_SECONDS = 10
 
@@ -79,7 +80,7 @@ class Scaling:
     async def _grow(self, model: Model, counts: Mapping[Role, int]) -> None:
         members = await asyncio.to_thread(self._crew.grow, model, counts)  # it may ask the hub
         try:
-            await fetch_once_checked(self._layout, members)
+            await in_daemon_thread(lambda: fetch_once_checked(self._layout, members))
             self._crew.list_addresses()
         except StartError:
             self._crew.dismiss(members)

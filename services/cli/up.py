@@ -97,7 +97,9 @@ def run(args: argparse.Namespace) -> int:
             print(describe_plan(args, layout, path))
         return 0
     with open_data_dir(path) as data:
-        asyncio.run(_run_cluster(args, lay_out(args, data, _inspect), data, began))  # uvloop lacks abstract sockets
+        layout = lay_out(args, data, _inspect)
+        fetch_once_checked(layout, list(layout.crew.members))
+        asyncio.run(_run_cluster(args, layout, data, began))  # uvloop lacks abstract sockets
     return 0
 
 
@@ -106,7 +108,6 @@ def _inspect(model: Model) -> Checkpoint:
 
 
 async def _run_cluster(args: argparse.Namespace, layout: Layout, data: DataDir, began: float) -> None:
-    await fetch_once_checked(layout, list(layout.crew.members))
     layout.crew.list_addresses()
     logger.info("Loading %s on %s. State is kept in %s", ", ".join(layout.crew.models), layout.summary, data.path)
     supervisor = Supervisor(args.drain_seconds, inherited=[data.children_lock])

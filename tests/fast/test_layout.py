@@ -204,6 +204,15 @@ def test_the_plan_has_each_workers_gpus_and_memory(data, monkeypatch, tmp_path_f
     assert "It would download 15.0 GB for Qwen/Qwen3-8B" in plan
 
 
+def test_a_large_and_a_small_model_both_fit_one_gpu(data, monkeypatch):
+    monkeypatch.setattr(machine, "visible_gpus", lambda: ["0"])
+    monkeypatch.setattr(machine, "gpu_memory", lambda: {"0": 20 * GB})
+    args = parse(["up", "large", "--add-model=small", "--dry-run"])
+    layout = lay_out(args, data, lambda model: Checkpoint({}, {"large": 14, "small": 1}[model.name] * GB, True))
+    shares = [flag_value(each.command, "--gpu-memory-utilization") for each in layout.crew.members.values()]
+    assert shares == ["0.750", "0.100"]
+
+
 def test_the_plan_knows_vllms_share_of_a_gpu():
     api_layer()
     from vllm.config import CacheConfig
