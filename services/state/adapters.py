@@ -48,11 +48,11 @@ Change = TypeVar("Change", AdapterChange, ScalesChange)
 
 
 class StoredAdapters:
-    def __init__(self, store: Store, model: str | None, *, is_first: bool = False) -> None:
+    def __init__(self, store: Store, model: str, *, is_first: bool) -> None:
         """A key that names no model goes to the first model of the first router that finds it."""
         self._store = store
-        self._model = digest(model or "")
-        self._is_first = is_first or model is None
+        self._model = digest(model)
+        self._is_first = is_first
 
     async def merge(self, known: Iterable[AdapterChange]) -> list[AdapterChange]:
         return await self._merge("adapters", known, AdapterChange)

@@ -1,6 +1,7 @@
 """Each version of what Baton stores, byte for byte. Every later release must open these."""
 
 import hashlib
+import json
 
 import pytest
 
@@ -69,7 +70,18 @@ async def test_a_token_log_with_logprobs_in_vllms_own_form(store):
         for it in (entry.read().output_logprobs, entry.read().input_logprobs)
     ]
     assert found == [[[[7, 8]], [[-0.5, -1.5]], [1]], [[[5, 6]], [[-2.0, -0.25]], [3]]]
-    assert await store._redis.hget(name, "head") == head.replace(b'"version":1', b'"version":2')
+    assert json.loads(await store._redis.hget(name, "head")) == json.loads(head) | {"version": 2, "utc_offset": None}
+
+
+async def test_a_token_log_of_version_2_opens_and_grows(store):
+    name = "v1:log:" + hashlib.sha256(b"credential\0second").hexdigest()
+    head = b'{"request_id":"req_1","created":1790000000,"id_seed":7,"version":2}'
+    await store._redis.hset(name, mapping={"head": head, "body": "digest", "owner": "gone", "epoch": 1, "length": 1})
+    await store._redis.rpush(f"{name}:entries", b"\x92\x00\xc4\x03\x1a\x01\x07")
+    log = await open_log(store, b"second")
+    assert log.head.local_time.timestamp() == 1790000000
+    await TokenLogs(store, Quota(store, 60), FormerKeys(store)).append(log, 1, [Entry(0, b"\x1a\x01\x08")])
+    assert [entry.read().token_ids for entry in (await open_log(store, b"second")).entries] == [[7], [8]]
 
 
 def test_an_entry_of_version_2():

@@ -62,6 +62,23 @@ def test_a_response_continues_on_another_router(cluster, stream):
     assert second.retrieve(earlier.id).output_text == earlier.output_text
 
 
+def test_a_chained_response_sees_the_tool_call_before_it(cluster):
+    first, second = (openai_client(router).responses for router in cluster.routers)
+    options = {"model": MODEL, "temperature": 0, "tools": [{"type": "function", **WEATHER["function"]}]}
+    asked = {"role": "user", "content": "Weather in Oslo?"}
+    named = {"type": "function", "name": "weather"}
+    earlier = first.create(input=[asked], tool_choice=named, max_output_tokens=80, **options)
+    (call,) = earlier.output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "12 degrees"}
+    later = second.create(input=[result], previous_response_id=earlier.id, max_output_tokens=4, **options)
+    spelled_out = first.create(input=[asked, call, result], max_output_tokens=4, **options)
+    assert (later.output_text, later.usage.input_tokens) == (spelled_out.output_text, spelled_out.usage.input_tokens)
+    assert [item.type for item in first.input_items.list(later.id)] == [result["type"], call.type, "message"]
+    first.delete(later.id)
+    with pytest.raises(openai.NotFoundError):
+        second.retrieve(later.id)
+
+
 def test_concurrent_anthropic_streams_share_no_state(cluster):
     messages = anthropic.Anthropic(base_url=cluster.url, api_key="none", max_retries=0).messages
     questions = [chat(f"What is the capital of {country}?") for country in ("France", "Italy", "Japan", "Peru")]
