@@ -1,16 +1,16 @@
 """Reads request traces: Mooncake's JSON, Azure's CSV, and agent conversations."""
 
-import csv
 import lzma
 import statistics
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+
+from baton.common.trace_csv import CsvMistake, read_rows
 
 TRACE_HELP = "requests as Mooncake's JSON or Azure's CSV, or a folder or tar archive of agent conversations"
 BLOCK_TOKENS = 512
@@ -46,12 +46,6 @@ class _Line(msgspec.Struct):
     input_length: _Tokens
     output_length: _Tokens
     hash_ids: tuple[int, ...] | None = None
-
-
-class _Row(msgspec.Struct):
-    timestamp: str
-    contexttokens: _TokensOrNone
-    generatedtokens: _TokensOrNone
 
 
 class _Turn(msgspec.Struct):
@@ -121,7 +115,7 @@ def _of_text(name: str, text: str) -> list[TraceRequest]:
         items = enumerate(_named(name, msgspec.json.decode, text), start=1)
         return [_named(f"{name}, item {number}", _of_object, item) for number, item in items]
     if not first.startswith("{"):
-        return _of_csv(name, lines)
+        return _of_csv(name, text)
     if '"requests"' in text:
         return _of_conversations([_named(name, _conversation, text.encode())])
     return [_named(f"{name}, line {n}", lambda line: _of_object(msgspec.json.decode(line)), line) for n, line in lines]
@@ -138,23 +132,14 @@ def _of_object(fields: Any) -> TraceRequest:
     return TraceRequest(line.timestamp / 1000, line.input_length, line.output_length, line.hash_ids or ())
 
 
-def _of_csv(name: str, lines: list[tuple[int, str]]) -> list[TraceRequest]:
-    delimiter = max(",;\t", key=lines[0][1].count)
-
-    def cells(line: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-
-    header = [cell.lower() for cell in cells(lines[0][1])]
-    if not set(_Row.__struct_fields__) <= set(header):
+def _of_csv(name: str, text: str) -> list[TraceRequest]:
+    try:
+        rows = read_rows(text, MAX_TOKENS)
+    except CsvMistake as error:
+        raise TraceError(f"{name}, {error}") from None
+    if rows is None:
         raise TraceError(f"{name}: it is not JSON, nor CSV with the columns TIMESTAMP, ContextTokens, GeneratedTokens")
-
-    def parse(line: str) -> TraceRequest:
-        row = msgspec.convert(dict(zip(header, cells(line), strict=False)), _Row, strict=False)
-        when = datetime.fromisoformat(row.timestamp)
-        seconds = when.replace(tzinfo=when.tzinfo or UTC).timestamp()
-        return TraceRequest(seconds, max(1, row.contexttokens), max(1, row.generatedtokens))
-
-    return [_named(f"{name}, line {n}", parse, line) for n, line in lines[1:] if line.strip(delimiter + " ")]
+    return [TraceRequest(seconds, max(1, context), max(1, generated)) for seconds, context, generated in rows]
 
 
 def _conversation(content: bytes) -> _Conversation:
