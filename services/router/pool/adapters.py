@@ -61,7 +61,7 @@ class Adapters:
         path: str,
         *,
         replace: bool,
-        check_name: Callable[[], Awaitable[None]] = lambda: asyncio.sleep(0),
+        check_name: Callable[[], Awaitable[None]],
     ) -> None:
         """`check_name` refuses a name that belongs to a model, or to another model's adapter."""
         self.require_lora()

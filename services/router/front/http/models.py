@@ -1,10 +1,10 @@
 """Which model a call is for."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from baton.common.errors import RequestError
-from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS
 from baton.router.pool.names import model_names, owners
 from baton.router.pool.pool import Pool, Served
 from baton.router.pool.pools import Pools
@@ -12,7 +12,7 @@ from baton.router.request.caller import Caller
 
 
 def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist: bool = False) -> tuple[Pool, Served]:
-    """Without a name it is the first model that serves the path and that the caller may use."""
+    """Without a name it is the first model that serves the path and that the caller may use, or has an adapter of."""
     offered = pools.offered
     if not (isinstance(name, str) and name):
         pool = _default(offered, path, caller)
@@ -25,7 +25,9 @@ def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist
     else:  # vLLM's handler says so, unless it was told to take any name
         pool = next(pool for pool in offered if _any_serves([pool], path))
     if not (served := pool.served):
-        raise RequestError(503, f"a worker's {pool.problem}" if pool.problem else "the model is still loading")
+        if pool.problem:
+            raise RequestError(503, f"a worker's {pool.problem}", retry_after=math.inf)
+        raise RequestError(503, "the model is still loading")
     if not served.api.serves(path):
         raise RequestError(400, f"the model {pool.name!r} does not serve {path[:200]}", param="model")
     if served.api.needs_tasks:
@@ -58,8 +60,7 @@ def _default(offered: Sequence[Pool], path: str, caller: Caller) -> Pool:
     allowed = offered
     if caller.models is not None:
         allowed = [pool for pool in offered if caller.may_use(*model_names(pool))]
-        if path not in (*GENERATING_PATHS, *POOLING_PATHS):
-            allowed += [pool for pool in offered if _adapters_of(caller, pool, offered)]
+        allowed += [pool for pool in offered if _adapters_of(caller, pool, offered)]
     for pool in allowed:
         if pool.served and pool.served.api.serves(path):
             return pool if len(offered) == 1 else max(_versions(pool, allowed, path), key=_readiness)
