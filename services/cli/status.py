@@ -53,7 +53,8 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         routers.add_row(Text(router["id"]), Text(router["url"]), str(router["active"]), str(router["queued"]), *rates)
     models = [model["name"] for model in cluster.get("models", ())]
     title = f"{len(models)} models" if len(models) > 1 else cluster["model"]
-    parts: list[RenderableType] = [Text(f"{title}, Redis {cluster['redis']}", "bold")]
+    redis = f"Redis {cluster['redis']}", "red" if cluster["redis"] in ("away", "full") else ""
+    parts: list[RenderableType] = [Text.assemble(f"{title}, ", redis, style="bold")]
     for model in models if len(models) > 1 else ():
         parts += [Text(f" {model}", "bold"), _workers([each for each in cluster["workers"] if each["model"] == model])]
     parts += [routers] if len(models) > 1 else [_workers(cluster["workers"]), routers]

@@ -23,6 +23,8 @@ KEEPALIVE = [
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+# gRPC would take in megabytes of each open call that nobody reads. It still widens the window for a message being read.
+_SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 64 << 10)]
 
 Metadata = tuple[tuple[str, str], ...]
 Check = Callable[[Metadata], str | None]  # why a call with this metadata is refused
@@ -78,8 +80,12 @@ class RpcServer:
             ("grpc.so_reuseport", int(shared_port)),
         ]
         self._health = health.aio.HealthServicer()
-        check = _token_check(token) if token else check
-        guards = [_Guard(check, on_refusal, self._health)] if check else []
+        guards = []
+        if token:
+            guards.append(_Guard(_token_check(token), on_refusal, self._health, may_watch=False))
+        if check:  # clients' load balancers watch its health, and send no key
+            guards.append(_Guard(check, on_refusal, self._health, may_watch=True))
+            options += _SMALL_WINDOW
         self.server = grpc.aio.server(options=options, interceptors=guards)
         self._services: Sequence[str] = ()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -120,10 +126,11 @@ class _Guard(grpc.aio.ServerInterceptor):
     Probes have no credentials, so they get the server's health, whichever service their message may name.
     """
 
-    def __init__(self, check: Check, on_refusal: Callable[[], object], health_service: Any) -> None:
+    def __init__(self, check: Check, on_refusal: Callable[[], object], health_service: Any, *, may_watch: bool) -> None:
         self._check = check
         self._on_refusal = on_refusal
         self._health = health_service
+        self._may_watch = may_watch
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         if (why := self._check(handler_call_details.invocation_metadata)) is None:
@@ -133,7 +140,7 @@ class _Guard(grpc.aio.ServerInterceptor):
         async def answer(unread: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
             if method == f"/{_HEALTH}/Check":
                 await context.write(await self._health.Check(health_pb2.HealthCheckRequest(), context))
-            elif method == f"/{_HEALTH}/Watch":
+            elif method == f"/{_HEALTH}/Watch" and self._may_watch:
                 await self._health.Watch(health_pb2.HealthCheckRequest(), context)
             else:
                 self._on_refusal()

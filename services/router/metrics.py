@@ -43,7 +43,7 @@ class RouterMetrics:
         self.active = gauge("baton_active_requests", "Requests in this router")
         self.queued = gauge("baton_queued_requests", "Requests that wait in this router for room")
         self.workers = gauge("baton_workers", "Workers that this router sees", "role", "state")
-        self.redis_up = gauge("baton_redis_up", "1 while Redis answers")
+        self.redis_up = gauge("baton_redis_up", "1 while Redis answers and takes writes")
         self.keys_file_ok = gauge("baton_keys_file_ok", "0 while the file of --keys fails to load")
         self.model_info = gauge("baton_model_info", "1, with the name or folder that workers load", "model", "source")
         self.model_requests = counter("baton_model_requests", "Requests by model", "model", "outcome")

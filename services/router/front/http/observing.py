@@ -21,7 +21,7 @@ from baton.scheduling.cost import CostModel
 _STATES = ("loading", "ready", "draining", "sleeping", "dead")
 
 
-def open_route(router: Router, path: str, identify: Callable[[], Caller | None] = lambda: None) -> Response | None:
+def open_route(router: Router, path: str, identify: Callable[[], Caller | None]) -> Response | None:
     """These need no key."""
     match path:
         case "/live":
@@ -50,7 +50,7 @@ def render_metrics(router: Router, caller: Caller | None) -> Response:
     router.telemetry.publish_tokens()
     metrics.active.set(len(router.requests.live))
     metrics.queued.set(router.queued)
-    metrics.redis_up.set(router.store.is_up if router.store.is_configured else math.nan)
+    metrics.redis_up.set(router.store.state == "up" if router.store.is_configured else math.nan)
     counts = Counter((pool.name, worker.report.role, _state(pool, worker)) for pool, worker in workers_of(router))
     queued: Counter[str] = Counter()
     metrics.model_info.clear()
@@ -76,13 +76,13 @@ def workers_of(router: Router) -> list[tuple[Pool, Connection]]:
 
 
 def describe_cluster(router: Router) -> dict[str, Any]:
-    routers, store = {member.id: member for member in (*router.routers, router.as_member())}, router.store
+    routers = {member.id: member for member in (*router.routers, router.as_member())}
     return {
         "model": router.pools.offered[0].model,
         "models": [
             {"name": pool.name, "model": pool.model, "queued": pool.queue.queued} for pool in router.pools.offered
         ],
-        "redis": "off" if not store.is_configured else "up" if store.is_up else "away",
+        "redis": router.store.state,
         "workers": [_describe(pool, worker) for pool, worker in workers_of(router)],
         "routers": [
             {"id": member.id, "url": member.address, "pid": member.pid, **member.activity}
