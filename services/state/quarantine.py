@@ -16,14 +16,15 @@ local now, memory, most = time[1] * 1000 + math.floor(time[2] / 1000), tonumber(
 for i = 3, #ARGV, 3 do
     local old, ends = redis.call('HGET', KEYS[1], ARGV[i]), now + ARGV[i + 1]
     if not old or cjson.decode(old).ends_ms < ends then
-        redis.call('HSET', KEYS[1], ARGV[i], cjson.encode({version = 1, ends_ms = ends, seconds = 0 + ARGV[i + 2]}))
+        local refusal = {version = 1, digest = ARGV[i], ends_ms = ends, seconds = tonumber(ARGV[i + 2])}
+        redis.call('HSET', KEYS[1], ARGV[i], cjson.encode(refusal))
         redis.call('PEXPIRE', KEYS[1], 2 * memory)
     end
 end
-local fields, all, kept = redis.call('HGETALL', KEYS[1]), {}, {}
-for i = 1, #fields, 2 do
-    local refusal = cjson.decode(fields[i + 1])
-    table.insert(all, {fields[i], refusal.ends_ms - now, refusal.seconds})
+local all, kept = {}, {}
+for _, value in ipairs(redis.call('HVALS', KEYS[1])) do
+    local refusal = cjson.decode(value)
+    table.insert(all, {refusal.digest, refusal.ends_ms - now, refusal.seconds})
 end
 table.sort(all, function(a, b) return a[2] > b[2] end)
 for place, each in ipairs(all) do

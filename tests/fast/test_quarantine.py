@@ -25,8 +25,12 @@ async def client(redis):
         yield client
 
 
-def stored(ended_seconds_ago, seconds):
-    return json.dumps({"version": 1, "ends_ms": round((time.time() - ended_seconds_ago) * 1000), "seconds": seconds})
+def ended(**seconds_ago):
+    """Stored refusals of two minutes."""
+    return {
+        key: json.dumps({"version": 1, "digest": key, "ends_ms": round((time.time() - ago) * 1000), "seconds": 120})
+        for key, ago in seconds_ago.items()
+    }
 
 
 async def test_a_refusal_holds_and_doubles_across_routers(store):
@@ -40,7 +44,7 @@ async def test_a_refusal_holds_and_doubles_across_routers(store):
 
 
 async def test_a_refusal_that_has_ended_is_remembered_for_a_time(store, client):
-    await client.hset(store.key("refusals"), mapping={"recent": stored(100, 120), "old": stored(4000, 120)})
+    await client.hset(store.key("refusals"), mapping=ended(recent=100, old=4000))
     quarantine = Quarantine(store, 3600)
     await quarantine.sync()
     assert not quarantine.seconds_left("recent")
@@ -56,17 +60,18 @@ async def test_what_redis_has_lost_is_stored_again(store, client):
     for _ in range(2):
         await quarantine.sync()
     refusal = json.loads(await client.hget(store.key("refusals"), "body"))
-    assert refusal == {"version": 1, "seconds": 60, "ends_ms": pytest.approx((time.time() + 60) * 1000, abs=30_000)}
+    assert refusal.pop("ends_ms") == pytest.approx((time.time() + 60) * 1000, abs=30_000)
+    assert refusal == {"version": 1, "digest": "body", "seconds": 60}
     assert await client.ttl(store.key("refusals")) > 3660
 
 
 @patch("baton.state.quarantine._MAX_REFUSALS", 3)
 async def test_those_that_end_last_are_kept(store, client):
-    await client.hset(store.key("refusals"), mapping={f"body {age}": stored(age, 60) for age in (10, 20, 30)})
+    await client.hset(store.key("refusals"), mapping=ended(second=20, first=30, third=10))
     quarantine = Quarantine(store, 3600)
     quarantine.add("new")
     await quarantine.sync()
-    assert set(await client.hkeys(store.key("refusals"))) == {b"new", b"body 10", b"body 20"}
+    assert set(await client.hkeys(store.key("refusals"))) == {b"new", b"second", b"third"}
 
 
 async def test_the_set_of_earlier_releases_refuses_nobody_and_is_left_to_them(store, client):
