@@ -7,6 +7,7 @@ from statistics import mean
 from baton.bench.schedule import Arrival, poisson_schedule
 from baton.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import default_gap_target
 from baton.scheduling.views import Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile, WorkerProfile
@@ -23,7 +24,7 @@ COST = CostModel(
     decode_context_token=1.4e-6,
     transfer_token=1e-5,
 )
-CORE = WorkerProfile(COST, COST.default_gap_target(), block_size=128, kv_total_tokens=90_000, max_streams=128)
+CORE = WorkerProfile(COST, default_gap_target(COST), block_size=128, kv_total_tokens=90_000, max_streams=128, noise=0.1)
 PROFILE = Profile("one CPU core", CORE, CORE)
 FLEETS = {"auto": (1, 1, False), "always": (1, 1, True), "no context worker": (0, 2, False)}
 GOOD_SHARE = 0.9

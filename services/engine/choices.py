@@ -30,7 +30,10 @@ class ChoiceState:
     leader: Request | None = None  # until it has gone
     leads: bool = True
     caller: str = ""
-    first_token_target: float | None = None
+    first_token_target: float | None = None  # the router's
+    own_first_token_target: float | None = None
+    own_pace: float | None = None
+    router_seconds: float = 0.0  # that it had waited before `queued_at`
     is_pulling: bool = False  # its handle is of a pin
     is_first_release: bool = False  # its router wants logprobs in vLLM's own form
     handed_off: bool = False  # stopped by `hold`, with more to generate
@@ -40,6 +43,7 @@ class ChoiceState:
     restored_tokens: int = 0
     helped_tokens: int = 0
     is_helper: bool = False  # it runs only in the rounds of a split
+    missed_tiers: bool = False
     restore_deadline: float | None = None  # while it waits for the disk
     adapter_revision: str = ""
     lost_tokens: int = 0  # what it had computed when it was preempted, until it runs again
@@ -53,6 +57,8 @@ class ChoiceState:
 
     def take_targets(self, job: Job) -> None:
         self.caller, self.first_token_target = job.caller, job.first_token_target_seconds or None
+        self.own_first_token_target, self.own_pace = job.own_first_token_seconds or None, job.own_pace_seconds or None
+        self.router_seconds = job.waited_seconds
 
     @property
     def has_given_up_restore(self) -> bool:

@@ -12,6 +12,7 @@ from baton.engine.description import describe
 from baton.engine.grammars import use_every_backend
 from baton.engine.jobs import EngineJobs
 from baton.engine.vllm_metrics import VllmMetrics
+from baton.scheduling.deadlines import default_gap_target
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent
 from baton.v1.types_pb2 import EngineStats
 
@@ -24,7 +25,6 @@ class EngineLoop(Loop[EngineJobs]):
     def __init__(self, core: EngineCore, settings: WorkerSettings, channel: Channel, flags: Sequence[str] = ()) -> None:
         metrics = VllmMetrics(core)
         super().__init__(core, channel, metrics, EngineJobs(core, metrics, settings.lease_seconds))
-        self._gap_target = settings.gap_target
         use_every_backend(core.structured_output_manager)
         self._has_computed = False
         self._jobs.event.info.CopyFrom(describe(core, flags))
@@ -32,7 +32,9 @@ class EngineLoop(Loop[EngineJobs]):
             info, model = self._jobs.event.info, core.vllm_config.model_config
             tiers.open(info.fingerprint.SerializeToString(deterministic=True) + model.compute_hash().encode())
         self._dynamic = self._jobs.event.info.kv_dynamic
-        self._refit()
+        self._refit_if_due()
+        # From calibration, since a target that followed later steps would loosen just when the worker is loaded.
+        self._scheduler.gap_target = settings.gap_target or default_gap_target(self._scheduler.fit.model)
 
     def step(self) -> None:
         self._jobs.answer_pins()
@@ -54,7 +56,7 @@ class EngineLoop(Loop[EngineJobs]):
         if step:
             self._metrics.record(step)
         if self._has_computed:
-            self._refit()
+            self._refit_if_due()
 
     def idle_seconds(self) -> float:
         scheduler = self._scheduler
@@ -83,10 +85,6 @@ class EngineLoop(Loop[EngineJobs]):
         if call.HasField("connect"):
             self._core.collective_rpc("connect_peer", args=(call.connect,))
         return super()._call(call)
-
-    def _refit(self) -> None:
-        if self._refit_if_due():
-            self._scheduler.gap_target = self._gap_target or self._scheduler.fit.default_gap_target
 
     def _report(self) -> None:
         self._jobs.note_progress()
@@ -117,4 +115,5 @@ class EngineLoop(Loop[EngineJobs]):
             kv_held_tokens=layout.tokens(self._jobs.held_blocks()),
             gap_target_seconds=scheduler.gap_target,
             slowdown=round(scheduler.fit.slowdown, 1),  # rounded, so that an idle worker's reports stay the same
+            noise=scheduler.fit.noise,
         )

@@ -1,12 +1,12 @@
 """Learns a worker's cost model from the steps that it runs."""
 
-import statistics
+import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from baton.scheduling.cost import GAP_FACTOR, CostModel
+from baton.scheduling.cost import CostModel
 
 _SAMPLES_PER_SHAPE = 8
 _TRANSFER_MEMORY = 0.9
@@ -15,6 +15,7 @@ _CONTEXT_DOUBT_TOKENS = 100.0
 # The slowdown follows a lasting change within a few steps, and one stalled step moves it only so far.
 _SLOWDOWN_WEIGHT = 0.3
 _MAX_SLOWDOWN = 3.0
+_FIRST_NOISE, _NOISE_WEIGHT = 0.1, 0.02
 
 
 @dataclass(slots=True)
@@ -52,18 +53,14 @@ class _CopyRate:
 class CostFit:
     """Keeps the latest steps of each shape, so that an hour of decoding does not make it forget prefill."""
 
-    def __init__(self) -> None:
-        self.model = CostModel()
+    def __init__(self, model: CostModel | None = None, noise: float = _FIRST_NOISE) -> None:
+        self.model = model or CostModel()
+        self.noise = noise  # the root mean square of the share by which steps with prefill miss their predicted time
         self._samples: defaultdict[tuple[int, ...], deque[tuple[float, ...]]] = defaultdict(
             lambda: deque(maxlen=_SAMPLES_PER_SHAPE)
         )
-        self._unloaded_gap = float("inf")
         self._slowdown = 1.0
         self._transfers, self._restores = _CopyRate(), _CopyRate()
-
-    @property
-    def default_gap_target(self) -> float:
-        return GAP_FACTOR * self._unloaded_gap
 
     @property
     def slowdown(self) -> float:
@@ -76,13 +73,16 @@ class CostFit:
 
     def add_step(self, work: StepWork, seconds: float) -> None:
         if predicted := work.seconds(self.model):
-            self._slowdown += _SLOWDOWN_WEIGHT * (min(seconds / predicted, _MAX_SLOWDOWN) - self._slowdown)
+            ratio = min(seconds / predicted, _MAX_SLOWDOWN)
+            if work.prefill_tokens:
+                error = min(ratio / self.slowdown - 1, 1.0)
+                self.noise = math.sqrt(self.noise**2 + _NOISE_WEIGHT * (error**2 - self.noise**2))
+            self._slowdown += _SLOWDOWN_WEIGHT * (ratio - self._slowdown)
         depth = (work.prefill_attention + work.context_tokens) / (work.prefill_tokens + work.streams)
         shape = (work.prefill_tokens.bit_length(), work.streams.bit_length(), int(depth / 256).bit_length())
-        samples = self._samples[shape]
-        samples.append((1, work.prefill_tokens, work.prefill_attention, work.streams, work.context_tokens, seconds))
-        if not work.prefill_tokens and len(samples) > _SAMPLES_PER_SHAPE // 2:
-            self._unloaded_gap = min(self._unloaded_gap, statistics.median(sample[-1] for sample in samples))
+        self._samples[shape].append(
+            (1, work.prefill_tokens, work.prefill_attention, work.streams, work.context_tokens, seconds)
+        )
 
     def add_transfer(self, tokens: int, least_seconds: float, most_seconds: float) -> None:
         """On a busy worker the two are a step apart. The model moves only as far as they prove it wrong."""

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from baton.scheduling.deadlines import default_first_token_target
 from baton.scheduling.holdings import Holdings
 from baton.scheduling.score import Option, Prefix, Scorer
 from baton.scheduling.split import NO_ROUNDS, Rounds
@@ -54,9 +55,9 @@ def place(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, r
     decoders = [worker for worker in decoders if worker is not demand.leaves]
     if not decoders:
         return None
-    costs = (worker.cost for worker in decoders)
-    target = policy.first_token_target or max(cost.default_first_token_target(demand.known_tokens) for cost in costs)
-    scorer = Scorer(demand, holdings, holders, target)
+    defaults = (default_first_token_target(worker.cost, demand.known_tokens) for worker in decoders)
+    target = demand.own_first_token_target or policy.first_token_target or max(defaults)
+    scorer = Scorer(demand, holdings, holders, target - demand.waited_seconds)
     pairs = list(_pairs(scorer, decoders, takers, demand, fleet, policy, rng))
     if not (policy.always_disaggregate and _could_hand_off(demand, fleet, decoders)):
         options = [*map(scorer.whole, decoders), *pairs]

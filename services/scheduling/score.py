@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from baton.scheduling.cost import MIN_CHUNK_TOKENS
 from baton.scheduling.holdings import Holdings, Promise
 from baton.scheduling.split import Rounds, plan_rounds
 from baton.scheduling.views import RESERVED_OUTPUT_TOKENS, Demand, WorkerView
@@ -49,11 +48,11 @@ class Option(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, demand: Demand, holdings: Holdings, lenders: Sequence[WorkerView], target: float) -> None:
-        """`lenders` hold some of the prompt, or have promised to. `target` is for the first token."""
+    def __init__(self, demand: Demand, holdings: Holdings, lenders: Sequence[WorkerView], slack: float) -> None:
+        """`lenders` hold some of the prompt, or have promised to. The first token is due in `slack` seconds."""
         self._demand = demand
         self._holdings = holdings
-        self._target = target
+        self._slack = slack
         self._known = demand.known_tokens
         self._output_tokens = min(demand.max_tokens - demand.earlier_tokens, RESERVED_OUTPUT_TOKENS)
         promise = holdings.promise
@@ -77,7 +76,7 @@ class Scorer:
         """From the cheapest prefix that the worker can get."""
         cost, known = worker.cost, self._known
         step = worker.step_seconds()
-        stretch = 1 + step / max(worker.prefill_budget(), MIN_CHUNK_TOKENS * cost.prefill_token, 1e-9)
+        stretch = 1 + step / worker.prefill_budget()
         queued = step + self._queued_seconds(worker) * stretch
         decode = self._decode_seconds(worker)
         stalls = bool(worker.streams) and not worker.can_mix(0)
@@ -90,7 +89,7 @@ class Scorer:
                 wait = max(wait, step + self._queued_seconds(source or worker) * stretch)
             work = cost.prefill_seconds(known - prefix.tokens, prefix.tokens)
             terms = Terms(wait, fetch, work * stretch, 0.0, decode, WORK_PRICE * (work + prefix.copy_seconds))
-            rank = stalls + (terms.first_token > self._target), sum(terms)
+            rank = stalls + (terms.first_token > self._slack), sum(terms)
             if best is None or rank < best[:2]:
                 best = Option(*rank, terms, worker, worker, prefix)
         assert best
@@ -119,7 +118,7 @@ class Scorer:
         stretch = whole.terms.prefill / max(cost.prefill_seconds(self._known - start, start), 1e-9)
         price = whole.terms.price + len(helpers) * max(rounds.seconds, default=0.0)
         terms = whole.terms._replace(prefill=sum(rounds.seconds) + alone * stretch, price=price)
-        misses = whole.misses - (whole.terms.first_token > self._target >= terms.first_token)
+        misses = whole.misses - (whole.terms.first_token > self._slack >= terms.first_token)
         return whole._replace(misses=misses, score=sum(terms), terms=terms), rounds
 
     def could_help(self, worker: WorkerView, whole: Option) -> bool:

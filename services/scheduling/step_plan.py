@@ -1,42 +1,40 @@
-"""Which prefills an engine step carries. The engine's scheduler and the simulator both call this."""
+"""Which prefills an engine step carries. The engine's scheduler and the simulator both call this.
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+Every request has a deadline for its next token. Those of the streams size a step, and those of the prompts order it.
+"""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
 
 from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import prefill_budget, safety_factor
 
 T = TypeVar("T")
-
-# A prompt starts to age once it has waited this many times its first-token target.
-# Ageing from the start would let half-done long prompts hold up short ones that could still be on time.
-PATIENCE = 2.0
-# From then on each second counts as this much work done, so it overtakes all new prompts in the end.
-AGEING = 0.5
-# Streams take about half of a busy worker's time, so a second of prefill takes this long.
-PACE = 2.0
-# A step that may carry less prefill than this many times its fixed cost is too dear to leave part empty.
-SHORT_STEP_FACTOR = 6.0
+# One step in this many begins with the oldest prompt that is past its target, so that no load can starve it.
+OVERDUE_PERIOD = 8
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Prefill(Generic[T]):
     item: T
-    priority: int
     known_tokens: int
     remaining_tokens: int
-    waited_seconds: float
-    target_seconds: float | None = None  # for the first token, if the router was given one
+    waited_seconds: float  # since it reached the router
+    target_seconds: float  # the cluster's, for its first token
+    own_target_seconds: float | None = None
     caller: str = ""
+    priority: int = 0
 
     def work(self, cost: CostModel) -> float:
         return cost.prefill_seconds(self.remaining_tokens, self.known_tokens)
 
-    def target(self, cost: CostModel) -> float:
-        return self.target_seconds or cost.default_first_token_target(self.known_tokens + self.remaining_tokens)
-
-    def seconds_to_target(self, cost: CostModel) -> float:
-        return self.target(cost) - self.waited_seconds
+    def slack(self, *, strictly: bool) -> float:
+        """Seconds until it is due. Its own target counts if it is the later one, or else only `strictly`."""
+        own = self.own_target_seconds or self.target_seconds
+        return (own if strictly else max(own, self.target_seconds)) - self.waited_seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,76 +44,110 @@ class Streams:
     count: int
     context_tokens: int
     has_newcomer: bool = False  # one whose KV has just arrived
+    slack: Mapping[str, float] = field(default_factory=dict)  # by caller: the least, of streams with their own pace
+
+
+class _Schedule(NamedTuple, Generic[T]):
+    budget: float  # seconds of prefill in each step
+    on_time: dict[Prefill[T], float]  # in order, each with its slack
+    late: list[Prefill[T]]
 
 
 class StepPlanner:
     def __init__(self) -> None:
         self._put_off_prefill = False
+        self._steps = 0
 
     def plan(
-        self, prefills: Sequence[Prefill[T]], streams: Streams, cost: CostModel, gap_target: float, most_tokens: int
+        self,
+        prefills: Sequence[Prefill[T]],
+        streams: Streams,
+        cost: CostModel,
+        gap_target: float,
+        noise: float,
+        most_tokens: int,
     ) -> list[tuple[T, int]]:
         """The prefill tokens of the next step, `most_tokens` in all."""
         # A handed-off stream has waited for a step and a transfer already, so its own step carries no prefill.
         self._put_off_prefill = streams.has_newcomer and not self._put_off_prefill
         if self._put_off_prefill or not prefills:
             return []
-        seconds, planned = cost.prefill_budget(gap_target, streams.count, streams.context_tokens), []
-        for item, tokens in allot(in_order(prefills, cost), cost, seconds):
-            if most_tokens > 0:
-                planned.append((item, min(tokens, most_tokens)))
-                most_tokens -= tokens
+        self._steps += 1
+        leading, outranked = _by_priority(prefills)
+        schedule = _fair_schedule(leading, streams, cost, gap_target, noise)
+        order = [*schedule.on_time, *schedule.late, *outranked]
+        if self._steps % OVERDUE_PERIOD == 0:
+            overdue = [each for each in leading if each.waited_seconds > each.target_seconds]
+            order = list(dict.fromkeys([*_oldest_first(overdue)[:1], *order]))
+
+        planned: list[tuple[T, int]] = []
+        spent, budget = 0.0, schedule.budget
+        decoding = cost.decode_seconds(streams.count, streams.context_tokens)
+        for prefill in order:
+            tokens = min(prefill.remaining_tokens, cost.chunk_tokens(budget - spent, prefill.known_tokens), most_tokens)
+            spent += cost.prefill_seconds(tokens, prefill.known_tokens)
+            if tokens <= 0 or (planned and spent > budget):
+                break
+            planned.append((prefill.item, tokens))
+            most_tokens -= tokens
+            if tokens < prefill.remaining_tokens:
+                break
+            # Its first token comes at the end of this step, which the prompts behind it must not make late.
+            budget = min(budget, schedule.on_time.get(prefill, math.inf) / safety_factor(noise) - decoding)
         return planned
 
 
-def in_order(prefills: Iterable[Prefill[T]], cost: CostModel) -> list[Prefill[T]]:
-    """Least remaining work first, with ageing. A priority orders the prompts of one caller only."""
-    prefills, best = list(prefills), dict[str, int]()
-    for prefill in prefills:
-        best[prefill.caller] = min(prefill.priority, best.get(prefill.caller, prefill.priority))
-    prefills = [replace(each, priority=each.priority > best[each.caller]) for each in prefills]
-
-    def rank(prefill: Prefill[T]) -> tuple[int, float]:
-        overdue = max(0.0, prefill.waited_seconds - PATIENCE * prefill.target(cost))
-        return prefill.priority, prefill.work(cost) - AGEING * overdue
-
-    ordered = sorted(prefills, key=rank)
-    if len(ordered) > 1:
-        _advance_most_pressed(ordered, cost)
-    return ordered
+def _by_priority(prefills: Sequence[Prefill[T]]) -> tuple[list[Prefill[T]], list[Prefill[T]]]:
+    """Each caller's most urgent prompts, and the rest. So a priority can hold back only its own caller's prompts."""
+    best: dict[str, int] = {}
+    for each in prefills:
+        best[each.caller] = min(each.priority, best.get(each.caller, each.priority))
+    outranked = sorted((each for each in prefills if each.priority > best[each.caller]), key=lambda each: each.priority)
+    return [each for each in prefills if each.priority == best[each.caller]], outranked
 
 
-def _advance_most_pressed(ordered: list[Prefill[T]], cost: CostModel) -> None:
-    """The prompt nearest its target passes later arrivals that stay on time behind it.
+def _fair_schedule(
+    prefills: Sequence[Prefill[T]], streams: Streams, cost: CostModel, gap_target: float, noise: float
+) -> _Schedule[T]:
+    """Targets that are stricter than the cluster's count unless another caller's prompt would be late under them."""
+    decoding = cost.decode_seconds(streams.count, streams.context_tokens)
 
-    Otherwise the longest of many cached conversations, whose turn is always a little more work, would always be last.
-    """
-    leading = [prefill for prefill in ordered if prefill.priority == ordered[0].priority]
-    place = min(range(len(leading)), key=lambda index: leading[index].seconds_to_target(cost))
-    work_ahead = sum(prefill.work(cost) for prefill in leading[: place + 1])
-    pressed = ordered.pop(place)
-    for other in reversed(ordered[:place]):
-        if other.waited_seconds >= pressed.waited_seconds or PACE * work_ahead > other.seconds_to_target(cost):
-            break
-        place -= 1
-        work_ahead -= other.work(cost)
-    ordered.insert(place, pressed)
+    def schedule(step_slack: float, *, strictly: bool) -> _Schedule[T]:
+        budget = prefill_budget(cost, step_slack, noise, streams.count, streams.context_tokens)
+        return _earliest_deadline_first(prefills, cost, budget, decoding, strictly=strictly)
+
+    strict = {caller for caller, slack in streams.slack.items() if slack < gap_target}
+    strict |= {each.caller for each in prefills if each.slack(strictly=True) < each.slack(strictly=False)}
+    if strict:
+        wanted = schedule(min([gap_target, *streams.slack.values()]), strictly=True)
+        if all(strict <= {each.caller} for each in wanted.late):
+            return wanted
+    return schedule(gap_target, strictly=False)
 
 
-def allot(ordered: Iterable[Prefill[T]], cost: CostModel, seconds: float) -> list[tuple[T, int]]:
-    """Tokens for the leading prefills: whole ones while they fit, then a chunk of the next. The first always gets some.
+def _earliest_deadline_first(
+    prefills: Sequence[Prefill[T]], cost: CostModel, budget: float, decoding: float, *, strictly: bool
+) -> _Schedule[T]:
+    """Moore and Hodgson's rule, which has the most prompts on time: at each miss, the longest so far is given up."""
+    stretch = 1 + decoding / budget  # from seconds of prefill to seconds on the clock
 
-    In a long step no chunk rides with a whole prompt, whose first token it would delay.
-    """
-    allotted: list[tuple[T, int]] = []
-    is_short_step = seconds < SHORT_STEP_FACTOR * cost.step
-    for prefill in ordered:
-        work = prefill.work(cost)
-        if work > seconds:
-            chunk = min(cost.chunk_tokens(seconds, prefill.known_tokens), prefill.remaining_tokens)
-            if not allotted or (is_short_step and cost.prefill_seconds(chunk, prefill.known_tokens) <= seconds):
-                allotted.append((prefill.item, chunk))
-            break
-        allotted.append((prefill.item, prefill.remaining_tokens))
-        seconds -= work
-    return allotted
+    def slack(prefill: Prefill[T]) -> float:
+        is_possible = strictly and decoding + prefill.work(cost) * stretch <= prefill.slack(strictly=True)
+        return prefill.slack(strictly=is_possible)
+
+    on_time = dict(sorted(((each, slack(each)) for each in prefills), key=lambda pair: pair[1]))
+    longest: list[tuple[float, int, Prefill[T]]] = []
+    late, seconds = [], decoding  # a last step that is not full still has its whole fixed cost
+    for position, (prefill, due) in enumerate(list(on_time.items())):
+        own = prefill.work(cost) * stretch
+        heapq.heappush(longest, (-own, -position, prefill))
+        if (seconds := seconds + own) > due:
+            saved, _, given_up = heapq.heappop(longest)
+            seconds += saved
+            late.append(given_up)
+            del on_time[given_up]
+    return _Schedule(budget, on_time, _oldest_first(late))
+
+
+def _oldest_first(prefills: Sequence[Prefill[T]]) -> list[Prefill[T]]:
+    return sorted(prefills, key=lambda each: -each.waited_seconds)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from baton.scheduling.cache_shape import CacheShape
-from baton.scheduling.cost import MIN_CHUNK_TOKENS, CostModel
+from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import prefill_budget
 
 # `max_tokens` is often the whole window. Room is kept for this much more than a stream has generated.
 RESERVED_OUTPUT_TOKENS = 512
@@ -31,6 +32,7 @@ class WorkerView:
     can_pin: bool = True  # whether it can lend and borrow a cached prefix
     split_tokens: int = 0  # the most in a round of a split, if it can take part in one
     unclaimed_tokens: int = 0  # of `kv_tokens`, what no router has reserved, such as a job's that has just ended
+    noise: float = 0.0  # as in `CostFit`
 
     @property
     def block_size(self) -> int:
@@ -57,11 +59,11 @@ class WorkerView:
         return self.cost.decode_seconds(self.streams + more_streams, self.kv_tokens)
 
     def prefill_budget(self) -> float:
-        return self.cost.prefill_budget(self.gap_target, self.streams, self.kv_tokens)
+        return prefill_budget(self.cost, self.gap_target, self.noise, self.streams, self.kv_tokens)
 
     def can_mix(self, more_streams: int) -> bool:
         """Whether the smallest chunk of prefill keeps the gap target beside its streams."""
-        return self.step_seconds(more_streams) + self.cost.prefill_seconds(MIN_CHUNK_TOKENS) <= self.gap_target
+        return self.step_seconds(more_streams) + self.cost.step <= self.gap_target
 
 
 class Snapshot:
@@ -98,6 +100,8 @@ class Demand:
     may_fetch: bool = True
     leaves: WorkerView | None = None  # the worker that it runs on now, which has all of its KV
     may_split: bool = True
+    own_first_token_target: float | None = None
+    waited_seconds: float = 0.0
 
     @property
     def known_tokens(self) -> int:

@@ -14,6 +14,7 @@ from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock
 from baton.simulate.profile import Profile
 from baton.simulate.request import Job, Request
+from baton.simulate.step_times import StepTimes
 from baton.simulate.worker import Worker
 
 Placer = Callable[[Demand, Holdings, Snapshot, Policy, random.Random], Plan | None]
@@ -45,7 +46,8 @@ class Cluster:
             ram = BlockCache(profile.ram_tokens // block_size, directory.stored, view.slot)
             tier = self._disk or (ram if profile.ram_tokens else None)  # all that RAM holds is on the disk too
             overlaps, target = profile.overlaps_transfers, policy.first_token_target
-            self.workers.append(Worker(view, self.clock, cache, tier, self, overlaps, target))
+            times = StepTimes(view.cost, view.noise, seed * len(views) + view.slot)
+            self.workers.append(Worker(view, times, self.clock, cache, tier, self, overlaps, target))
         self.after_finish: Callable[[Job], object] = lambda _: None
         self._block_size = block_size
         self._policy = policy
@@ -137,7 +139,8 @@ class Cluster:
                 holdings = replace(
                     holdings, stored=Match([(holdings.stored.most_blocks, (1 << len(self.workers)) - 1)])
                 )
-            plan = job.plan = self._placer(job.demand, holdings, self.fleet, self._policy, self._rng)
+            demand = replace(job.demand, waited_seconds=self.clock.now - job.arrived_at)
+            plan = job.plan = self._placer(demand, holdings, self.fleet, self._policy, self._rng)
             if plan is None:
                 return
             self._waiting.popleft()

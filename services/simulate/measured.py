@@ -12,6 +12,7 @@ import aiohttp
 import msgspec
 
 from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import default_gap_target
 from baton.simulate.errors import SimulationError
 from baton.simulate.profile import Profile, WorkerProfile
 
@@ -32,6 +33,7 @@ class _Worker(msgspec.Struct):
     kv_total_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
     split_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
     gap_target_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    noise: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
     role: Literal["context", "generation"] = "generation"
 
     def __post_init__(self) -> None:
@@ -68,12 +70,13 @@ def _typical(workers: Sequence[_Worker]) -> WorkerProfile:
     cost = CostModel(*map(median, zip(*(astuple(worker.cost) for worker in workers), strict=True)))
     return WorkerProfile(
         cost,
-        gap_target=median(worker.gap_target_seconds or worker.cost.default_gap_target() for worker in workers),
+        gap_target=median(worker.gap_target_seconds or default_gap_target(worker.cost) for worker in workers),
         block_size=median_low(worker.block_size for worker in workers),
         kv_total_tokens=median_low(worker.kv_total_tokens for worker in workers),
         max_streams=median_low(worker.max_streams for worker in workers),
         kv_bytes_per_token=median_low(worker.kv_total_bytes // worker.kv_total_tokens for worker in workers),
         split_tokens=median_low(worker.split_tokens for worker in workers),
+        noise=median(worker.noise for worker in workers),
     )
 
 

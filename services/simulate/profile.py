@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import default_gap_target
 from baton.scheduling.views import WorkerView
 
 
@@ -16,6 +17,7 @@ class WorkerProfile:
     max_streams: int
     kv_bytes_per_token: int = 0  # 0 if unknown
     split_tokens: int = 0  # 0 if it cannot share a prefill
+    noise: float = 0.0  # by how much a step's time differs from `cost`, as a share of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,7 @@ class Profile:
                 kv_total_tokens=worker.kv_total_tokens,
                 max_streams=worker.max_streams,
                 split_tokens=worker.split_tokens,
+                noise=worker.noise,
             )
             for slot, worker in enumerate([self.context] * context + [self.generation] * generation)
         ]
@@ -61,7 +64,7 @@ def h100_estimate() -> Profile:
     )
     kv_tokens = int((0.9 * 80e9 - weight_bytes) / token_bytes)
     worker = WorkerProfile(
-        cost, cost.default_gap_target(), 16, kv_tokens, max_streams=256, kv_bytes_per_token=token_bytes
+        cost, default_gap_target(cost), 16, kv_tokens, max_streams=256, kv_bytes_per_token=token_bytes
     )
     return Profile(
         "an estimate, not a measurement: an 8B model in bf16 on one H100", worker, worker, overlaps_transfers=True

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from baton.scheduling.deadlines import default_first_token_target
+from baton.scheduling.fit import StepWork
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 from baton.scheduling.views import WorkerView
 from baton.simulate.batch import Batch
 from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock
 from baton.simulate.request import Job
+from baton.simulate.step_times import StepTimes
 
 
 class Listener(Protocol):
@@ -24,7 +27,6 @@ class Listener(Protocol):
 @dataclass(slots=True, eq=False)
 class _Prompt:
     job: Job
-    queued_at: float
     known_tokens: int
     started: bool = False
     helpers: Sequence["Worker"] = ()
@@ -47,6 +49,7 @@ class Worker:
     def __init__(
         self,
         view: WorkerView,
+        times: StepTimes,
         clock: Clock,
         cache: BlockCache,
         tier: BlockCache | None,
@@ -56,6 +59,7 @@ class Worker:
     ) -> None:
         self.view = view
         self.work_seconds = 0.0  # leaves out each step's fixed cost, which one stream pays as much as a hundred
+        self._times = times
         self._clock = clock
         self._listener = listener
         self._overlaps_transfers = overlaps_transfers
@@ -76,7 +80,7 @@ class Worker:
     def prefill(self, job: Job, lent_tokens: int = 0, helpers: Sequence["Worker"] = ()) -> None:
         """Starts from what another worker lends, or else from its own cache and tier."""
         now, cost, cached = self._clock.now, self.view.cost, self.cached_tokens(job)
-        prompt = _Prompt(job, now, max(cached, lent_tokens or self._leading_tokens(self._tier, job)), helpers=helpers)
+        prompt = _Prompt(job, max(cached, lent_tokens or self._leading_tokens(self._tier, job)), helpers=helpers)
         if prompt.known_tokens == cached:
             self._queue(prompt)
             return
@@ -145,7 +149,7 @@ class Worker:
                 )
 
     def _begin(self) -> None:
-        batch, cost, now = self._batch, self.view.cost, self._clock.now
+        batch, now = self._batch, self._clock.now
         transfers, joining = self._hand_offs, self._hand_offs + self._joining
         self._hand_offs, self._joining = [], []
         pause, self._pause = self._pause, 0.0
@@ -158,8 +162,10 @@ class Worker:
             return
         chunks = self._chunks(Streams(batch.streams, batch.context_tokens, bool(transfers)))
         steps = 1 if chunks or transfers else batch.steps_until_one_ends()
-        seconds = cost.decode_seconds(batch.streams, batch.context_tokens + batch.streams * (steps - 1) // 2)
-        seconds += sum(cost.prefill_seconds(tokens, prompt.known_tokens) for prompt, tokens in chunks)
+        work = StepWork(streams=batch.streams, context_tokens=batch.context_tokens + batch.streams * (steps - 1) // 2)
+        for prompt, tokens in chunks:
+            work.add(tokens, prompt.known_tokens, decoding=False)
+        seconds = self._times.run(work, now)
         for job in joining:
             if job.first_token_at is not None:
                 job.longest_gap = now + pause + seconds - job.first_token_at
@@ -190,10 +196,12 @@ class Worker:
         return True
 
     def _chunks(self, streams: Streams) -> list[tuple[_Prompt, int]]:
-        view = self.view
+        view, fit = self.view, self._times.fit
         while True:
             prefills = list(map(self._as_prefill, self._prompts))
-            chunks = self._planner.plan(prefills, streams, view.cost, view.gap_target, view.kv_total_tokens)
+            chunks = self._planner.plan(
+                prefills, streams, fit.at_present, view.gap_target, fit.noise, view.kv_total_tokens
+            )
             # The cache may have changed while a prompt waited, and with it the order.
             surprises = [self._start(prompt) for prompt, _ in chunks if not prompt.started]
             if not any(surprises):
@@ -201,8 +209,9 @@ class Worker:
             streams = Streams(streams.count, streams.context_tokens)
 
     def _as_prefill(self, prompt: _Prompt) -> Prefill[_Prompt]:
-        request, known, waited = prompt.job.request, prompt.known_tokens, self._clock.now - prompt.queued_at
-        return Prefill(prompt, request.priority, known, request.prompt_tokens - known, waited, self._first_token_target)
+        request, known, waited = prompt.job.request, prompt.known_tokens, self._clock.now - prompt.job.arrived_at
+        target = self._first_token_target or default_first_token_target(self.view.cost, request.prompt_tokens)
+        return Prefill(prompt, known, request.prompt_tokens - known, waited, target, priority=request.priority)
 
     def _start(self, prompt: _Prompt) -> bool:
         """Takes the prompt's cache hit. Returns whether it differs from the one expected."""

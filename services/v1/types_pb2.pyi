@@ -188,6 +188,9 @@ class Job(_message.Message):
     SPLIT_FIELD_NUMBER: _builtins.int
     ONLY_READS_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: _builtins.int
+    OWN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    OWN_PACE_SECONDS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     router_id: _builtins.str
     """The router that placed the job, and what it counts the job as. Other routers are told of this load."""
@@ -197,6 +200,11 @@ class Job(_message.Message):
     """The job may end with no token, once the prefix that it starts from is in the worker's cache."""
     caller: _builtins.str
     """Whose it is. A log's priority counts only among the jobs of one caller."""
+    waited_seconds: _builtins.float
+    """Since the request reached the router. 0 once it has a first token."""
+    own_first_token_seconds: _builtins.float
+    """The request's own targets, if it has any: for its first token, and for the mean time of each later one."""
+    own_pace_seconds: _builtins.float
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
@@ -214,10 +222,13 @@ class Job(_message.Message):
         split: Global___Split | None = ...,
         only_reads: _builtins.bool = ...,
         caller: _builtins.str = ...,
+        waited_seconds: _builtins.float = ...,
+        own_first_token_seconds: _builtins.float = ...,
+        own_pace_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "log", b"log", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "only_reads", b"only_reads", "router_id", b"router_id", "split", b"split"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "only_reads", b"only_reads", "own_first_token_seconds", b"own_first_token_seconds", "own_pace_seconds", b"own_pace_seconds", "router_id", b"router_id", "split", b"split", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -896,6 +907,7 @@ class EngineStats(_message.Message):
     PREEMPTED_FIELD_NUMBER: _builtins.int
     SLOWDOWN_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
+    NOISE_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_used_tokens: _builtins.int
@@ -911,6 +923,8 @@ class EngineStats(_message.Message):
     """Streams that have lost their blocks, and wait for room."""
     slowdown: _builtins.float
     """How many times as long as its Cost says the last steps took."""
+    noise: _builtins.float
+    """The root mean square of the share by which steps with prefill miss their predicted time."""
     @_builtins.property
     def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierUse]: ...
     def __init__(
@@ -928,10 +942,11 @@ class EngineStats(_message.Message):
         preempted: _builtins.int = ...,
         slowdown: _builtins.float = ...,
         tiers: _abc.Iterable[Global___TierUse] | None = ...,
+        noise: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

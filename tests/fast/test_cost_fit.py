@@ -1,8 +1,11 @@
 """How a worker learns its costs, and follows a sudden change in its speed."""
 
+import random
+
 import pytest
 
 from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import prefill_budget
 from baton.scheduling.fit import CostFit, StepWork
 
 TRUE = CostModel(step=0.035, prefill_token=2e-3, decode_stream=2e-3)
@@ -20,7 +23,7 @@ def fit():
 
 
 def next_chunk(cost):
-    return cost.chunk_tokens(cost.prefill_budget(GAP_TARGET, DECODING.streams, DECODING.context_tokens), 0)
+    return cost.chunk_tokens(prefill_budget(cost, GAP_TARGET, 0.1, DECODING.streams, DECODING.context_tokens), 0)
 
 
 def run_steps(fit, count, slowdown):
@@ -57,3 +60,11 @@ def test_a_transfer_moves_the_model_only_as_far_as_it_proves_it_wrong(fit):
         for _ in range(200):
             fit.add_transfer(1000, least, most)
         assert fit.model.transfer_token == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.2])
+def test_a_worker_learns_how_far_its_steps_miss_their_predicted_time(fit, noise):
+    rng, work = random.Random(0), StepWork(128, 0, 4, 0)
+    for _ in range(300):
+        fit.add_step(work, rng.gauss(1, noise) * work.seconds(TRUE))
+    assert fit.noise == pytest.approx(noise, rel=0.3)

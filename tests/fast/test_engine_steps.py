@@ -78,7 +78,61 @@ def test_prefills_go_on_in_small_chunks_beside_a_stream_that_misses_no_step(laye
     bench.step(30)
     assert [bench.tokens(job) for job in jobs] == [continuation(prompt_of(length, length), 1) for length in (150, 210)]
     assert all(f"{stream}/0" in step for step in bench.model.steps)
-    assert max(sum(step.values()) - step[f"{stream}/0"] for step in bench.model.steps) <= 20 + 3
+    assert max(sum(step.values()) - step[f"{stream}/0"] for step in bench.model.steps) <= 26 + 3
+
+
+@pytest.mark.parametrize("mode", ["plain", "async"])
+def test_no_step_has_more_adapters_than_the_engine_has_slots(mode):
+    rng, bench, adapters, expected = random.Random(mode), Bench(mode=mode, flags=["--enable-lora"]), {}, {}
+    for length in (500, 150, 140, 300, 30, 20, 200, 10):  # each may pass a prefill that has begun
+        log, number = log_of(prompt := prompt_of(length, length), rng.choice((1, 9))), 1 + len(adapters) % 3
+        log.adapter.CopyFrom(pb.Adapter(engine_name=f"adapter {number}", engine_id=number, path="unread"))
+        job = bench.start(log)
+        adapters[f"{job}/0"], expected[job] = number, continuation(prompt, log.max_tokens)
+        bench.step(2)
+    bench.finish()
+    assert {job: bench.tokens(job) for job in expected} == expected
+    assert {len({adapters[request] for request in step}) for step in bench.model.steps if step} == {1}
+
+
+@pytest.mark.parametrize("mode", ["plain", "async"])
+def test_a_worker_that_only_prefills_takes_no_prompt_for_a_stream(mode):
+    bench = Bench(mode=mode)
+    for length in (190, 500):
+        bench.submit(log_of(prompt_of(length, length)), hold=True)
+    bench.finish()
+    assert min([sum(step.values()) for step in bench.model.steps if step][:-1]) >= 190
+
+
+@pytest.mark.parametrize(("caller", "winner"), [("one", "long"), ("another", "short")])
+def test_a_priority_passes_only_the_prompts_of_its_own_caller(caller, winner):
+    bench, urgent = Bench(), log_of(prompt_of(400), 1)
+    urgent.priority = -1000
+    jobs = {
+        bench.submit(urgent, caller="one"): "long",
+        bench.submit(log_of(prompt_of(50, 1), 1), caller=caller): "short",
+    }
+    bench.finish()
+    assert jobs[next(iter(bench.outputs))] == winner
+
+
+@pytest.mark.parametrize(("pace", "is_cut"), [(0, False), (60, False), (0.004, True), (0.001, False)])
+def test_steps_are_cut_for_a_stream_that_is_behind_a_pace_that_it_could_keep(pace, is_cut):
+    bench = Bench()
+    stream = bench.submit(log_of(prompt_of(5), 500), own_pace_seconds=pace)
+    bench.step(3)
+    bench.scheduler.requests[f"{stream}/0"].baton.first_output_at -= 1
+    bench.submit(log_of(prompt_of(400), 1))
+    bench.step()
+    assert (sum(bench.model.steps[-1].values()) < 10) == is_cut
+
+
+def test_time_in_the_routers_queue_counts_towards_a_deadline():
+    bench = Bench()
+    fields = {"first_token_target_seconds": 100}
+    jobs = [bench.submit(log_of(prompt_of(300, wait), 1), waited_seconds=wait, **fields) for wait in (0, 50, 200)]
+    bench.finish()
+    assert list(bench.outputs) == [jobs[1], jobs[0], jobs[2]]
 
 
 @pytest.mark.parametrize("layers", LAYERS)

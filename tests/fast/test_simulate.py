@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from baton.cli import simulate
 from baton.common.trace import TraceRequest
 from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import default_gap_target
 from baton.scheduling.views import Policy
 from baton.simulate.batch import Batch
 from baton.simulate.cluster import Cluster
@@ -29,7 +30,7 @@ from baton.simulate.workload import Workload, from_trace
 from benchmarks import simulated_goodput
 
 COST = CostModel(step=0.03, prefill_token=2e-3, decode_stream=2e-3, transfer_token=1e-5)
-WORKER = WorkerProfile(COST, COST.default_gap_target(), block_size=128, kv_total_tokens=4096, max_streams=16)
+WORKER = WorkerProfile(COST, default_gap_target(COST), block_size=128, kv_total_tokens=4096, max_streams=16)
 PROFILE = Profile("test", WORKER, WORKER)
 LISTED = {"cost": asdict(COST), "block_size": 128, "kv_total_tokens": 4096, "max_streams": 16}
 
@@ -81,8 +82,8 @@ def test_a_flood_of_short_prompts_delays_a_long_one_but_does_not_starve_it() -> 
 
     long, *shorts = cluster(0, 1).replay([Request(1, 1200, 1), *flood])
 
-    assert 10 < (long.first_token_seconds or 0) < 60
-    assert all((job.first_token_seconds or 9) < COST.prefill_seconds(1200) for job in shorts[:50])
+    assert COST.prefill_seconds(1200) < (long.first_token_seconds or 0) < 60
+    assert sum(map(Targets(COST).first_token_holds, shorts[:50])) > 40
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -118,6 +119,13 @@ def test_auto_holds_a_mixed_load_that_always_does_not() -> None:
         return sum(map(Targets(simulated_goodput.COST).is_good, jobs)) / len(jobs)
 
     assert good_share("always") < 0.9 < good_share("auto")
+
+
+@pytest.mark.parametrize(("workload", "rate"), [("short", 4.4), ("mixed", 1.55), ("chat", 2.2)])
+def test_goodput_holds_on_noisy_workers(workload: str, rate: float) -> None:
+    """Each rate is within a tenth of the highest that holds. Raise it when a change to scheduling gains."""
+    jobs = simulated_goodput.serve("auto", workload, rate, requests=300, seeds=[0, 1])
+    assert sum(map(Targets(simulated_goodput.COST).is_good, jobs)) / len(jobs) > 0.9
 
 
 def test_saturated_auto_keeps_up_with_two_replicas() -> None:

@@ -13,6 +13,7 @@ from baton.engine import split_member
 from baton.engine.split_member import SplitMember
 from baton.router.fleet.load import WorkerLoad
 from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import default_first_token_target, default_gap_target
 from baton.scheduling.holdings import Directory
 from baton.scheduling.placement import place
 from baton.scheduling.split import plan_rounds
@@ -25,7 +26,7 @@ from baton.v1.worker_pb2 import WatchResponse
 from tests.support.world import simulate
 
 COST = CostModel(step=0.047, prefill_token=2.9e-3, prefill_attention=2.5e-6, decode_stream=5e-3, transfer_token=3e-5)
-WORKER = WorkerProfile(COST, COST.default_gap_target(), 128, 50_000, 64, split_tokens=2048)
+WORKER = WorkerProfile(COST, default_gap_target(COST), 128, 50_000, 64, split_tokens=2048)
 PROFILE = Profile("", WORKER, WORKER)
 
 
@@ -110,7 +111,7 @@ def test_the_simulator_shares_a_lone_prefill_and_lets_a_short_prompt_in():
     assert 0.5 < shared / alone < 0.6
     cut_short, short = first_tokens(PROFILE, long, Request(3, 100, 2))
     assert shared < cut_short < alone
-    assert short < COST.default_first_token_target(100)
+    assert short < default_first_token_target(COST, 100)
 
 
 LAYERS, BLOCKS = [f"layer {index}" for index in range(3)], 6

@@ -1,4 +1,4 @@
-"""vLLM's scheduler, with prefill cut to fit the gap target and ordered by the work that remains."""
+"""vLLM's scheduler, with each step cut and ordered by the deadlines of its requests."""
 
 import contextlib
 import math
@@ -14,15 +14,17 @@ from vllm.v1.request import Request, RequestStatus
 from baton.engine.cache_layout import CacheLayout, keeps_every_token
 from baton.engine.choices import shareable_tokens
 from baton.engine.connectors import nixl_and_tiers
+from baton.engine.deadlines import as_prefill, as_streams
 from baton.engine.hooks import hook
 from baton.engine.plugins.cache_events import CacheEventCollector
 from baton.engine.plugins.split_steps import SplitSteps
 from baton.engine.step_clock import StepClock
 from baton.scheduling.fit import CostFit, StepWork
-from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
+from baton.scheduling.step_plan import Prefill, StepPlanner
 
 # A read from the disk begins and ends between steps, so even the shortest may take this long.
 _RESTORE_SLACK_SECONDS = 0.5
+_LOOK_UPS_IN_A_STEP = 8  # each takes about a millisecond
 
 
 class BatonScheduler(Scheduler):
@@ -74,6 +76,7 @@ class BatonScheduler(Scheduler):
         output = super().schedule(throttle_prefills)
         for request_id in computed.keys() & output.preempted_req_ids:
             self.requests[request_id].baton.lost_tokens = computed[request_id]
+            self.requests[request_id].baton.missed_tiers = False
         self._passed_over = set(self.waiting).intersection(chosen)
         offered = set(chosen)
         self.waiting.extend(request for request in waiting if request not in offered)
@@ -122,11 +125,8 @@ class BatonScheduler(Scheduler):
         self._allotted = None
         ready = [request for request in waiting if self._is_ready(request)]
         transfers = [request for request in ready if (request.kv_transfer_params or {}).get("do_remote_prefill")]
-        for request in [request for request in ready if request not in transfers] if self.tiers else ():
-            if (tokens := self._restorable_tokens(request, now)) is None:
-                ready.remove(request)
-            elif tokens:
-                transfers.append(request)
+        if self.tiers:
+            ready = self._look_up_tiers(ready, transfers, now)
         if self.gap_target is None or not self.can_chunk:
             return ready
         self._allotted = {}
@@ -157,17 +157,30 @@ class BatonScheduler(Scheduler):
             elif request.num_tokens - known <= 1:
                 streams.append(request)
             else:
-                left, waited = request.num_tokens - known, now - state.queued_at
-                target = state.first_token_target
-                prefills.append(Prefill(request, request.priority, known, left, waited, target, state.caller))
-
-        batch = Streams(
-            len(streams), sum(each.num_tokens for each in streams), any(each in streams for each in arrived)
-        )
+                prefills.append(as_prefill(request, known, self.fit.model, now))
+        cost = self.fit.at_present
+        batch = as_streams(streams, cost, now, has_newcomer=any(each in streams for each in arrived))
         room = self._most_tokens - len(streams) * (1 + self.num_spec_tokens)
-        self._allotted = dict(self._planner.plan(prefills, batch, self.fit.at_present, self.gap_target, room))
+        self._allotted = dict(self._planner.plan(prefills, batch, cost, self.gap_target, self.fit.noise, room))
         self._sit_out([prefill.item for prefill in prefills if prefill.item not in self._allotted])
         return first + [request for request in (*streams, *self._allotted) if request in others]
+
+    def _look_up_tiers(self, ready: list[Request], transfers: list[Request], now: float) -> list[Request]:
+        """Those that need not wait for a tier. Adds the ones that a tier can restore to `transfers`.
+
+        A miss is not sought again until vLLM has been offered the request, when vLLM itself looks once more.
+        """
+        is_sought = (each for each in ready if not each.baton.missed_tiers or each in self._passed_over)
+        sought = [each for each in is_sought if each not in transfers]
+        held_back = set(sought[_LOOK_UPS_IN_A_STEP:])
+        for request in sought[:_LOOK_UPS_IN_A_STEP]:
+            tokens = self._restorable_tokens(request, now)
+            request.baton.missed_tiers = tokens == 0
+            if tokens is None:
+                held_back.add(request)
+            elif tokens:
+                transfers.append(request)
+        return [each for each in ready if each not in held_back]
 
     def _restorable_tokens(self, request: Request, now: float) -> int | None:
         """None while it waits for the disk, which it does for about as long as computing would take."""

@@ -10,11 +10,13 @@ from typing import Any
 from baton.common.errors import RequestError
 from baton.common.metrics import KV_SOURCES, never_fails
 from baton.common.tracing import Tracer
-from baton.router.fleet.failure import MOVES, WorkerFailure
+from baton.router.fleet.failure import Against, WorkerFailure
 from baton.router.metrics import RouterMetrics, VllmSeries
 from baton.router.pool.reservation import Reservation
+from baton.router.request.targets import NO_TARGETS, OwnTargets
+from baton.scheduling.deadlines import default_first_token_target
 from baton.state.records import FINAL_STATES, Record, Records, Score, State, Step
-from baton.v1.types_pb2 import FAILURE_CODE_INVALID, Output, Usage
+from baton.v1.types_pb2 import Output, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +46,17 @@ class Telemetry:
 
 class Recorder:
     def __init__(
-        self, telemetry: Telemetry, record: Record, series: VllmSeries | None, traceparent: str, arrived: float
+        self,
+        telemetry: Telemetry,
+        record: Record,
+        series: VllmSeries | None,
+        traceparent: str,
+        arrived: float,
+        own_targets: OwnTargets = NO_TARGETS,
     ) -> None:
         self.record = record
         self.series = series
+        self.own_targets = own_targets
         self.placed = asyncio.Event()
         self.span = telemetry.tracer.start("request", traceparent, record.id)
         self.fixed_first_token_target = telemetry.first_token_target
@@ -65,9 +74,10 @@ class Recorder:
         record, plan = self.record, reservation.plan
         if not self.placed.is_set():
             self.placed.set()
-            default = reservation.prefiller.load.view.cost.default_first_token_target(reservation.demand.prompt_tokens)
-            self._first_token_target = self.fixed_first_token_target or default
-            record.timings["admission_seconds"] = time.monotonic() - self.arrived
+            default = default_first_token_target(reservation.prefiller.load.view.cost, reservation.demand.prompt_tokens)
+            self._first_token_target = self.own_targets.first_token or self.fixed_first_token_target or default
+            record.timings["admission_seconds"] = waited = time.monotonic() - self.arrived
+            record.timings["queue_seconds"] = record.timings.get("queue_seconds", 0.0) + waited
         if not record.output_tokens:
             record.placement = "disaggregated" if reservation.context else "local"
             record.placement_reason = plan.reason
@@ -95,9 +105,7 @@ class Recorder:
 
     @never_fails
     def note_failure(self, failure: WorkerFailure) -> None:
-        if failure.code == FAILURE_CODE_INVALID:  # the client's mistake, which ends the request
-            return
-        level = logging.INFO if failure.code in MOVES else logging.WARNING
+        level = logging.INFO if failure.rule.against is Against.NOBODY else logging.WARNING
         logger.log(level, "Moving the request from %s", failure, extra={"request_id": self.record.id})
         self._metrics.recoveries.labels(failure.cause).inc()
         self._telemetry.recoveries.append(

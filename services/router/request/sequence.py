@@ -1,6 +1,7 @@
 """One prompt's token log, as the router keeps it from the first attempt to the last."""
 
 import secrets
+import time
 from collections.abc import Callable
 
 from baton.frontend.interface import Decoded, Prompt
@@ -53,7 +54,11 @@ class Sequence:
         log, earlier = self._log, len(next(iter(self._open.values()), ()))
         choices = len(self._open) or 1  # it may end while it waits to move
         may_split &= self._can_split and not self.output_tokens
-        return Demand(self.prompt_tokens, log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves, may_split)
+        return Demand(
+            *(self.prompt_tokens, log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves, may_split),
+            own_first_token_target=None if self.output_tokens else self.recorder.own_targets.first_token,
+            waited_seconds=self._waited_seconds(),
+        )
 
     def note_placement(self, reservation: Reservation) -> None:
         self.was_placed = True
@@ -68,6 +73,8 @@ class Sequence:
         job = pb.Job(job_id=secrets.token_hex(8), router_id=self.recorder.record.router, log=self._log)
         job.caller = self.recorder.record.caller
         job.first_token_target_seconds = self.recorder.fixed_first_token_target or 0.0
+        job.waited_seconds = self._waited_seconds()
+        job.own_first_token_seconds, job.own_pace_seconds = (each or 0.0 for each in self.recorder.own_targets)
         for load in loads:
             job.load.streams += load.streams
             job.load.kv_tokens += load.kv_tokens
@@ -105,3 +112,7 @@ class Sequence:
         if ended:
             del self._open[output.choice]
         return decoded, ended
+
+    def _waited_seconds(self) -> float:
+        """For a first token. A stream that is computed again gets the time of a new prompt."""
+        return 0.0 if self.output_tokens else time.monotonic() - self.recorder.arrived

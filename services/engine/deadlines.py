@@ -1,0 +1,39 @@
+"""vLLM's requests, as the step plan sees them."""
+
+import math
+from collections.abc import Sequence
+
+from vllm.v1.request import Request
+
+from baton.engine.choices import EARLIER_TOKENS
+from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import default_first_token_target
+from baton.scheduling.step_plan import Prefill, Streams
+
+
+def as_prefill(request: Request, known_tokens: int, cost: CostModel, now: float) -> Prefill[Request]:
+    state = request.baton
+    return Prefill(
+        request,
+        known_tokens,
+        remaining_tokens=request.num_tokens - known_tokens,
+        waited_seconds=state.router_seconds + now - state.queued_at,
+        target_seconds=state.first_token_target or default_first_token_target(cost, request.num_tokens),
+        own_target_seconds=state.own_first_token_target,
+        caller=state.caller,
+        priority=request.priority,
+    )
+
+
+def as_streams(requests: Sequence[Request], cost: CostModel, now: float, *, has_newcomer: bool) -> Streams:
+    """Token k of a stream with its own pace is due k paces after its first, so one that is ahead has slack to give."""
+    context_tokens = sum(each.num_tokens for each in requests)
+    fastest_pace = cost.decode_seconds(len(requests), context_tokens)
+    slack: dict[str, float] = {}
+    for request in requests:
+        state = request.baton
+        if state.own_pace and state.own_pace > fastest_pace and state.first_output_at:
+            tokens = request.num_output_tokens - len(request.sampling_params.extra_args[EARLIER_TOKENS])
+            due = state.first_output_at + tokens * state.own_pace
+            slack[state.caller] = min(due - now, slack.get(state.caller, math.inf))
+    return Streams(len(requests), context_tokens, has_newcomer, slack)
