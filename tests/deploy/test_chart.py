@@ -7,8 +7,10 @@ import shutil
 import pytest
 import yaml
 
+from baton.common.environment import flag_name
 from baton.common.network import free_ports
 from baton.common.sizes import parse_size
+from baton.engine.kv_settings import ANSWER_FLAGS
 from harness.programs import DEPLOY, ROOT, ProgramFailed, run
 from tests.deploy.chart import (
     CHART,
@@ -85,6 +87,14 @@ def test_the_shape_of_the_model_starts_a_rollout_and_nothing_renames_the_cluster
     assert len(set(reshaped)) == len(reshaped)
     assert rollout(image={"tag": "rebuilt"}, context={"tensorParallelSize": 2, "replicas": 3}) == reshaped[0]
     assert render(clusterName="mine").flag("router", "--cluster") == "mine"
+
+
+def test_flags_on_which_workers_must_agree_cannot_pass_by_the_rollout():
+    flags = [flag_name(name) for name in ANSWER_FLAGS]
+    with pytest.raises(ProgramFailed) as refusal:
+        render(generation={"args": flags})
+    assert len(set(re.findall(r"/generation/args/(\d+)", str(refusal.value)))) == len(flags)
+    assert render(modelArgs=flags).flag("router", "--rollout") != render().flag("router", "--rollout")
 
 
 def test_a_new_release_keeps_the_cluster_and_the_rollout(tmp_path):
