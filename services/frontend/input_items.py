@@ -47,7 +47,8 @@ def from_chat(messages: list[Item], response: Item) -> Iterator[Item]:
 
 def from_harmony(messages: list[Item], response: Item) -> Iterator[Item]:
     """Harmony's messages end with the response's own, and have no ids of calls."""
-    end, calls = len(messages), {}
+    end = len(messages)
+    calls: dict[str | None, str] = {}
     while end > len(messages) - len(response["output"]) and messages[end - 1]["role"] == "assistant":
         end -= 1
     for position, message in enumerate(messages[:end]):

@@ -43,8 +43,11 @@ class SharedResponses:
             call.end(error)
             return handler.create_error_response(str(error))
 
+        response_id = request.request_id
+        namesake = handler.response_store.get(response_id)  # a client may give a response the id of the one before
+
         async def save() -> None:
-            if (response_id := request.request_id) in handler.msg_store:
+            if handler.response_store.get(response_id) is not namesake:
                 await _save(handler, response_id, [*earlier, *to_jsonable_python(own_input, exclude_none=True)])
 
         handler.response_store_lock = _OnExit(save)

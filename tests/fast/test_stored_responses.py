@@ -83,6 +83,13 @@ async def test_a_deleted_response_is_gone_and_its_successor_stays_whole(client):
     assert texts == ["Two", first.output_text, "One"]
 
 
+async def test_a_refused_successor_with_the_same_id_changes_nothing(front):
+    first = await respond(front, input="One")
+    body = {"input": "Two", "request_id": first["id"], "previous_response_id": first["id"], "top_p": 7}
+    assert (await front.http.post("/v1/responses", json=body)).status_code == 400
+    assert (await front.http.get(f"/v1/responses/{first['id']}")).json() == first
+
+
 async def test_input_items_come_in_pages(front, client):
     texts = [str(number) for number in range(25)]
     messages = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
