@@ -23,6 +23,7 @@ from baton.router.request.journal import Journal
 from baton.router.request.meter import Limiter
 from baton.router.request.recorder import Recorder, Telemetry
 from baton.router.request.sequence import Sequence
+from baton.router.request.targets import NO_TARGETS, OwnTargets
 from baton.state.records import Record
 from baton.state.responses import Responses
 from baton.state.store import Store
@@ -42,6 +43,7 @@ class Call:
     adapters: Selection = NO_ADAPTERS
     traceparent: str = ""
     client_request_id: str = ""
+    own_targets: OwnTargets = NO_TARGETS
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,7 +185,9 @@ class Request:
             dict(call.adapters.scales),
             call.caller.label,
         )
-        self.recorder = Recorder(shared.telemetry, record, call.pool.series, call.traceparent, self._arrived)
+        self.recorder = Recorder(
+            shared.telemetry, record, call.pool.series, call.traceparent, self._arrived, call.own_targets
+        )
         self.recorder.name(client_request_id=self._call.client_request_id)
         shared.live[self.id] = self
         if self._journal:
