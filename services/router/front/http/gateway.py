@@ -27,6 +27,7 @@ from baton.router.pool.mixes import NO_ADAPTERS
 from baton.router.request.caller import Caller
 from baton.router.request.request import Call
 from baton.router.request.request_limits import Admission
+from baton.router.request.targets import own_targets
 from baton.state.store import RedisAway
 
 T = TypeVar("T")
@@ -117,6 +118,7 @@ class Gateway:
         self, scope: Scope, receive: Receive, reply: Reply, headers: Mapping[bytes, bytes], caller: Caller
     ) -> None:
         router, path, owned_log, resuming = self._router, scope["path"], None, None
+        targets = own_targets(headers)
         raw, body = await self._read(receive, headers, lambda raw: parse_body(raw, self._settings, path))
         scope = {**scope, BODY: body}
         model = body.fields.get("model") if scope["method"] == "POST" else _model_in_query(scope)
@@ -142,6 +144,7 @@ class Gateway:
             adapters,
             traceparent.decode("latin-1"),
             own_id.decode(errors="replace"),
+            targets,
         )
         request = await router.requests.open_resumable(call, owned_log) if owned_log else router.requests.open(call)
         reply.request_id = request.id
