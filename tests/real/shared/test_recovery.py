@@ -55,7 +55,7 @@ def test_streams_outlive_every_generation_worker(cluster, undisturbed):
     services = [psutil.Process(cluster.workers()[f"generation-{index}"]["pid"]) for index in (0, 1)]
     engine, other_engine = (service.children()[0] for service in services)
 
-    def fault():  # at once, since a stream that meets two crashes in a row is taken for their cause
+    def fault():
         other_engine.kill()
         services[0].kill()
 
@@ -86,6 +86,24 @@ def test_streams_leave_a_frozen_worker_by_way_of_the_context_worker(cluster, und
     cluster.wait_until_whole()
     assert (cluster.workers()[frozen["id"]]["pid"] != frozen["pid"]) == engine
     cluster.wait_until_nothing_is_held()
+
+
+def test_two_prompts_that_go_on_well_outlive_one_loss_after_another(cluster):
+    body = complete([random_tokens(20, seed) for seed in (1, 2)], **LONG) | {"max_tokens": 110}
+    with cluster.stream(body) as (reply, events):
+        for lost in (["generation-0", "generation-1"], ["context-0"]):
+            mark = cluster.record(reply)["output_tokens"] + 2 * 25
+            cluster.wait_until(lambda mark=mark: cluster.record(reply)["output_tokens"] > mark, "both go on well")
+            with contextlib.ExitStack() as frozen:  # lost to the router as by a kill, but with no restart to wait for
+                for name in lost:
+                    frozen.callback(os.kill, cluster.workers()[name]["pid"], signal.SIGCONT)
+                    cluster.signal(name, signal.SIGSTOP)
+                cluster.wait_until(
+                    lambda lost=lost: all(cluster.workers()[name]["state"] == "dead" for name in lost), "they are lost"
+                )
+        whole = list(events)
+    assert [len(token_ids(whole, index)) for index in (0, 1)] == [110, 110]
+    assert "context-0" in cluster.record(reply)["generation_workers"][:-1]
 
 
 def test_a_draining_worker_passes_its_streams_on_and_exits(cluster, undisturbed):
