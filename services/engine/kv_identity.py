@@ -9,7 +9,7 @@ from typing import Any
 
 from baton.common.file_digests import Snapshot, digest_of
 from baton.common.weights import CONFIGS, cached_folder
-from baton.engine.kv_settings import answer_settings, kv_settings
+from baton.engine.kv_settings import answer_settings, kv_settings, speculator_settings
 from baton.engine.plugins.loaded_weights import LoadedWeights
 from baton.v1.types_pb2 import Fingerprint
 
@@ -25,7 +25,7 @@ class KvIdentity:
 
     def __init__(self, arguments: argparse.Namespace, environment: Mapping[str, str]) -> None:
         self._kv_settings, self._answer_settings = kv_settings(arguments, environment), answer_settings(arguments)
-        self._model = arguments.model
+        self._model, self._speculator_settings = arguments.model, speculator_settings(arguments)
         draft = arguments.spec_model or (arguments.speculative_config or {}).get("model")
         folders = {"model": arguments.model, "config": arguments.hf_config_path, "draft": draft}
         self._files = {role: Snapshot(_model_files(Path(folder))) for role, folder in folders.items() if folder}
@@ -46,17 +46,18 @@ class KvIdentity:
             revision = digest_of([configs, _of_all_ranks([rank.own_files for rank in ranks])])
         else:
             revision = _commit(model.model, model.revision)
-        commits = [model.hf_config_path and _commit(model.hf_config_path, model._hf_config_revision)]
+        config_commit = model.hf_config_path and _commit(model.hf_config_path, model._hf_config_revision)
+        speculator = None
         if speculation and keeps_kv(speculation):
             draft = speculation.draft_model_config
-            commits += [_commit(draft.model, draft.revision), draft.quantization]
+            speculator = _commit(draft.model, draft.revision), self._speculator_settings
         weights = _of_all_ranks([rank.all_files for rank in ranks]), [rank.tensors for rank in ranks if rank.tensors]
         if self._kv_settings:
             logger.info("KV is shared only with workers that have the same %s", ", ".join(sorted(self._kv_settings)))
         return Fingerprint(
             revision=revision,
             settings=self._answer_settings,
-            kv_settings=digest_of([self._kv_settings, files, commits, weights]),
+            kv_settings=digest_of([self._kv_settings, files, config_commit, speculator, weights]),
         )
 
 

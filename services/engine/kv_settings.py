@@ -68,6 +68,16 @@ _FLAGS_LEFT_OUT_FOR = {
 }
 FLAGS_LEFT_OUT = {name for names in _FLAGS_LEFT_OUT_FOR.values() for name in names.split()}
 
+# The fingerprint names the first two.
+_SPECULATOR_FIELDS_LEFT_OUT = (
+    "method",
+    "model",
+    "num_speculative_tokens",
+    "num_speculative_tokens_per_batch_size",
+    "draft_tensor_parallel_size",
+    "enforce_eager",
+)
+
 # Patterns, after `VLLM_`. Kubernetes sets the first line's for a Service whose name starts with vllm.
 _VARIABLES_LEFT_OUT = re.compile(
     "|".join(
@@ -85,6 +95,7 @@ _VARIABLES_LEFT_OUT = re.compile(
         """.split()  # noqa: SIM905
     )
 )
+_BATONS_DEFAULT = ("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
 
 # These make it another model. Workers that differ in them cannot continue each other's logs either.
 ANSWER_FLAGS = (
@@ -112,7 +123,14 @@ def kv_settings(arguments: argparse.Namespace, environment: Mapping[str, str]) -
         name: value
         for name, value in environment.items()
         if name.startswith("VLLM_") and not _VARIABLES_LEFT_OUT.fullmatch(name.removeprefix("VLLM_"))
+        if (name, value) != _BATONS_DEFAULT
     }
+
+
+def speculator_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """They count where it keeps KV of its own."""
+    given = arguments.speculative_config or {}
+    return {name: value for name, value in given.items() if name not in _SPECULATOR_FIELDS_LEFT_OUT}
 
 
 def answer_settings(arguments: argparse.Namespace) -> dict[str, str]:

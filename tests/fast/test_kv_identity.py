@@ -5,7 +5,7 @@ import json
 import shlex
 import shutil
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -35,12 +35,13 @@ def folder(tmp_path):
     return folder
 
 
-def fingerprint(model, flags="", ranks=(RANK,), while_loading=lambda: None, revision=None, **variables):
+def fingerprint(model, flags="", ranks=(RANK,), while_loading=lambda: None, revision=None, draft=None, **variables):
     arguments = parse_vllm_arguments(WorkerSettings(model=str(model), vllm_args=tuple(shlex.split(flags))))
     identity = KvIdentity(arguments, variables)
     while_loading()
     model_config = SimpleNamespace(model=str(model), revision=revision, hf_config_path=None)
-    return identity.fingerprint(SimpleNamespace(model_config=model_config, speculative_config=None), ranks)
+    speculation = draft and Mock(draft_model_config=SimpleNamespace(model=str(draft), revision=None))
+    return identity.fingerprint(SimpleNamespace(model_config=model_config, speculative_config=speculation), ranks)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,7 @@ def test_a_flag_that_makes_another_model_is_named_and_shares_neither_logs_nor_kv
         {"flags": "--model-impl transformers"},
         {"flags": "--attention-config.flash_attn_version 2"},
         {"VLLM_MLA_DISABLE": "1"},
+        {"VLLM_SSM_CONV_STATE_LAYOUT": "SD"},
         {"VLLM_OF_A_LATER_RELEASE": "1"},
         {"ranks": [LoadedWeights(["model"], ["model", "speculator"])]},
         {"ranks": [LoadedWeights(["model"], ["model"], "tensors")]},
@@ -75,6 +77,14 @@ def test_whatever_else_may_shape_kv_keeps_it_apart_and_lets_streams_move(folder,
     theirs, ours = fingerprint(folder, **given), fingerprint(folder)
     assert (log_difference(theirs, ours), kv_difference(theirs, ours).split()[0]) == (None, "kv_settings")
     assert theirs == fingerprint(folder, **given)
+
+
+def test_a_speculator_with_kv_counts_with_its_settings_but_for_how_far_it_drafts(folder):
+    def drafting(**fields):
+        given = json.dumps({"model": str(folder), "num_speculative_tokens": 3} | fields)
+        return fingerprint(folder, f"--speculative-config '{given}'", draft=folder)
+
+    assert drafting() == drafting(num_speculative_tokens=1) != drafting(kv_cache_dtype="fp8")
 
 
 def test_a_flag_of_a_later_vllm_counts(folder):

@@ -29,7 +29,7 @@ from tests.support.tiny_models import build_model
 
 LAYERS = {"dense": [FULL], "window": [SLIDING, SLIDING, FULL], "only window": [SLIDING], "state": [STATE, STATE, FULL]}
 NGRAM = '--speculative-config={"method": "ngram", "num_speculative_tokens": 3}'
-# With these a step carries 20 tokens of prefill beside streams, which is less than a block, and 100 without.
+# With these a step carries 26 tokens of prefill beside streams, which is less than a block, and 200 without.
 _COST, _GAP_TARGET = CostModel(step=0.002, prefill_token=0.001), 0.0401
 _FOLDER = tempfile.TemporaryDirectory()
 
