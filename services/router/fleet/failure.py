@@ -45,7 +45,6 @@ GONE_BEFORE_THE_JOB = Rule("it was gone before the job reached it", Against.WORK
 _NAMES = {code: pb.FailureCode.Name(code).removeprefix("FAILURE_CODE_").lower() for code in RULES}
 # Why requests move, as the label of a metric.
 CAUSES = tuple(_NAMES[code] for code, rule in RULES.items() if code and rule.next is not Next.ERROR)
-MOVES = {code: rule.what for code, rule in RULES.items() if rule.against is Against.NOBODY}
 
 
 class WorkerFailure(Exception):
