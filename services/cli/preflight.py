@@ -65,7 +65,7 @@ async def _check(part: str, services: bytes) -> None:
     finally:
         await kill_group(process)
     if process.returncode:
-        last_line = log.decode(errors="replace").strip().rpartition("\n")[2]
+        last_line = log.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("baton ")
         raise StartError(
             last_line if process.returncode > 0 else f"checking the flags ended by signal {-process.returncode}"
         )
