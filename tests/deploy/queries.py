@@ -6,6 +6,7 @@ import tempfile
 
 import yaml
 
+from baton.common.settings import DEFAULT_MODEL
 from harness.programs import DEPLOY, run
 from tests.deploy.chart import CHART, GPU_8B, render
 
@@ -24,7 +25,7 @@ def dashboard_targets() -> list[dict]:
 
 
 def keda_queries() -> list[str]:
-    scalers = render(GPU_8B, autoscaler={"job": JOB}).all("ScaledObject")
+    scalers = render(GPU_8B, model=DEFAULT_MODEL, autoscaler={"job": JOB}).all("ScaledObject")
     return [trigger["metadata"]["query"] for scaler in scalers for trigger in scaler["spec"]["triggers"]]
 
 
