@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import fcntl
+import gc
 import os
 import signal
 import sys
@@ -67,3 +68,14 @@ def holding_locks(paths: Iterable[str]) -> Iterator[None]:
         for path in sorted(paths):
             fcntl.flock(files.enter_context(open(path, "a")), fcntl.LOCK_EX)
         yield
+
+
+@contextlib.contextmanager
+def long_lived_imports() -> Iterator[None]:
+    """vLLM's modules are a million objects that never die. Looking for garbage among them is a sixth of a start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

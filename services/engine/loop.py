@@ -29,8 +29,7 @@ class EngineLoop(Loop[EngineJobs]):
         self._has_computed = False
         self._jobs.event.info.CopyFrom(describe(core, flags))
         if tiers := self._scheduler.tiers:
-            info, model = self._jobs.event.info, core.vllm_config.model_config
-            tiers.open(info.fingerprint.SerializeToString(deterministic=True) + model.compute_hash().encode())
+            tiers.open(self._jobs.event.info.fingerprint.SerializeToString(deterministic=True))
         self._dynamic = self._jobs.event.info.kv_dynamic
         self._refit_if_due()
         # From calibration, since a target that followed later steps would loosen just when the worker is loaded.

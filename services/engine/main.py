@@ -11,7 +11,7 @@ import msgspec
 from baton.common.engine_channel import Channel
 from baton.common.errors import one_line
 from baton.common.logs import configure_logging
-from baton.common.processes import parse_cpus
+from baton.common.processes import long_lived_imports, parse_cpus
 from baton.common.settings import WorkerSettings
 from baton.v1.engine_pb2 import EngineEvent
 
@@ -28,11 +28,11 @@ def main() -> None:
         tell_phase("importing vLLM")
         if settings.cpus:
             os.sched_setaffinity(0, parse_cpus(settings.cpus))
-        # Imported here, so that torch sizes its thread pool for those cores.
-        from baton.engine.config import start_engine
-        from baton.engine.loop import EngineLoop
-        from baton.engine.pooling import PoolingLoop
-        from baton.vllm_forms.arguments import shared_flags
+        with long_lived_imports():  # only now, so that torch sizes its thread pool for those cores
+            from baton.engine.config import start_engine
+            from baton.engine.loop import EngineLoop
+            from baton.engine.pooling import PoolingLoop
+            from baton.vllm_forms.arguments import shared_flags
 
         core, flags = start_engine(settings, tell_phase), shared_flags(settings)
         pools = core.vllm_config.model_config.runner_type == "pooling"

@@ -41,6 +41,7 @@ class Allowance:
             while not sequence.is_finished:
                 await self._run_while_paid(dispatch)
                 if self._paying and not sequence.is_finished:
+                    sequence.recorder.note_pause()
                     await self._paying
         finally:
             self._sequence = None

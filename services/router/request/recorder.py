@@ -67,6 +67,7 @@ class Recorder:
         self._last_output_at: float | None = None
         self._first_token_target = self._gap_target = float("inf")
         self._longest_gap = 0.0
+        self._is_paused = False
         self._step("queued")
 
     @never_fails
@@ -113,6 +114,11 @@ class Recorder:
         )
         self._step("queued", note=str(failure))
 
+    def note_pause(self) -> None:
+        """The wait is for its caller's own limit, so it is no gap of the cluster's."""
+        self._is_paused = True
+        self._step("queued", note="it waits for its key's tokens a minute")
+
     def count_transfer(self, tokens: int) -> None:
         self.record.transferred_tokens += tokens
 
@@ -142,6 +148,8 @@ class Recorder:
         if self._last_output_at is None:
             self.record.timings.setdefault("first_token_seconds", now - self._began)
             self._metrics.first_token.observe(now - self.arrived)
+        elif self._is_paused:
+            self._is_paused = False
         elif tokens and ((gap := now - self._last_output_at) > 1e-3 or not output.choice):  # not within one step
             self._metrics.token_gap.observe(gap)
             if self.series:
