@@ -15,6 +15,7 @@ RATE_HEADERS = (
     "requests/s",
     "requests",
     "good (range over seeds)",
+    "good by the mean",
     "slow first token / stalled / failed",
     "first token p50 / p90, ms",
     "gap p50 / p99, ms",
@@ -38,10 +39,13 @@ def comparison_report(results: Results) -> str:
     parts = ["# Goodput\n", f"{conditions}\n", _starts_table(results)]
     for workload, systems in summaries(results).items():
         goodputs = {label: summary.goodput for label, summary in systems.items()}
+        by_mean = {label: summary.goodput_by_mean_gap for label, summary in systems.items()}
+        rows = ((label, str(goodputs[label]), str(by_mean[label])) for label in systems)
         parts += [
             f"## Workload: {workload}\n",
-            _table(("system", "goodput, requests/s"), ((label, str(goodput)) for label, goodput in goodputs.items())),
-            f"Baton over the best peer: {ratio_to_best_peer(goodputs)}.\n",
+            _table(("system", "goodput, requests/s", "by the mean time per token"), rows),
+            f"Baton over the best peer: {ratio_to_best_peer(goodputs)}.",
+            f"By the mean time per token: {ratio_to_best_peer(by_mean)}.\n",
             _rates_table(systems),
         ]
     return "\n".join([*parts, "## Unloaded\n", _unloaded_table(results), "## Saturated\n", _saturated_table(results)])
@@ -97,6 +101,7 @@ def _rate_cells(row: RateSummary) -> tuple[str, ...]:
         f"{row.rate:g}",
         str(row.requests),
         share_with_spread(row),
+        f"{row.good_share_by_mean_gap:.0%}",
         f"{verdicts.get('slow_first_token', 0)} / {verdicts.get('stalled', 0)} / {verdicts.get('failed', 0)}",
         f"{_ms(first_token.p50)} / {_ms(first_token.p90)}" if first_token else "",
         f"{_ms(gap.p50)} / {_ms(gap.p99)}" if gap else "",

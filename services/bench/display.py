@@ -47,6 +47,7 @@ def print_summary(summary: Summary) -> None:
         for error, count in row.errors.items():
             console.print(f"{count} failed at {row.rate:.3g} requests/s: {error}")
     console.print(f"Goodput, in requests/s: {summary.goodput}")
+    console.print(f"Goodput by the mean time per token: {summary.goodput_by_mean_gap}")
 
 
 def share_with_spread(row: RateSummary) -> str:

@@ -32,6 +32,12 @@ class Targets(msgspec.Struct, frozen=True):
             return "stalled"
         return "good"
 
+    def is_good_on_average(self, outcome: Outcome) -> bool:
+        """As vLLM's `--goodput` and DistServe count: the gap limit is for the mean time per token, not for each."""
+        if self.judge(outcome) in ("failed", "slow_first_token"):
+            return False
+        return all(sum(gaps) <= len(gaps) * self.gap_limit(outcome.prompt_tokens) for gaps in outcome.gaps_seconds)
+
 
 class Goodput(msgspec.Struct, frozen=True):
     # The highest tested rate that held, and the next tested rate above it. None where there is no such rate.

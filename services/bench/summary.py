@@ -25,6 +25,7 @@ class RateSummary(msgspec.Struct, frozen=True):
     requests: int
     good_share: float
     good_share_by_seed: list[float]
+    good_share_by_mean_gap: float
     verdicts: dict[Verdict, int]
     errors: dict[str, int]
     first_token_seconds: Percentiles | None
@@ -39,6 +40,7 @@ class RateSummary(msgspec.Struct, frozen=True):
 
 class Summary(msgspec.Struct, frozen=True):
     goodput: Goodput
+    goodput_by_mean_gap: Goodput
     rates: list[RateSummary]
 
 
@@ -46,7 +48,9 @@ def summarize(runs: Sequence[Run], targets: Targets) -> Summary:
     """The runs must be of one workload on one system."""
     rates = sorted({run.rate for run in runs})
     rows = [_summarize_rate([run for run in runs if run.rate == rate], targets) for rate in rates]
-    return Summary(find_goodput({row.rate: row.good_share for row in rows}, targets.good_share), rows)
+    by_every_gap = find_goodput({row.rate: row.good_share for row in rows}, targets.good_share)
+    by_mean_gap = find_goodput({row.rate: row.good_share_by_mean_gap for row in rows}, targets.good_share)
+    return Summary(by_every_gap, by_mean_gap, rows)
 
 
 def good_share(outcomes: Sequence[Outcome], targets: Targets) -> float:
@@ -71,6 +75,7 @@ def _summarize_rate(runs: Sequence[Run], targets: Targets) -> RateSummary:
         requests=len(outcomes),
         good_share=good_share(outcomes, targets),
         good_share_by_seed=[good_share(run.outcomes, targets) for run in runs],
+        good_share_by_mean_gap=sum(map(targets.is_good_on_average, outcomes)) / len(outcomes),
         verdicts=dict(Counter(map(targets.judge, outcomes))),
         errors=dict(Counter(outcome.error for outcome in outcomes if outcome.error)),
         first_token_seconds=_percentiles(first_tokens),

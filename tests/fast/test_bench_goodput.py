@@ -43,6 +43,13 @@ def test_a_request_is_judged_against_its_own_unloaded_times(outcome: Outcome, ve
     assert TARGETS.judge(outcome) == verdict
 
 
+def test_by_the_mean_a_stream_makes_up_for_one_long_gap() -> None:
+    outcomes = [seen(gap=1.8), seen(gap=2.0), seen(first_token=5.01), seen(error="HTTP 429")]
+    assert list(map(TARGETS.is_good_on_average, outcomes)) == [True, False, False, False]
+    summary = summarize([Run("short", 1, 0, outcomes[:1])], TARGETS)
+    assert (str(summary.goodput), str(summary.goodput_by_mean_gap)) == ("below 1", "at least 1")
+
+
 def test_goodput_lies_between_the_rates_that_held_and_failed() -> None:
     assert find_goodput({1: 1.0, 2: 1.0, 4: 0.6, 8: 0.0}, 0.9) == Goodput(2, 4, pytest.approx(2.5))
     assert str(find_goodput({1: 1.0, 2: 0.9}, 0.9)) == "at least 2"
