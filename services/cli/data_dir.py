@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import fcntl
 import os
 import secrets
@@ -72,6 +73,8 @@ def open_data_dir(path: Path) -> Iterator[DataDir]:
 def check_data_dir(path: Path) -> None:
     """Changes nothing."""
     with naming_failures(path):
+        if not os.access(next(each for each in (path, *path.parents) if each.exists()), os.W_OK):
+            raise PermissionError(errno.EACCES, "it cannot be written")
         if not path.exists():
             return
         names = {name for name in os.listdir(path) if not name.startswith(_DRAFT_PREFIX)} - {"lost+found"}

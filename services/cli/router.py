@@ -15,6 +15,7 @@ import uvloop
 from baton.cli.flags import add_settings, read_settings, start_logging
 from baton.cli.supervisor import Service, Supervisor
 from baton.common.network import listen
+from baton.common.processes import long_lived_imports
 from baton.common.settings import DEFAULT_MODEL, RouterSettings
 from baton.common.tasks import on_stop_signal
 from baton.frontend.interface import ApiLayer
@@ -57,7 +58,8 @@ def set_api_environment(settings: RouterSettings) -> None:
 
 def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] | None) -> ApiLayer:
     set_api_environment(settings)
-    from baton.frontend.layer import VllmApiLayer
+    with long_lived_imports() if worker_flags is None else contextlib.nullcontext():  # the first model imports
+        from baton.frontend.layer import VllmApiLayer
 
     return VllmApiLayer(dataclasses.replace(settings, model=model), worker_flags)
 

@@ -33,7 +33,7 @@ class ChoiceState:
     first_token_target: float | None = None  # the router's
     own_first_token_target: float | None = None
     own_pace: float | None = None
-    router_seconds: float = 0.0  # that it had waited before `queued_at`
+    waiting_since: float = field(default_factory=time.monotonic)  # in the router too, or since its last preemption
     is_pulling: bool = False  # its handle is of a pin
     is_first_release: bool = False  # its router wants logprobs in vLLM's own form
     handed_off: bool = False  # stopped by `hold`, with more to generate
@@ -58,7 +58,11 @@ class ChoiceState:
     def take_targets(self, job: Job) -> None:
         self.caller, self.first_token_target = job.caller, job.first_token_target_seconds or None
         self.own_first_token_target, self.own_pace = job.own_first_token_seconds or None, job.own_pace_seconds or None
-        self.router_seconds = job.waited_seconds
+        self.waiting_since = self.queued_at - job.waited_seconds
+
+    def note_preemption(self, computed_tokens: int, now: float) -> None:
+        """It gets the time of a new prompt. By its first deadline it would be late, and go last."""
+        self.lost_tokens, self.waiting_since, self.missed_tiers = computed_tokens, now, False
 
     @property
     def has_given_up_restore(self) -> bool:

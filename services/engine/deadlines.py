@@ -17,7 +17,7 @@ def as_prefill(request: Request, known_tokens: int, cost: CostModel, now: float)
         request,
         known_tokens,
         remaining_tokens=request.num_tokens - known_tokens,
-        waited_seconds=state.router_seconds + now - state.queued_at,
+        waited_seconds=now - state.waiting_since,
         target_seconds=state.first_token_target or default_first_token_target(cost, request.num_tokens),
         own_target_seconds=state.own_first_token_target,
         caller=state.caller,

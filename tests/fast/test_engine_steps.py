@@ -2,12 +2,14 @@
 
 import itertools
 import random
+import time
 
 import pytest
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.serial_utils import MsgpackDecoder
 
+from baton.engine.deadlines import as_prefill
 from baton.v1 import types_pb2 as pb
 from tests.support.made_up_model import BLOCK, WINDOW, continuation
 from tests.support.step_bench import LAYERS, Bench, log_of
@@ -93,6 +95,33 @@ def test_no_step_has_more_adapters_than_the_engine_has_slots(mode):
     bench.finish()
     assert {job: bench.tokens(job) for job in expected} == expected
     assert {len({adapters[request] for request in step}) for step in bench.model.steps if step} == {1}
+
+
+def test_a_steady_flow_for_one_adapter_does_not_starve_another():
+    def start(number):
+        log = log_of(prompt_of(5), 12)
+        log.adapter.CopyFrom(pb.Adapter(engine_name=f"adapter {number}", engine_id=number, path="unread"))
+        return bench.start(log)
+
+    bench = Bench(flags=["--enable-lora"])
+    start(1)
+    bench.step(2)
+    other = start(2)
+    bench.scheduler.requests[f"{other}/0"].baton.waiting_since -= 60
+    for _ in range(10):
+        bench.step(4)
+        start(1)
+    assert len(bench.tokens(other)) == 12
+
+
+def test_a_preempted_stream_is_not_taken_for_a_late_prompt():
+    bench = Bench(blocks=22)
+    jobs = [bench.submit(log_of(prompt_of(250, seed), 200), waited_seconds=60) for seed in range(2)]
+    requests = [bench.scheduler.requests[f"{job}/0"] for job in jobs]
+    while not (preempted := [each for each in requests if each.num_preemptions]):
+        assert bench.scheduler.has_unfinished_requests()
+        bench.step()
+    assert as_prefill(preempted[0], 0, bench.scheduler.fit.model, time.monotonic()).waited_seconds < 60
 
 
 @pytest.mark.parametrize("mode", ["plain", "async"])

@@ -11,7 +11,7 @@ import pytest
 import torch
 from vllm.config import LoadConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader import ShardedStateLoader, get_model_loader
 
 from baton.common.file_digests import FileChanged
 from baton.common.fingerprint import kv_difference, log_difference
@@ -167,6 +167,17 @@ def load(folder, load_format="auto", then=lambda loader: None, value=0.0):
         loader.download_model(SimpleNamespace(model=str(folder), revision=None))
         then(loader)
     return weights
+
+
+def test_shards_are_named_though_their_loader_finds_them_by_itself(folder, monkeypatch):
+    monkeypatch.setattr(ShardedStateLoader, "load_weights", lambda *_: None)  # the real one needs ranks
+    model = SimpleNamespace(model=str(folder), model_weights="", revision=None)
+    config = SimpleNamespace(
+        model_config=model, load_config=LoadConfig(load_format="sharded_state"), speculative_config=None
+    )
+    with naming_weights(config, list) as weights:
+        get_model_loader(config.load_config).load_weights(None, model)
+    assert (len(weights.own_files), weights.tensors) == (1, "")
 
 
 @pytest.mark.parametrize(

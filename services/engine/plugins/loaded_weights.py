@@ -59,7 +59,14 @@ def naming_weights(config: Any, models: Callable[[], Iterable[Any]]) -> Iterator
 
         return prepare_and_note
 
+    def load_shards(self: Any, model: Any, model_config: Any) -> None:
+        """This loader finds its files without `_prepare_weights`."""
+        self._prepare_weights(model_config.model_weights or model_config.model, model_config.revision)
+        load(self, model, model_config)
+
+    load = ShardedStateLoader.load_weights
     with contextlib.ExitStack() as patches:
+        patches.enter_context(patch.object(ShardedStateLoader, "load_weights", load_shards))
         for loader in _FILES_OF:
             patches.enter_context(patch.object(loader, "_prepare_weights", noting_files(loader)))
         yield weights

@@ -11,6 +11,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
+from baton.engine.adapter_slots import AdapterSlots
 from baton.engine.cache_layout import CacheLayout, keeps_every_token
 from baton.engine.choices import shareable_tokens
 from baton.engine.connectors import nixl_and_tiers
@@ -50,6 +51,7 @@ class BatonScheduler(Scheduler):
         self._passed_over: set[Request] = set()
         self._allotted: dict[Request, int] | None = None  # None while steps are not cut
         self._planner = StepPlanner()
+        self._adapter_slots = AdapterSlots(self.lora_config.max_loras if self.lora_config else 0)
         self.splits = SplitSteps.if_possible(self)
         self.step_clock = StepClock()
         if self.num_spec_tokens and not (self.use_v2_model_runner or self.dynamic_sd_lookup):
@@ -75,8 +77,7 @@ class BatonScheduler(Scheduler):
         computed = {request.request_id: request.num_computed_tokens for request in self.running}
         output = super().schedule(throttle_prefills)
         for request_id in computed.keys() & output.preempted_req_ids:
-            self.requests[request_id].baton.lost_tokens = computed[request_id]
-            self.requests[request_id].baton.missed_tiers = False
+            self.requests[request_id].baton.note_preemption(computed[request_id], now)
         self._passed_over = set(self.waiting).intersection(chosen)
         offered = set(chosen)
         self.waiting.extend(request for request in waiting if request not in offered)
@@ -123,6 +124,8 @@ class BatonScheduler(Scheduler):
     def _choose(self, waiting: list[Request], now: float) -> list[Request]:
         """The waiting requests to offer. Allots tokens to prefills, and makes the others sit the step out."""
         self._allotted = None
+        if self.lora_config:
+            self._adapter_slots.begin_step((*waiting, *self.kv_holding_waiting), self.fit.model, now)
         ready = [request for request in waiting if self._is_ready(request)]
         transfers = [request for request in ready if (request.kv_transfer_params or {}).get("do_remote_prefill")]
         if self.tiers:
@@ -305,13 +308,7 @@ class BatonScheduler(Scheduler):
         return self._may_start(request)
 
     def _may_start(self, request: Request) -> bool:
-        """vLLM counts only the adapters of one step against `--max-loras`, and so misses a request that sits it out."""
-        if not self._unblock(request):
-            return False
-        if request.lora_request is None:
-            return True
-        adapters = {each.lora_request.lora_int_id for each in (*self.running, request) if each.lora_request}
-        return bool(len(adapters) <= self.lora_config.max_loras)
+        return self._unblock(request) and self._adapter_slots.admits(request, self.running)
 
     def _unblock(self, request: Request) -> bool:
         """Advances a grammar over the earlier tokens, as soon as it has compiled."""

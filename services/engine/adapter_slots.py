@@ -1,0 +1,36 @@
+"""Which requests may start, given `--max-loras`.
+
+vLLM counts only the adapters of one step, and so misses a request that sits the step out.
+"""
+
+from collections.abc import Iterable
+
+from vllm.v1.request import Request
+
+from baton.engine.deadlines import as_prefill
+from baton.scheduling.cost import CostModel
+
+
+class AdapterSlots:
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._refused: set[Request] = set()
+        self._overdue: Request | None = None
+
+    def begin_step(self, waiting: Iterable[Request], cost: CostModel, now: float) -> None:
+        """The next free slot is kept for the oldest refused request that is past its target."""
+        self._refused.intersection_update(waiting)
+        prefills = (as_prefill(request, 0, cost, now) for request in self._refused)
+        overdue = (each.item for each in prefills if each.waited_seconds > each.target_seconds)
+        self._overdue = min(overdue, key=lambda request: request.baton.queued_at, default=None)
+
+    def admits(self, request: Request, running: Iterable[Request]) -> bool:
+        if request.lora_request is None:
+            return True
+        # One that has read its blocks holds room, which the overdue one may need.
+        is_behind = self._overdue and not request.num_computed_tokens
+        users = (*running, request, *[self._overdue] * bool(is_behind))
+        if len({each.lora_request.lora_int_id for each in users if each and each.lora_request}) <= self._slots:
+            return True
+        self._refused.add(request)
+        return False
