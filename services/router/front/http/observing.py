@@ -154,5 +154,6 @@ def _describe(pool: Pool, worker: Connection) -> dict[str, Any]:
         "split_tokens": report.info.split_tokens,
         "max_streams": report.info.max_streams,
         "gap_target_seconds": report.stats.gap_target_seconds,
+        "noise": report.stats.noise,
         "cost": asdict(CostModel.from_proto(report.cost)),
     }
