@@ -33,8 +33,8 @@ class Call:
     """Stands in for the router, with a client that is not always ready."""
 
     block_size = 0
-
-    mix = None
+    cache = ""
+    mix = first_called = None
 
     def __init__(self, is_ready):
         self.budget, self.is_ready, self.started = Budget(Limits()), is_ready, asyncio.Event()
