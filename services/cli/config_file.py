@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -68,7 +70,9 @@ def _flags(flag: str, value: yaml.Node, place: str) -> list[str]:
     if isinstance(value, yaml.SequenceNode) and flag not in _JSON_LISTS and "." not in flag:
         items = [_text(flag, item) for item in value.value]
         if flag in _ROLE_FLAGS:
-            return [f"{flag}={' '.join(items)}"]
+            # An item is one argument, or a flag with its value.
+            words = (item if re.match(r"-[\w.-]+\s", item) else shlex.quote(item) for item in items)
+            return [f"{flag}={' '.join(words)}"]
         return [flag, *items] if items else []
     if known_flags().get(flag) or flag == "--dry-run":
         negation = [f"--no-{flag[2:]}"] if f"--no-{flag[2:]}" in known_flags() else []

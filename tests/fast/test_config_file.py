@@ -39,6 +39,10 @@ def test_every_line_is_a_flag(tmp_path, command, encoding):
             "hf-overrides:\n  <<: {a: 1e6, b: no}\n  c: [2024-01-02, null]",
             ['--hf-overrides={"a": 1000000.0, "b": false, "c": ["2024-01-02", null]}'],
         ),
+        (
+            """context-args: [-cc, '{"mode": 0}', --kv-disk=/a b]""",
+            ["""--context-args=-cc '{"mode": 0}' '--kv-disk=/a b'"""],
+        ),
         ("dry-run: yes", ["--dry-run"]),
         ("hf-overrides.a_b: yes", ["--hf-overrides.a_b=true"]),
         ("lora-modules:\n- a=/a\n- {name: b, path: /b}", ["--lora-modules", "a=/a", '{"name": "b", "path": "/b"}']),

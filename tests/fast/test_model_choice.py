@@ -93,6 +93,13 @@ async def test_an_adapter_cannot_be_loaded_under_anothers_name(front, name, mode
     assert (reply.status_code, "is taken by" in reply.text) == (400, True)
 
 
+async def test_a_router_without_redis_loads_adapters_under_free_names():
+    async with Stack(None) as stack:
+        port = (await stack.add_worker("generation")).worker.settings.port
+        front = await stack.add_router(vllm_args=("--enable-lora",), workers=(f"127.0.0.1:{port}",))
+        assert [(await load(front, name)).status_code for name in ("sql", MODEL)] == [200, 400]
+
+
 async def test_a_loading_model_has_its_names_and_other_names_are_unknown(stack, monkeypatch):
     await stack.add_worker("generation")
     front = await stack.add_router(vllm_args=("--enable-lora",))
@@ -115,6 +122,7 @@ async def test_a_loading_model_has_its_names_and_other_names_are_unknown(stack, 
     ]
     assert (await front.http.post("/v1/embeddings", json={"model": "other", "input": "a"})).status_code == 404
     assert [(await load(front, name)).status_code for name in ("small", "private")] == [400, 400]
+    assert [(await front.http.get(f"/v1/models/{name}")).status_code for name in ("small", "other")] == [503, 404]
     loaded.set()
     await joining
     await until(lambda: front.router.pools.offered[1].available_workers)

@@ -68,7 +68,7 @@ class Adapters:
         if not (0 < len(name) <= _MAX_NAME_LENGTH and path):
             raise RequestError(400, f"give a lora_path, and a lora_name of 1 to {_MAX_NAME_LENGTH} characters")
         await check_name()
-        if name in self._api.model_names or (name in self.loaded and not replace):
+        if name in self.loaded and not replace:
             raise RequestError(400, f"the name {name!r} is taken; load_inplace replaces an adapter", param="lora_name")
         self._fleet.wake()
         if not await wait_until(lambda: bool(self._fleet.usable), ADAPTER_SECONDS if self._fleet.resting else 0):

@@ -70,7 +70,7 @@ class Pools:
 
     async def load_adapter(self, served: Served, name: str, path: str, *, replace: bool) -> None:
         async def check_name() -> None:
-            await self.sync()
+            await self._sync_adapters()
             mine = [pool for pool in self if pool.served is served]
             for other in owners(self.offered, name):
                 if name in model_names(other) or not any(are_one_model(other, pool) for pool in mine):
@@ -81,15 +81,18 @@ class Pools:
 
     async def sync(self) -> None:
         """Takes up what other routers have put in Redis."""
-        for pool in self:
-            if pool.served:
-                await pool.served.adapters.sync()
+        await self._sync_adapters()
         await self._quarantine.sync()
 
     async def close(self) -> None:
         await self._tasks.close()
         for pool in self:
             await pool.close()
+
+    async def _sync_adapters(self) -> None:
+        for pool in self:
+            if pool.served:
+                await pool.served.adapters.sync()
 
     def _new_pool(self, model: str) -> Pool:
         return Pool(model, self._router_id, self._settings, self._store, self._quarantine)

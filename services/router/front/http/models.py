@@ -25,14 +25,18 @@ def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist
     else:  # vLLM's handler says so, unless it was told to take any name
         pool = next(pool for pool in offered if _any_serves([pool], path))
     if not (served := pool.served):
-        if pool.problem:
-            raise RequestError(503, f"a worker's {pool.problem}", retry_after=math.inf)
-        raise RequestError(503, "the model is still loading")
+        raise not_served(pool)
     if not served.api.serves(path):
         raise RequestError(400, f"the model {pool.name!r} does not serve {path[:200]}", param="model")
     if served.api.needs_tasks:
         raise RequestError(503, f"no worker of the model {pool.name!r} has started yet")
     return pool, served
+
+
+def not_served(pool: Pool) -> RequestError:
+    if pool.problem:
+        return RequestError(503, f"a worker's {pool.problem}", retry_after=math.inf)
+    return RequestError(503, "the model is still loading")
 
 
 def default_adapter(pools: Pools, pool: Pool, caller: Caller) -> str | None:

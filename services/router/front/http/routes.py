@@ -11,8 +11,9 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from baton.common.errors import RequestError
 from baton.router.core import Router
 from baton.router.front.http import observing, stored_responses
-from baton.router.front.http.models import find_model, model_cards
+from baton.router.front.http.models import find_model, model_cards, not_served
 from baton.router.front.transfer_check import try_transfers
+from baton.router.pool.names import model_names, owners
 from baton.router.pool.pool import Served
 from baton.router.request.caller import Caller
 from baton.state.records import Record
@@ -48,6 +49,9 @@ async def show_model(asked: Asked) -> Response:
     for card in await model_cards(asked.router.pools, asked.caller):
         if card["id"] == asked.name:
             return JSONResponse(card)
+    for pool in owners(asked.router.pools.offered, asked.name):
+        if not pool.served and asked.caller.may_use(*model_names(pool), asked.name):
+            raise not_served(pool)
     raise RequestError(404, f"The model `{asked.name[:256]}` does not exist.", param="model")
 
 
