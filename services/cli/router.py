@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     settings = read_settings(RouterSettings, args, model=args.model or DEFAULT_MODEL, is_model_implied=not args.model)
     start_logging(settings.id or "router", args, sees_text=True)
     if settings.processes > 1 and args.process_index is None:
-        uvloop.run(_run_processes(settings))
+        asyncio.run(_run_processes(settings))  # uvloop cannot give a child a umask
         return 0
     with contextlib.suppress(ValueError):  # each stream is a socket, and the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

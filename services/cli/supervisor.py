@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from baton.common.errors import StartError
+from baton.common.errors import StartError, one_line
 from baton.common.processes import dies_with_parent, kill_group, lines_of
 from baton.common.tasks import on_stop_signal, wait_at_most
 
@@ -52,7 +52,13 @@ class Supervisor:
         self.has_started: Callable[[], bool] = lambda: time.monotonic() - self._began > _STABLE_SECONDS
 
     def add(self, service: Service) -> None:
+        def stop_if_failed(keeper: asyncio.Task[None]) -> None:
+            if not keeper.cancelled() and (error := keeper.exception()):
+                self._failure = StartError(f"cannot run {service.name}: {one_line(error)}")
+                self.stopping.set()
+
         self._keepers[service] = asyncio.create_task(self._keep(service))
+        self._keepers[service].add_done_callback(stop_if_failed)
 
     async def remove(self, service: Service) -> None:
         """Returns once it has drained."""

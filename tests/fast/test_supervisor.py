@@ -39,3 +39,10 @@ async def test_last_words_are_told_from_the_log_however_they_are_split(pieces, c
 async def test_a_huge_line_does_not_end_the_log(capfd):
     await fail_with("HUGE\n", "loading\n", "baton: no such flag\n")
     assert capfd.readouterr().err.endswith("\nloading\n")
+
+
+async def test_a_service_that_cannot_be_run_stops_the_start(tmp_path):
+    supervisor = Supervisor(drain_seconds=1)
+    supervisor.add(Service("worker", [str(tmp_path / "missing")]))
+    with pytest.raises(StartError, match=r"cannot run worker: .*No such file"):
+        await supervisor.run()
