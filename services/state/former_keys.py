@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Protocol
 
 import msgspec
@@ -26,6 +26,7 @@ for i, key in ipairs(KEYS) do
   redis.call('ZREMRANGEBYRANK', key, 0, -ARGV[1] - 1)
 end
 """
+_REMOVE = "for _, key in ipairs(KEYS) do redis.call('ZREM', key, unpack(ARGV)) end"
 _LIST = "return redis.call('ZREVRANGE', KEYS[1], 0, -1)"
 _SCAN_RECORDS = """
 if redis.call('EXISTS', KEYS[1]) == 1 then return 'done' end
@@ -61,19 +62,27 @@ class FormerKeys:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unstored: set[tuple[str, str]] = set()  # the names of teams, each with the digest of a key
+        self._holders: dict[str, str] = {}  # the name of the caller that has each key now, by the key's digest
+        self._unnamed: list[str] = []  # the digests under which callers that are no team store today
         self._has_scanned = False
-        self._storing = asyncio.Lock()
+        self._must_mark_scan = False
+        self._scanning = asyncio.Lock()
 
-    def note(self, teams: Iterable[Owner]) -> None:
+    def note(self, callers: Collection[Owner]) -> None:
+        """All that have a key now."""
+        self._holders = {key: caller.name for caller in callers for key in caller.key_digests or [caller.name]}
+        self._unnamed = [caller.name for caller in callers if not caller.key_digests]
         if self._store.is_configured:
-            self._unstored.update((team.label, key) for team in teams for key in team.key_digests)
+            self._unstored.update((team.label, key) for team in callers for key in team.key_digests)
 
     async def of(self, owner: Owner) -> list[str]:
-        """The digests of its present and former keys."""
+        """The digests of its present keys, and of former ones that nobody else has. It works on a full Redis."""
         if not (owner.key_digests and self._store.is_configured):
             return []
-        await self._flush()
-        former = (each.decode() for each in await self._store.run(_LIST, [self._key(owner.label)]))
+        await self._scan_once()
+        unstored = [key for team, key in self._unstored if team == owner.label]
+        stored = (each.decode() for each in await self._store.run(_LIST, [self._key(owner.label)]))
+        former = (key for key in itertools.chain(unstored, stored) if self._holders.get(key, owner.name) == owner.name)
         return list(dict.fromkeys(itertools.chain(owner.key_digests, former)))
 
     async def keep_storing(self) -> None:
@@ -83,16 +92,27 @@ class FormerKeys:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _flush(self) -> None:
-        if not self._unstored:
+        if not (self._unstored and self._store.is_up):
             return
-        if not self._store.is_up:
-            raise RedisAway("away")
-        async with self._storing:
-            if not self._has_scanned:
+        await self._scan_once()
+        news = set(self._unstored)
+        teams, digests = zip(*news, strict=True)
+        keys = list(map(self._key, teams))
+        await self._store.run(_ADD, keys, [_MOST_KEYS, *digests])
+        if self._unnamed:  # what they store must not fall to a team when they are gone
+            await self._store.run(_REMOVE, keys, self._unnamed)
+        if self._must_mark_scan:
+            await self._store.run(_MARK_SCANNED, [self._store.key("team-keys", "scanned")])
+            self._must_mark_scan = False
+        self._unstored -= news
+
+    async def _scan_once(self) -> None:
+        async with self._scanning:
+            if self._unstored and not self._has_scanned:
+                if not self._store.is_up:
+                    raise RedisAway("away")
                 await self._scan_records()
                 self._has_scanned = True
-            await self._add(news := set(self._unstored))
-            self._unstored -= news
 
     async def _scan_records(self) -> None:
         """Once for a Redis. Only records tell whose a key was that had left the keys file before the upgrade."""
@@ -104,22 +124,16 @@ class FormerKeys:
                 return
             cursor, records = page
             signatures = (msgspec.json.decode(each, type=_Signature) for each in records)
-            await self._add(
-                {
-                    (each.caller_name, each.caller)
-                    for each in signatures
-                    if each.caller_name
-                    and _KEY_DIGEST.fullmatch(each.caller)
-                    and not _NOT_A_TEAM.fullmatch(each.caller_name)
-                }
+            self._unstored.update(
+                (each.caller_name, each.caller)
+                for each in signatures
+                if each.caller_name
+                and _KEY_DIGEST.fullmatch(each.caller)
+                and not _NOT_A_TEAM.fullmatch(each.caller_name)
             )
             if cursor == b"0":
-                await self._store.run(_MARK_SCANNED, mark)
-
-    async def _add(self, pairs: set[tuple[str, str]]) -> None:
-        if pairs:
-            teams, digests = zip(*pairs, strict=True)
-            await self._store.run(_ADD, list(map(self._key, teams)), [_MOST_KEYS, *digests])
+                self._must_mark_scan = True
+                return
 
     def _key(self, team: str) -> str:
         return self._store.key("team-keys", digest(team))
