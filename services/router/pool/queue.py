@@ -3,10 +3,14 @@
 import asyncio
 import bisect
 import contextlib
+import itertools
+import operator
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
@@ -18,8 +22,10 @@ from baton.scheduling.placement import Plan, first_group, place
 from baton.scheduling.shares import Shares, Tenant
 from baton.scheduling.views import Demand, Policy, Snapshot
 
+K = TypeVar("K")
 _RECOVERING = ""  # the queue of requests that had been admitted before; it goes first
 _MOST_RETRY_SECONDS = 60
+_RANK = operator.attrgetter("rank")
 
 
 @dataclass(eq=False, slots=True)
@@ -33,12 +39,18 @@ class Ticket:
     avoided: Collection[str] = ()  # workers to use only if no other has room
     on_decided: Callable[[], None] = lambda: None
     entered_at: float | None = None
+    rank: tuple[int, int] = (0, 0)  # in its queue, the lowest first
+    is_held_back: bool = False
     outcome: Reservation | RequestError | None = None
     decided: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def queue(self) -> str:
         return _RECOVERING if self.recovering else self.tenant.name
+
+    @property
+    def group(self) -> tuple[str, Body]:
+        return self.queue, self.suspicion.body
 
 
 class Queue:
@@ -55,7 +67,9 @@ class Queue:
         self.shares = Shares()
         self._queues: dict[str, list[Ticket]] = {}
         self._turn: str | None = None  # the queue whose first ticket waits for room
-        self._held_back: list[Ticket] = []  # by `suspects`, not for lack of room, so others may pass them
+        # By `suspects`, not for lack of room, so others may pass them. They are placed only from their queues.
+        self._held_back: dict[tuple[str, Body], list[Ticket]] = {}
+        self._arrivals = itertools.count()
         self.queued = 0
 
     async def admit(self, ticket: Ticket, *, bounded: bool) -> Reservation:
@@ -73,9 +87,9 @@ class Queue:
         """Takes a place in the queue ahead of `admit`."""
         if ticket.entered_at is None:
             ticket.entered_at = time.monotonic()
-            if ticket.queue not in self._queues and not ticket.recovering:
-                self.shares.join(ticket.tenant)
-            bisect.insort(self._queues.setdefault(ticket.queue, []), ticket, key=lambda each: each.priority)
+            # Callers share the recovering queue, and a priority counts only among one caller's requests.
+            ticket.rank = (0 if ticket.recovering else ticket.priority, next(self._arrivals))
+            self._enqueue(ticket)
             self.queued += 1
             self.advance()
 
@@ -103,12 +117,8 @@ class Queue:
 
     def advance(self) -> None:
         """Places whatever has room now."""
-        still_held: set[Body] = set()
-        for ticket in list(self._held_back):
-            if ticket.suspicion.body not in still_held:
-                self._try(ticket)
-                if ticket.outcome is None:
-                    still_held.add(ticket.suspicion.body)
+        for group in list(self._held_back):
+            self._bring_back_first(group)
         while self._queues:
             if self._turn not in self._queues and _RECOVERING not in self._queues:
                 self._turn = self.shares.next(self._queues, self._has_backlog)
@@ -120,7 +130,17 @@ class Queue:
                 self._turn = None
             if ticket.outcome is None:
                 self._unqueue(ticket)
-                self._held_back.append(ticket)
+                ticket.is_held_back = True
+                bisect.insort(self._held_back.setdefault(ticket.group, []), ticket, key=_RANK)
+            else:
+                self._bring_back_first(ticket.group)
+
+    def _bring_back_first(self, group: tuple[str, Body]) -> None:
+        """What holds back the first of a group holds back the rest, so one is enough to try."""
+        if held := self._held_back.get(group):
+            self._unqueue(ticket := held[0])
+            ticket.is_held_back = False
+            self._enqueue(ticket)
 
     def _has_backlog(self) -> bool:
         """Whether every worker has prefill for more than its next step."""
@@ -181,11 +201,15 @@ class Queue:
 
     def _refuse_one(self, newcomer: Ticket) -> None:
         """The caller with the longest queue loses its last place, so nobody can fill the queue for the others."""
-        own = self._queues.get(newcomer.queue, [newcomer])
-        longest = max((queue for name, queue in self._queues.items() if name != _RECOVERING), key=len, default=own)
-        loser, now = (longest if len(longest) > len(own) else own)[-1], time.monotonic()
+        parts: defaultdict[str, list[list[Ticket]]] = defaultdict(list)
+        for part in itertools.chain(self._queues.values(), self._held_back.values()):
+            if part[0].queue != _RECOVERING:
+                parts[part[0].queue].append(part)
+        longest = parts[max(parts, key=lambda name: (sum(map(len, parts[name])), name == newcomer.queue))]
+        first, loser = min((part[0] for part in longest), key=_RANK), max((part[-1] for part in longest), key=_RANK)
         # The wait so far is the best guess at the wait to come.
-        wait = min(max(1.0, now - (longest[0].entered_at or now)), _MOST_RETRY_SECONDS)
+        now = time.monotonic()
+        wait = min(max(1.0, now - (first.entered_at or now)), _MOST_RETRY_SECONDS)
         message = f"the queue is full: --max-queued is {self._settings.max_queued}"
         self._decide(loser, RequestError(429, message, retry_after=wait))
 
@@ -196,8 +220,19 @@ class Queue:
         ticket.decided.set()
         ticket.on_decided()
 
+    def _enqueue(self, ticket: Ticket) -> None:
+        if ticket.queue not in self._queues and not ticket.recovering:
+            self.shares.join(ticket.tenant)
+        bisect.insort(self._queues.setdefault(ticket.queue, []), ticket, key=_RANK)
+
     def _unqueue(self, ticket: Ticket) -> None:
-        queue = self._held_back if ticket in self._held_back else self._queues[ticket.queue]
-        queue.remove(ticket)
-        if not (queue or queue is self._held_back):
-            del self._queues[ticket.queue]
+        if ticket.is_held_back:
+            _remove(ticket, self._held_back, ticket.group)
+        else:
+            _remove(ticket, self._queues, ticket.queue)
+
+
+def _remove(ticket: Ticket, lists: dict[K, list[Ticket]], key: K) -> None:
+    lists[key].remove(ticket)
+    if not lists[key]:
+        del lists[key]
