@@ -21,6 +21,7 @@ class ActiveJob:
     on_output: Callable[[pb.Output], None]
     span: Span
     is_slow: bool
+    caller: str
     priority: int
     has_moved: bool = False  # since the watchdog last looked
     stalled_seconds: float = 0.0
@@ -56,8 +57,9 @@ class JobTable:
         load = pb.Load()
         load.CopyFrom(job.load)  # a reference would keep the whole prompt alive
         choices = {choice.index for choice in job.log.choices}
+        is_slow, priority = job.log.slow_start, job.log.priority
         active = ActiveJob(
-            phase, request_id, job.router_id, load, choices, on_output, span, job.log.slow_start, job.log.priority
+            phase, request_id, job.router_id, load, choices, on_output, span, is_slow, job.caller, priority
         )
         self.active[job.job_id] = active
         return active

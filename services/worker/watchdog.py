@@ -1,5 +1,6 @@
 """Notices an engine that has gone silent, and jobs that get nowhere on one that has not."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 
@@ -42,14 +43,12 @@ class Watchdog:
         return f"the engine made no progress for {self._patience:g} s" if self._silence > self._patience else None
 
     def stalled_jobs(self, jobs: Mapping[str, ActiveJob]) -> list[str]:
-        """Call it at every tick. A job that waits for its first token is in line while any job ahead of it moves."""
+        """Call it at every tick."""
         if self._silence > _LONGEST_HEARTBEAT_SECONDS:
             return []
-        line_moves = False
-        for job in sorted(jobs.values(), key=lambda job: job.priority):  # stable, so then by arrival
-            line_moves |= job.has_moved
-            waits_in_line = line_moves and not job.has_output
-            job.stalled_seconds = 0.0 if job.has_moved or waits_in_line else job.stalled_seconds + TICK_SECONDS
+        line_moves, in_line = any(job.has_moved for job in jobs.values()), _in_line(jobs)
+        for job_id, job in jobs.items():
+            job.stalled_seconds = 0.0 if job.has_moved or job_id in in_line else job.stalled_seconds + TICK_SECONDS
             job.has_moved = False
         self._standstill = 0.0 if line_moves or not jobs else self._standstill + TICK_SECONDS
         # While other jobs move, this one may only lack room, or be passed by shorter prompts.
@@ -59,3 +58,20 @@ class Watchdog:
             for job_id, job in jobs.items()
             if job.stalled_seconds > (self._slow_seconds if job.is_starting_slowly else limit)
         ]
+
+
+def _in_line(jobs: Mapping[str, ActiveJob]) -> set[str]:
+    """Those that wait for a first token behind a job that moves: an earlier one, or their caller's more urgent one.
+
+    `jobs` are in the order of their arrival.
+    """
+    line = dict(itertools.dropwhile(lambda item: not item[1].has_moved, jobs.items()))  # from the first that moves
+    most_urgent: dict[str, int] = {}
+    for job in line.values():
+        if job.has_moved or not job.has_output:
+            most_urgent[job.caller] = min(job.priority, most_urgent.get(job.caller, job.priority))
+    return {
+        job_id
+        for job_id, job in jobs.items()
+        if not job.has_output and (job_id in line or job.priority > most_urgent.get(job.caller, job.priority))
+    }
