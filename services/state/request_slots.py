@@ -1,5 +1,6 @@
 """Each team's requests in progress, as leases that all routers count."""
 
+import asyncio
 import contextlib
 from collections import defaultdict
 
@@ -24,11 +25,11 @@ if count <= limit then return 1 end
 redis.call('ZREM', KEYS[1], ARGV[3])
 return 0
 """
-# Only slots that are there, as one may be freed while this is on its way.
+# It also adds the slots that Redis has missed or lost.
 _RENEW = """
 local time = redis.call('TIME')
 local now, lease = time[1] * 1000 + math.floor(time[2] / 1000), tonumber(ARGV[1])
-for index = 2, #ARGV do redis.call('ZADD', KEYS[1], 'XX', now + lease, ARGV[index]) end
+for index = 2, #ARGV do redis.call('ZADD', KEYS[1], now + lease, ARGV[index]) end
 redis.call('PEXPIRE', KEYS[1], lease)
 """
 _FREE = "redis.call('ZREM', KEYS[1], ARGV[1])"
@@ -40,6 +41,7 @@ class RequestSlots:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._own: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)  # the calls, by team and request
+        self._renewing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by team
 
     async def take(self, name: str, limit: int, request: str, call: str) -> bool:
         """Call `free` afterwards, whatever came of it. The ids have no spaces."""
@@ -55,12 +57,15 @@ class RequestSlots:
             calls.remove(call)
             if not calls:
                 del own[request]
+            async with self._renewing[name]:
+                pass  # a renewal that is on its way would add the slot again
             await self._run(_FREE, name, f"{request} {call}")
 
     async def renew(self) -> None:
         for name, own in list(self._own.items()):
-            if slots := [f"{request} {call}" for request, calls in own.items() for call in calls]:
-                await self._run(_RENEW, name, int(LEASE_SECONDS * 1000), *slots)
+            async with self._renewing[name]:
+                if slots := [f"{request} {call}" for request, calls in own.items() for call in calls]:
+                    await self._run(_RENEW, name, int(LEASE_SECONDS * 1000), *slots)
 
     async def _run(self, script: str, name: str, *arguments: str | int) -> object:
         if self._store.is_up:
