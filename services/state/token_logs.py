@@ -63,9 +63,6 @@ redis.call('EXPIRE', KEYS[2], ARGV[2])
 charge(KEYS[3], KEYS[1], size, ARGV[2], ARGV[4])
 """
 )
-_RAISE_VERSION = """
-if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] then redis.call('HSET', KEYS[1], 'head', ARGV[2]) end
-"""
 _DISCARD = (
     CONTENT_LEDGER
     + """
@@ -121,10 +118,6 @@ class OwnedLog:
     caller: str
 
 
-class LogLost(RequestError):
-    pass
-
-
 class TokenLogs:
     def __init__(self, store: Store, quota: Quota, former_keys: FormerKeys) -> None:
         self._store = store
@@ -146,9 +139,6 @@ class TokenLogs:
         stored = msgspec.json.decode(found[0], type=Head)
         if stored.version > _VERSION:
             raise RequestError(503, "a newer release of Baton stored this request; send it to a newer router")
-        if stored.version < _VERSION:  # an older router could not read what is added from here on
-            stored = msgspec.structs.replace(stored, version=_VERSION)
-            await self._store.run(_RAISE_VERSION, keys, [owner, msgspec.json.encode(stored)])
         return OwnedLog(stored, found[1], await self._read(keys, found[2]), keys, owner, caller.name)
 
     async def append(self, owned_log: OwnedLog, position: int, entries: Sequence[Entry]) -> None:
@@ -159,11 +149,11 @@ class TokenLogs:
         if refusal == b"too large":
             raise ledger.too_large("the token log")
         if refusal == b"taken":
-            raise LogLost(
+            raise RequestError(
                 409, "a newer call with this Idempotency-Key has taken the request over", retry_after=math.inf
             )
         if refusal:
-            raise LogLost(503, _LOST)
+            raise RequestError(503, _LOST)
 
     async def discard(self, owned_log: OwnedLog, *, even_if_used: bool = False) -> None:
         """Frees the key of a request that was refused, so that a corrected one may use it."""
@@ -184,6 +174,6 @@ class TokenLogs:
         while len(entries) < length:
             page = await self._store.run(_READ, keys, [len(entries), min(len(entries) + _PAGE, length) - 1])
             if not page:
-                raise LogLost(503, _LOST)
+                raise RequestError(503, _LOST)
             entries += (msgspec.msgpack.decode(each, type=Entry) for each in page)
         return entries

@@ -1,7 +1,6 @@
 """Each version of what Baton stores, byte for byte. Every later release must open these."""
 
 import hashlib
-import json
 
 import pytest
 
@@ -50,7 +49,7 @@ async def test_a_token_log(store):
     await store._redis.rpush(f"{name}:entries", b"\x92\x02\xc4\x0c\x10\x01\x1a\x02\xe8\x072\x04stop")
     lease = await open_log(store, b"key")
     (entry,) = lease.entries
-    assert (lease.head, lease.epoch, entry.prompt) == (Head("req_1", 1790000000, 7), 2, 2)
+    assert (lease.head, lease.epoch, entry.prompt) == (Head("req_1", 1790000000, 7, version=1), 2, 2)
     assert Output.FromString(entry.output) == Output(choice=1, token_ids=[1000], finish_reason="stop")
 
 
@@ -64,13 +63,15 @@ async def test_a_token_log_with_logprobs_in_vllms_own_form(store):
     )
     await store._redis.hset(name, mapping={"head": head, "body": "digest", "owner": "gone", "epoch": 1})
     await store._redis.rpush(f"{name}:entries", b"\x92\x00\xc4%c%s" % (len(output), output))
-    (entry,) = (await open_log(store, b"logprobs")).entries
+    log = await open_log(store, b"logprobs")
+    await TokenLogs(store, Quota(store, 60), FormerKeys(store)).append(log, 1, [Entry(0, b"\x1a\x01\x08")])
+    entry, added = (await open_log(store, b"logprobs")).entries
     found = [
         [each.tolist() for each in logprob_columns(it)]
         for it in (entry.read().output_logprobs, entry.read().input_logprobs)
     ]
     assert found == [[[[7, 8]], [[-0.5, -1.5]], [1]], [[[5, 6]], [[-2.0, -0.25]], [3]]]
-    assert json.loads(await store._redis.hget(name, "head")) == json.loads(head) | {"version": 2, "utc_offset": None}
+    assert added.read().token_ids == [8]
 
 
 async def test_a_token_log_of_version_2_opens_and_grows(store):
