@@ -2,19 +2,15 @@
 
 import argparse
 import contextlib
-import json
 import signal
 import statistics
-import sys
-import tempfile
-from pathlib import Path
 from typing import NamedTuple
 
 from baton.bench.arguments import positive_int
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import Setup, add_setup_arguments, setup_from
 from benchmarks.goodput.systems import running
-from harness.programs import run
+from harness.vllm_bench import vllm_bench
 
 SYSTEMS = {"baton": Settings(), "vllm": Settings(in_process=True)}
 FIGURES = {"output_throughput": "tokens/s", "median_ttft_ms": "median first token, ms", "p99_itl_ms": "p99 gap, ms"}
@@ -35,16 +31,8 @@ def parse_case(text: str) -> Case:
 
 
 def bench(url: str, setup: Setup, case: Case, seed: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
-        flags = [
-            *(f"--base-url={url}", f"--model={setup.model}", "--dataset-name=random", "--ignore-eos", f"--seed={seed}"),
-            *(f"--random-input-len={case.input_tokens}", f"--random-output-len={case.output_tokens}"),
-            *(f"--max-concurrency={case.concurrency}", f"--num-prompts={case.requests}"),
-            *("--save-result", f"--result-filename={result}"),
-        ]
-        run(sys.executable, "-m", "vllm.entrypoints.cli.main", "bench", "serve", *flags, timeout=3600)
-        return json.loads(result.read_text())
+    flags = f"--max-concurrency={case.concurrency}", f"--seed={seed}"
+    return vllm_bench(url, setup.model, case.input_tokens, case.output_tokens, case.requests, *flags)
 
 
 def compare(setup: Setup, cases: list[Case], turns: int) -> None:
