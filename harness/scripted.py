@@ -226,6 +226,10 @@ class ScriptedEngine:
         opaque = struct.pack("II", _absorb(0, tokens[:count]), count)
         return pb.KvHandle(opaque=opaque, token_count=count).SerializeToString()
 
+    def evict(self) -> None:
+        self._event.cache_events.removed.extend(self._cache)
+        self._cache.clear()
+
     def _known_tokens(self, tokens: Sequence[int], blocks: Container[int]) -> int:
         return BLOCK * len(list(itertools.takewhile(blocks.__contains__, block_hashes(tokens))))
 

@@ -19,6 +19,7 @@ from baton.common.sizes import format_share, format_size
 
 _COLOURS = {"ready": "green", "loading": "yellow", "draining": "yellow", "sleeping": "blue", "dead": "red"}
 _BAR_WIDTH = 10
+_NOTABLE_SHARE = 0.05  # of the computed tokens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +67,10 @@ def render(cluster: dict[str, Any]) -> RenderableType:
     if total := sources.total():
         shares = ", ".join(f"{sources[name] / total:.0%} {name}" for name in KV_SOURCES)
         parts.append(Text(f" Of {total:,} prompt tokens: {shares}"))
+    evicted = sum(router.get("evicted_tokens", 0) for router in cluster["routers"])
+    if evicted > _NOTABLE_SHARE * sources["computed"] > 0:
+        advice = _how_to_keep_more(cluster["workers"])
+        parts.append(Text(f" {evicted:,} tokens of evicted history were computed again. {advice}.", "yellow"))
     recent = sorted((each for router in cluster["routers"] for each in router["recoveries"]), key=lambda x: -x["time"])
     if recent:
         recoveries = plain_table("Recovered", "Request", "From", "Cause")
@@ -74,6 +79,13 @@ def render(cluster: dict[str, Any]) -> RenderableType:
             recoveries.add_row(ago, each["request"], Text(each["worker"]), each["cause"].replace("_", " "))
         parts.append(recoveries)
     return Group(*parts)
+
+
+def _how_to_keep_more(workers: list[dict[str, Any]]) -> str:
+    tiers = {name for worker in workers for name in worker.get("kv_tiers", {})}
+    if "disk" in tiers:
+        return "A larger --kv-disk-size would keep them"
+    return "--kv-disk FOLDER, or a larger --kv-ram, would keep them" if tiers else "--kv-disk FOLDER would keep them"
 
 
 def _workers(listed: list[dict[str, Any]]) -> Table:

@@ -131,6 +131,7 @@ class Router:
             "requests_per_second": (telemetry.requests - requests) / seconds,
             "tokens_per_second": (telemetry.output_tokens - tokens) / seconds,
             "prompt_tokens": dict(telemetry.prompt_sources),
+            "evicted_tokens": telemetry.evicted_tokens,
             "recoveries": list(telemetry.recoveries),
             "keys_problem": self.keys_problem,
         }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from baton.scheduling.evictions import Evictions
 from baton.scheduling.prefix_index import Match, PrefixIndex
 from baton.scheduling.views import WorkerView
 
@@ -33,6 +34,7 @@ class Directory:
     def __init__(self) -> None:
         self.cached = PrefixIndex()
         self.stored = PrefixIndex()
+        self.evictions = Evictions()
         self._promised: dict[int, Promise] = {}
         self._ended: dict[int, list[Promise]] = {}
 
@@ -42,6 +44,13 @@ class Directory:
         while depth < len(hashes) and (deeper := self._promised.get(hashes[depth])):
             promise, depth = deeper, depth + 1
         return Holdings(cached, stored, promise, depth)
+
+    def evicted_tokens(self, hashes: Sequence[int], block_size: int, tokens: int, known_tokens: int) -> int:
+        """Of a prompt's tokens after `known_tokens`, those that the fleet once had, and now has nowhere."""
+        usable = hashes[known_tokens // block_size : (tokens - 1) // block_size]
+        if not usable or usable[0] in self.cached or usable[0] in self.stored:
+            return 0
+        return self.evictions.leading_blocks(usable) * block_size
 
     def promise(self, worker: WorkerView, hashes: Sequence[int], known_tokens: int) -> Promise | None:
         """Of the blocks that the worker will compute, after `known_tokens`. A block keeps its first promise."""

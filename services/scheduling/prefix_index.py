@@ -18,6 +18,9 @@ class PrefixIndex:
     def __len__(self) -> int:
         return len(self._holders)
 
+    def __contains__(self, block: int) -> bool:
+        return block in self._holders
+
     def store(self, slot: int, hashes: Iterable[int]) -> None:
         bit, holders, blocks = 1 << slot, self._holders, self._blocks.setdefault(slot, set())
         for block in hashes:

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -17,7 +18,7 @@ from baton.common.dtypes import emulates_bfloat16
 from baton.common.network import free_ports
 from harness.cluster import MODEL, Api, baton_up
 from harness.programs import ENVIRONMENT, ROOT, find, run, serving
-from harness.requests import NAMED_TOOL, chat, complete
+from harness.requests import NAMED_TOOL, chat, complete, random_tokens
 from harness.scripted import expected_tokens
 from tests.support.adapters import make_adapter
 from tests.support.stack import Stack, until
@@ -98,6 +99,7 @@ def test_what_was_stored_outlives_a_kill_of_everything_and_only_its_user_is_admi
     (tmp_path / "keys.yaml").write_text("- {name: ann, key: key-of-ann}")
     data, ann = tmp_path / "data", {"Authorization": "Bearer key-of-ann"}
     flags = "--context=0", "--max-model-len=512", "--enable-lora", f"--keys={tmp_path / 'keys.yaml'}"
+    flags += ("--num-gpu-blocks-override=5",)
     adapter = {"lora_name": "tuned", "lora_path": str(make_adapter(tmp_path / "adapter", 0))}
     resumable = {"Idempotency-Key": "once"}
 
@@ -125,6 +127,12 @@ def test_what_was_stored_outlives_a_kill_of_everything_and_only_its_user_is_admi
         cluster.post(complete(model="tuned"))
         workers = json.loads(run("baton", "status", "--json", "--url", cluster.url))["workers"]
         assert [(each["id"], each["state"]) for each in workers] == [("generation-0", "ready")]
+
+        history = random_tokens(130)
+        for prompt in (history, random_tokens(500), history):  # the second fills the cache
+            cluster.post(complete(prompt, max_tokens=1))
+            time.sleep(0.5)  # for the worker's report of its evictions
+        assert "128 tokens of evicted history" in run("baton", "status", "--url", cluster.url)
 
 
 def failure(*flags, port=None, **variables):

@@ -96,6 +96,7 @@ class Fleet:
             if events.cleared:
                 index.clear(slot)
             index.remove(slot, events.removed)
+            self.directory.evictions.add(events.removed)
             index.store(slot, events.stored)
             events.Clear()
         self.directory.settle(slot)

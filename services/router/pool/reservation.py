@@ -39,6 +39,11 @@ class Reservation:
         views = (view for option in plan.best for view in (option.prefiller, option.decoder))
         self.names = {view.slot: fleet.usable[view.slot].id for view in views}
 
+        block_size = fleet.snapshot.usual_cache.block_size
+        self.evicted_tokens = fleet.directory.evicted_tokens(
+            hashes, block_size, demand.known_tokens, plan.prefix.tokens
+        )
+
         cache = plan.generation.cache
         self.decode_load = Load(
             streams=demand.choices, kv_tokens=demand.room(cache), growth_tokens=demand.growth(cache)

@@ -34,6 +34,7 @@ class Telemetry:
     first_token_target: float | None
     requests: int = 0
     output_tokens: int = 0
+    evicted_tokens: int = 0  # of prompts, computed again since no cache had kept them
     recoveries: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=10))
     prompt_sources: Counter[str] = field(default_factory=Counter)
     _published_tokens: int = 0
@@ -82,6 +83,7 @@ class Recorder:
         if not record.output_tokens:
             record.placement = "disaggregated" if reservation.context else "local"
             record.placement_reason = plan.reason
+            self._telemetry.evicted_tokens += reservation.evicted_tokens
             names = reservation.names
             record.scores = [
                 Score(names[each.prefiller.slot], names[each.decoder.slot], each.misses, each.terms._asdict())
