@@ -27,7 +27,7 @@ def test_check_vllm_finds_what_0_36_changes():
     for text in (
         "_reserve_prefill_lookahead is gone, and may now be _clip_prefill_chunk_end",
         "validate_parsed_serve_args has moved to vllm.entrypoints.common.cli_args",
-        "EngineCore now takes collect_stats, and no longer takes log_stats",
+        "EngineCore.__init__ now takes collect_stats, and no longer takes log_stats",
         "use_v2_model_runner",
         "new_logprobs",
     ):
