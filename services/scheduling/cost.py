@@ -6,6 +6,8 @@ from baton.v1.types_pb2 import Cost
 
 # Commands, cancels and new prompts wait for the end of a step, so one without streams is no longer than this.
 MAX_SLICE_SECONDS = 0.7
+# A fit that overprices prefill cuts chunks, and smaller ones than this could never show it that it is wrong.
+MIN_CHUNK_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +41,8 @@ class CostModel:
         return new_tokens * (self.prefill_token + self.prefill_attention * (known_tokens + new_tokens / 2))
 
     def chunk_tokens(self, seconds: float, known_tokens: int) -> int:
-        """The inverse of `prefill_seconds`: how many tokens fit in that time. At least one."""
+        """The inverse of `prefill_seconds`: how many tokens fit in that time. Never too few to learn from."""
         linear = self.prefill_token + self.prefill_attention * known_tokens
         seconds = max(seconds, 0.0)
         divisor = linear + (linear**2 + 2 * self.prefill_attention * seconds) ** 0.5
-        return max(1, int(2 * seconds / max(divisor, 1e-12)))
+        return max(MIN_CHUNK_TOKENS, int(2 * seconds / max(divisor, 1e-12)))

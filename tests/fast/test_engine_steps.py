@@ -153,7 +153,7 @@ def test_steps_are_cut_for_a_stream_that_is_behind_a_pace_that_it_could_keep(pac
     bench.scheduler.requests[f"{stream}/0"].baton.first_output_at -= 1
     bench.submit(log_of(prompt_of(400), 1))
     bench.step()
-    assert (sum(bench.model.steps[-1].values()) < 10) == is_cut
+    assert (sum(bench.model.steps[-1].values()) < 20) == is_cut
 
 
 def test_time_in_the_routers_queue_counts_towards_a_deadline():

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.scheduling.cost import CostModel
+from baton.scheduling.cost import MIN_CHUNK_TOKENS, CostModel
 from baton.scheduling.deadlines import default_first_token_target, default_gap_target, prefill_budget
 from baton.scheduling.step_plan import OVERDUE_PERIOD, Prefill, StepPlanner, Streams
 from baton.simulate.profile import h100_estimate
@@ -96,6 +96,12 @@ def test_a_step_makes_progress_within_its_budget(sizes, streams, most_tokens):
     total = sum(tokens for _, tokens in planned)
     assert total <= most_tokens
     assert COST.prefill_seconds(total) <= prefill_budget(COST, GAP + 1e-6, 0, streams, 0) + 1e-9
+
+
+def test_a_fit_that_overprices_prefill_still_runs_chunks_that_can_correct_it():
+    wrong = CostModel(step=0.1, prefill_attention=1.0)
+    planned = StepPlanner().plan([Prefill("deep", 1000, 500, 0.0, 60.0)], Streams(0, 0), wrong, GAP, 0.1, 2048)
+    assert planned == [("deep", MIN_CHUNK_TOKENS)]
 
 
 @seeded
