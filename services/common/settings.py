@@ -154,3 +154,8 @@ class RouterSettings(ServiceSettings, Limits):
             raise StartError("--ssl-cert-reqs needs --ssl-ca-certs")
         if self.uds and self.processes > 1:
             raise StartError("--uds is for one process: several cannot share a Unix socket")
+
+    @property
+    def needs_keys(self) -> bool:
+        """An `--admin-key` alone leaves inference open."""
+        return bool(self.api_key or self.keys)

@@ -27,10 +27,11 @@ class AdapterSlots:
     def admits(self, request: Request, running: Iterable[Request]) -> bool:
         if request.lora_request is None:
             return True
+        users = [*running, request]
         # One that has read its blocks holds room, which the overdue one may need.
-        is_behind = self._overdue and not request.num_computed_tokens
-        users = (*running, request, *[self._overdue] * bool(is_behind))
-        if len({each.lora_request.lora_int_id for each in users if each and each.lora_request}) <= self._slots:
+        if self._overdue and not request.num_computed_tokens:
+            users.append(self._overdue)
+        if len({each.lora_request.lora_int_id for each in users if each.lora_request}) <= self._slots:
             return True
         self._refused.add(request)
         return False

@@ -35,7 +35,7 @@ async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) ->
     """Answers probes from the first moment, and returns once drained."""
     settings, keys, tasks = router.settings, Keys(router.settings), Tasks()
     gateway, tls = Gateway(router, keys), FrontTls(settings) if settings.ssl_certfile else None
-    if not (settings.api_key or settings.keys or (tls and tls.checks_clients) or is_loopback(settings.host)):
+    if not (settings.needs_keys or (tls and tls.checks_clients) or is_loopback(settings.host)):
         logger.warning("Listening beyond loopback without --api-key: anyone who can connect can use the model")
     if not (settings.redis or settings.workers or settings.workers_file):
         raise StartError("a router finds its workers through --redis or --workers; give one of them")
@@ -43,7 +43,7 @@ async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) ->
         raise StartError(f"cannot read --workers-file {settings.workers_file}")
     shared = settings.processes > 1
     rpc = RpcServer(
-        check=key_check(keys) if settings.api_key or settings.keys else None,
+        check=key_check(keys) if settings.needs_keys else None,
         on_refusal=lambda: router.metrics.rejected.labels(401).inc(),
         max_message_bytes=settings.max_body_size,
         shared_port=shared,

@@ -27,7 +27,7 @@ class Keys:
     def __init__(self, settings: RouterSettings) -> None:
         self.on_change: Callable[[], object] = lambda: None  # called once a reread has changed `callers`
         self.problem: str | None = None  # why the file, as it is now, does not load
-        self._is_open = not (settings.api_key or settings.keys)
+        self._is_open = not settings.needs_keys
         self._has_no_key = self._is_open and not settings.admin_key
         fixed = [_unnamed(key, f"api-key-{number}") for number, key in enumerate(settings.api_key, 1)]
         if settings.admin_key:

@@ -39,7 +39,7 @@ class Relay:
         self._refusal: RequestError | None = None
         self._keep_alive_seconds = 0.0
 
-    async def serve(self, app: ASGIApp, receive: Receive, grace_seconds: float, keep_alive_seconds: float = 0) -> None:
+    async def serve(self, app: ASGIApp, receive: Receive, grace_seconds: float, keep_alive_seconds: float) -> None:
         request, self._keep_alive_seconds = self._request, keep_alive_seconds
         request.spawn(self._watch_client(receive, grace_seconds if request.owned_log else 0))
         token = current_request.set(request)
