@@ -61,7 +61,7 @@ def _install(args: argparse.Namespace) -> Iterator[Finding]:
     elif not importlib.util.find_spec("nixl"):
         yield Finding("NIXL is not installed", _INSTALL)
     else:
-        command = [sys.executable, "-c", "import baton.engine.plugins.connector, nixl"]
+        command = [sys.executable, "-c", "import baton.engine.kv.connector, nixl"]
         loaded = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         if loaded.returncode:
             cause = loaded.stderr.strip().rpartition("\n")[2]

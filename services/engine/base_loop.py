@@ -6,8 +6,8 @@ from typing import Generic, Protocol, TypeVar
 
 from baton.common.engine_channel import Channel
 from baton.common.errors import one_line
-from baton.engine.adapters import EngineAdapters
 from baton.engine.core import BatonCore
+from baton.engine.model.adapters import EngineAdapters
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent, Submit
 from baton.v1.types_pb2 import FailureCode

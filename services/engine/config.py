@@ -19,17 +19,17 @@ from baton.common.dtypes import WHY_FLOAT32, prefers_float32
 from baton.common.errors import StartError
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
-from baton.engine.calibration import calibrate
-from baton.engine.connectors import transfer_config
 from baton.engine.core import BatonCore
-from baton.engine.hooks import hooks_by_call, require_hooks
-from baton.engine.kv_identity import KvIdentity
+from baton.engine.kv.connector_config import transfer_config
+from baton.engine.kv.identity import KvIdentity
+from baton.engine.platform.hooks import hooks_by_call, require_hooks
 from baton.engine.refusals import refuse_what_is_wrong
+from baton.engine.stepping.calibration import calibrate
 from baton.vllm_forms.arguments import given_flags, is_given, parse_vllm_arguments
 
 logger = logging.getLogger(__name__)
 
-_PLUGINS = "baton.engine.plugins"
+_ENGINE = "baton.engine"
 
 
 def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) -> BatonCore:
@@ -74,8 +74,8 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
         arguments.enforce_eager = True  # compiling takes minutes there, for a tenth more speed
     arguments.use_tqdm_on_load &= settings.log_level == "debug" or is_given(settings.vllm_args, "--use-tqdm-on-load")
     arguments.scheduling_policy = "fcfs"  # BatonScheduler orders that queue itself
-    worker = "cpu_worker.CpuWorker" if on_cpu else "model_worker.ContinuingWorker"
-    arguments.worker_cls = f"{_PLUGINS}.{worker}"
+    worker = "platform.cpu_worker.CpuWorker" if on_cpu else "model.worker.ContinuingWorker"
+    arguments.worker_cls = f"{_ENGINE}.{worker}"
     arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     arguments.kv_transfer_config = transfer_config(settings, dynamic_cache=dynamic)
     config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -84,11 +84,11 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
         if settings.has_tiers:
             logger.info("--kv-ram and --kv-disk are for models that generate, so this worker has no tiers")
         config.kv_transfer_config = config.kv_events_config = None
-        worker = "cpu_worker.CpuPoolingWorker" if on_cpu else "model_worker.MixingWorker"
-        config.parallel_config.worker_cls = f"{_PLUGINS}.{worker}"
-        config.scheduler_config.scheduler_cls = f"{_PLUGINS}.pooling_scheduler.{kind}PoolingScheduler"
+        worker = "platform.cpu_worker.CpuPoolingWorker" if on_cpu else "model.worker.MixingWorker"
+        config.parallel_config.worker_cls = f"{_ENGINE}.{worker}"
+        config.scheduler_config.scheduler_cls = f"{_ENGINE}.stepping.pooling_scheduler.{kind}PoolingScheduler"
     else:
-        config.scheduler_config.scheduler_cls = f"{_PLUGINS}.scheduler.{kind}BatonScheduler"
+        config.scheduler_config.scheduler_cls = f"{_ENGINE}.stepping.scheduler.{kind}BatonScheduler"
         refuse_what_is_wrong(config, has_tiers=settings.has_tiers)
     if on_cpu and config.model_config.use_mla:
         config.compilation_config.custom_ops = ["none"]  # as when compiled: its eager kernels give MLA wrong answers

@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.v1.engine.core import EngineCore
 
-from baton.engine.adapter_revisions import AdapterRevisions
-from baton.engine.kv_identity import KvIdentity
+from baton.engine.kv.identity import KvIdentity
+from baton.engine.model.adapter_revisions import AdapterRevisions
 
 
 class BatonCore(EngineCore):

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 
 from baton.common.token_log import LOG_VERSION
 from baton.engine.core import BatonCore
-from baton.engine.kv_identity import keeps_kv
+from baton.engine.kv.identity import keeps_kv
 from baton.v1.types_pb2 import CachePart, EngineInfo, Fingerprint
 from baton.vllm_forms.arguments import model_fingerprint
 

@@ -9,8 +9,8 @@ from baton.common.engine_channel import Channel
 from baton.common.settings import WorkerSettings
 from baton.engine.base_loop import HEARTBEAT_SECONDS, Loop
 from baton.engine.description import describe
-from baton.engine.grammars import use_every_backend
-from baton.engine.jobs import EngineJobs
+from baton.engine.jobs.grammars import use_every_backend
+from baton.engine.jobs.jobs import EngineJobs
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.scheduling.deadlines import default_gap_target
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent

@@ -31,7 +31,7 @@ def main() -> None:
         with long_lived_imports():  # only now, so that torch sizes its thread pool for those cores
             from baton.engine.config import start_engine
             from baton.engine.loop import EngineLoop
-            from baton.engine.pooling import PoolingLoop
+            from baton.engine.model.pooling import PoolingLoop
             from baton.vllm_forms.arguments import shared_flags
 
         core, flags = start_engine(settings, tell_phase), shared_flags(settings)

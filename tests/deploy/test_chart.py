@@ -10,7 +10,7 @@ import yaml
 from baton.common.environment import flag_name
 from baton.common.network import free_ports
 from baton.common.sizes import parse_size
-from baton.engine.kv_settings import ANSWER_FLAGS
+from baton.engine.kv.identity_settings import ANSWER_FLAGS
 from harness.programs import DEPLOY, ROOT, ProgramFailed, run
 from tests.deploy.chart import (
     CHART,

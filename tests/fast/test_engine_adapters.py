@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from baton.engine.adapter_revisions import AdapterRevisions
+from baton.engine.model.adapter_revisions import AdapterRevisions
 from baton.v1 import types_pb2 as pb
 from tests.support.made_up_model import BLOCK, continuation
 from tests.support.step_bench import Bench, log_of

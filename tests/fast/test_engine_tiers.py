@@ -11,8 +11,8 @@ import pytest
 
 from baton.common.errors import StartError
 from baton.common.settings import WorkerSettings
-from baton.engine.disk_folder import FORMAT
-from baton.engine.plugins import disk_tier
+from baton.engine.kv.tiers import disk as disk_tier
+from baton.engine.kv.tiers.disk_folder import FORMAT
 from tests.support.made_up_model import BLOCK, continuation
 from tests.support.step_bench import Bench, log_of
 
@@ -129,7 +129,7 @@ def test_a_full_or_vanished_disk_fails_no_request(folder):
 def test_a_disk_that_hangs_delays_a_request_only_so_long_and_others_not_at_all(folder, call):
     bench, hang = Bench(kv_disk=str(folder), kv_ram=12 * ROW), threading.Event()
     stream = bench.submit(log_of([1, 2, 3], 20))
-    with patch(f"baton.engine.plugins.disk_tier.{call}", side_effect=lambda *_: hang.wait(60)):
+    with patch(f"baton.engine.kv.tiers.disk.{call}", side_effect=lambda *_: hang.wait(60)):
         prompts = PROMPT + [5] * 40, [6] * 200, [7] * 200
         jobs = [bench.submit(log_of(prompt)) for prompt in prompts]
         bench.step(30)

@@ -16,9 +16,9 @@ from vllm.model_executor.model_loader import ShardedStateLoader, get_model_loade
 from baton.common.file_digests import FileChanged
 from baton.common.fingerprint import kv_difference, log_difference
 from baton.common.settings import WorkerSettings
-from baton.engine import kv_settings
-from baton.engine.kv_identity import KvIdentity
-from baton.engine.plugins.loaded_weights import LoadedWeights, naming_weights
+from baton.engine.kv import identity_settings
+from baton.engine.kv.identity import KvIdentity
+from baton.engine.model.loaded_weights import LoadedWeights, naming_weights
 from baton.vllm_forms.arguments import _defaults, parse_vllm_arguments
 from tests.fast.test_engine_tiers import PROMPT, ROW, files, restored
 from tests.support.made_up_model import BLOCK
@@ -92,11 +92,13 @@ def test_a_flag_of_a_later_vllm_counts(folder):
     arguments = parse_vllm_arguments(WorkerSettings(model=str(folder)))
     arguments.new_rope = True
     with patch.object(kv_settings, "AsyncEngineArgs", later):
-        assert kv_settings.kv_settings(arguments, {}) == {"--new-rope": "true"}
+        assert identity_settings.kv_settings(arguments, {}) == {"--new-rope": "true"}
 
 
 def test_the_lists_name_only_flags_that_vllm_has():
-    assert {*kv_settings.FLAGS_LEFT_OUT, *kv_settings.ANSWER_FLAGS} - set(vars(_defaults())) <= {"log_level"}
+    assert {*identity_settings.FLAGS_LEFT_OUT, *identity_settings.ANSWER_FLAGS} - set(vars(_defaults())) <= {
+        "log_level"
+    }
 
 
 def test_roles_may_differ_in_how_they_run(folder):

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from baton.common.settings import WorkerSettings
 from baton.engine.config import sampling_seed
-from baton.engine.plugins import model_worker
+from baton.engine.model import worker as model_worker
 from tests.support.step_bench import Bench
 
 

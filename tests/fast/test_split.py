@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.engine import split_member
-from baton.engine.split_member import SplitMember
+from baton.engine.stepping import split_member
+from baton.engine.stepping.split_member import SplitMember
 from baton.router.fleet.load import WorkerLoad
 from baton.scheduling.cost import CostModel
 from baton.scheduling.deadlines import default_first_token_target, default_gap_target

@@ -13,12 +13,12 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from baton.common.errors import StartError
 from baton.common.network import free_ports
-from baton.engine.hooks import hook, hooks_by_call, require_hooks
-from baton.engine.plugins.cache_events import CacheEventCollector
-from baton.engine.plugins.connector import NixlConnector, _quiet_agent
-from baton.engine.plugins.cpu_worker import CpuWorker
-from baton.engine.plugins.model_worker import ContinuingWorker
-from baton.engine.plugins.scheduler import BatonScheduler
+from baton.engine.kv.cache_events import CacheEventCollector
+from baton.engine.kv.connector import NixlConnector, _quiet_agent
+from baton.engine.model.worker import ContinuingWorker
+from baton.engine.platform.cpu_worker import CpuWorker
+from baton.engine.platform.hooks import hook, hooks_by_call, require_hooks
+from baton.engine.stepping.scheduler import BatonScheduler
 from baton.frontend.direct import ENDPOINTS
 from baton.vllm_forms import params
 from harness.programs import ENVIRONMENT, ProgramFailed, run

@@ -14,9 +14,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import Offlo
 from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, SlidingWindowSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, LogprobsLists, ModelRunnerOutput
 
-from baton.engine.choices import EARLIER_TOKENS
-from baton.engine.plugins.loaded_weights import LoadedWeights
-from baton.engine.plugins.read_clock import ReadClock
+from baton.engine.jobs.choices import EARLIER_TOKENS
+from baton.engine.kv.read_clock import ReadClock
+from baton.engine.model.loaded_weights import LoadedWeights
 
 BLOCK, WINDOW = 32, 70
 _HEADS = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}

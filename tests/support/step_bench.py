@@ -14,9 +14,9 @@ import numpy as np
 
 from baton.common.settings import WorkerSettings
 from baton.engine.config import engine_config
-from baton.engine.connectors import transfer_config
 from baton.engine.core import BatonCore
-from baton.engine.kv_identity import KvIdentity
+from baton.engine.kv.connector_config import transfer_config
+from baton.engine.kv.identity import KvIdentity
 from baton.engine.loop import EngineLoop
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
@@ -63,7 +63,7 @@ class Bench:
         config.cache_config.num_gpu_blocks_override = blocks
         if mode == "async":
             config.scheduler_config.async_scheduling = True
-            config.scheduler_config.scheduler_cls = "baton.engine.plugins.scheduler.AsyncBatonScheduler"
+            config.scheduler_config.scheduler_cls = "baton.engine.stepping.scheduler.AsyncBatonScheduler"
         if layers == "state":
             config.cache_config.mamba_cache_mode, config.cache_config.mamba_block_size = "align", BLOCK
         self.model = MadeUpModel(config, LAYERS[layers], weights)

@@ -18,7 +18,7 @@ from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
 from vllm.v1.kv_offload.tiering.fs.manager import FileSystemTierManager
 
 from baton.common.errors import StartError
-from baton.engine.disk_folder import FORMAT, DiskFolder
+from baton.engine.kv.tiers.disk_folder import FORMAT, DiskFolder
 
 logger = logging.getLogger(__name__)
 

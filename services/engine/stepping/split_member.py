@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from baton.engine.plugins.layer_link import Heard, Notice
+from baton.engine.stepping.layer_link import Heard, Notice
 from baton.v1.types_pb2 import Split
 
 # For the others to be ready, and then for all of a round's waits together.

@@ -9,9 +9,9 @@ from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 from vllm.v1.kv_offload.base import get_offload_block_hash, get_offload_group_idx
 from vllm.v1.request import Request
 
-from baton.engine.hooks import hook
-from baton.engine.plugins.cache_events import BlockSet
-from baton.engine.plugins.disk_tier import AdapterRevision, DiskTier
+from baton.engine.kv.cache_events import BlockSet
+from baton.engine.kv.tiers.disk import AdapterRevision, DiskTier
+from baton.engine.platform.hooks import hook
 from baton.v1.types_pb2 import CacheEvents, TierUse
 
 # A local disk answers within this, and the request need not wait for another step.

@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 
 from baton.common.settings import DEFAULT_KV_DISK_SIZE, WorkerSettings
 
-_PLUGINS = "baton.engine.plugins"
+_KV = "baton.engine.kv"
 # The worker's own leases decide when held blocks go, so the connector's must never run out first.
 _ENDLESS_LEASE_SECONDS = 10**8
 
@@ -19,7 +19,7 @@ def transfer_config(settings: WorkerSettings, *, dynamic_cache: bool) -> KVTrans
     }
     config: dict[str, Any] = {
         "kv_connector": "NixlConnector",
-        "kv_connector_module_path": f"{_PLUGINS}.connector",
+        "kv_connector_module_path": f"{_KV}.connector",
         "kv_connector_extra_config": {
             "kv_lease_duration": _ENDLESS_LEASE_SECONDS,
             **({"num_threads": 0} if current_platform.is_cpu() else {}),
@@ -41,16 +41,16 @@ def nixl_and_tiers(connector: Any) -> tuple[Any, Any]:
 def _tiers(settings: WorkerSettings) -> dict[str, Any]:
     disk = {
         "type": "DiskTier",
-        "module_path": f"{_PLUGINS}.disk_tier",
+        "module_path": f"{_KV}.tiers.disk",
         "root_dir": settings.kv_disk,
         "most_bytes": settings.kv_disk_size or DEFAULT_KV_DISK_SIZE,
     }
     return {
         "kv_connector": "OffloadingConnector",
-        "kv_connector_module_path": f"{_PLUGINS}.tiers",
+        "kv_connector_module_path": f"{_KV}.tiers.connector",
         "kv_connector_extra_config": {
             "spec_name": "RamTierSpec",
-            "spec_module_path": f"{_PLUGINS}.ram_tier",
+            "spec_module_path": f"{_KV}.tiers.ram",
             "cpu_bytes_to_use": 1,  # the spec sizes itself, by `ram_bytes`
             "ram_bytes": settings.kv_ram,
             "offload_prompt_only": False,  # an answer is part of the next turn's prompt

@@ -8,9 +8,9 @@ from vllm.v1.request import Request, RequestStatus
 
 from baton.common.errors import one_line
 from baton.engine import first_release
-from baton.engine.choices import EARLIER_TOKENS, ChoiceState, continue_log, engine_requests
 from baton.engine.core import BatonCore
-from baton.engine.pins import Pins, adapter_revision_of, opaque_handle
+from baton.engine.jobs.choices import EARLIER_TOKENS, ChoiceState, continue_log, engine_requests
+from baton.engine.kv.pins import Pins, adapter_revision_of, opaque_handle
 from baton.engine.refusals import refuse_request
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.v1 import types_pb2 as pb

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vllm.v1.request import Request
 
-from baton.engine.choices import EARLIER_TOKENS
+from baton.engine.jobs.choices import EARLIER_TOKENS
 from baton.scheduling.cost import CostModel
 from baton.scheduling.deadlines import default_first_token_target
 from baton.scheduling.step_plan import Prefill, Streams

@@ -5,8 +5,8 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from baton.engine.hooks import hook
-from baton.engine.step_clock import StepClock
+from baton.engine.platform.hooks import hook
+from baton.engine.stepping.step_clock import StepClock
 from baton.scheduling.cost import MAX_SLICE_SECONDS
 from baton.scheduling.fit import CostFit, StepWork
 

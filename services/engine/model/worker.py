@@ -12,11 +12,11 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import Worker
 
-from baton.engine.choices import EARLIER_TOKENS
-from baton.engine.connectors import nixl_and_tiers
-from baton.engine.hooks import hook, hooks_by_call
-from baton.engine.plugins.loaded_weights import LoadedWeights, naming_weights
-from baton.engine.plugins.mixing import Mixer
+from baton.engine.jobs.choices import EARLIER_TOKENS
+from baton.engine.kv.connector_config import nixl_and_tiers
+from baton.engine.model.loaded_weights import LoadedWeights, naming_weights
+from baton.engine.model.mixing import Mixer
+from baton.engine.platform.hooks import hook, hooks_by_call
 from baton.v1.types_pb2 import Adapter
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.distributed.kv_events import AllBlocksCleared, BlockStored, NullEventPublisher
 
-from baton.engine.hooks import hook
+from baton.engine.platform.hooks import hook
 from baton.v1.types_pb2 import CacheEvents
 
 

@@ -11,15 +11,15 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from baton.engine.adapter_slots import AdapterSlots
-from baton.engine.cache_layout import CacheLayout, keeps_every_token
-from baton.engine.choices import shareable_tokens
-from baton.engine.connectors import nixl_and_tiers
-from baton.engine.deadlines import as_prefill, as_streams
-from baton.engine.hooks import hook
-from baton.engine.plugins.cache_events import CacheEventCollector
-from baton.engine.plugins.split_steps import SplitSteps
-from baton.engine.step_clock import StepClock
+from baton.engine.jobs.choices import shareable_tokens
+from baton.engine.kv.cache_events import CacheEventCollector
+from baton.engine.kv.cache_layout import CacheLayout, keeps_every_token
+from baton.engine.kv.connector_config import nixl_and_tiers
+from baton.engine.platform.hooks import hook
+from baton.engine.stepping.adapter_slots import AdapterSlots
+from baton.engine.stepping.deadlines import as_prefill, as_streams
+from baton.engine.stepping.split_steps import SplitSteps
+from baton.engine.stepping.step_clock import StepClock
 from baton.scheduling.fit import CostFit, StepWork
 from baton.scheduling.step_plan import Prefill, StepPlanner
 

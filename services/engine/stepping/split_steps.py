@@ -9,9 +9,9 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.platforms import current_platform
 from vllm.v1.request import Request
 
-from baton.engine.connectors import nixl_and_tiers
-from baton.engine.plugins.layer_link import LayerLink
-from baton.engine.split_member import SplitMember
+from baton.engine.kv.connector_config import nixl_and_tiers
+from baton.engine.stepping.layer_link import LayerLink
+from baton.engine.stepping.split_member import SplitMember
 from baton.scheduling.fit import StepWork
 from baton.v1.types_pb2 import Split
 

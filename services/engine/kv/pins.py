@@ -7,8 +7,8 @@ import msgspec
 from vllm.v1.request import Request, RequestStatus
 
 from baton.common.token_log import leading_tokens
-from baton.engine.choices import PINNED, engine_requests
 from baton.engine.core import BatonCore
+from baton.engine.jobs.choices import PINNED, engine_requests
 from baton.v1.engine_pb2 import CallResult, Submit
 from baton.v1.types_pb2 import Job, KvHandle
 

@@ -13,9 +13,9 @@ from vllm.v1.sample import rejection_sampler
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from baton.engine.dynamic_cache import DynamicMemory
-from baton.engine.hooks import hook
-from baton.engine.plugins.model_worker import ContinuingWorker, MixingWorker
+from baton.engine.kv.dynamic_cache import DynamicMemory
+from baton.engine.model.worker import ContinuingWorker, MixingWorker
+from baton.engine.platform.hooks import hook
 
 
 class _OnCpu(CPUWorker):

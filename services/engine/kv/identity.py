@@ -9,8 +9,8 @@ from typing import Any
 
 from baton.common.file_digests import Snapshot, digest_of
 from baton.common.weights import CONFIGS, cached_folder
-from baton.engine.kv_settings import answer_settings, kv_settings, speculator_settings
-from baton.engine.plugins.loaded_weights import LoadedWeights
+from baton.engine.kv.identity_settings import answer_settings, kv_settings, speculator_settings
+from baton.engine.model.loaded_weights import LoadedWeights
 from baton.v1.types_pb2 import Fingerprint
 
 logger = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from vllm.platforms import current_platform
 from vllm.v1.request import Request
 
 from baton.common.network import listen
-from baton.engine.cache_layout import keeps_every_token
-from baton.engine.choices import shareable_tokens
-from baton.engine.hooks import hook
-from baton.engine.plugins.read_clock import ReadClock, ReadTimes
+from baton.engine.jobs.choices import shareable_tokens
+from baton.engine.kv.cache_layout import keeps_every_token
+from baton.engine.kv.read_clock import ReadClock, ReadTimes
+from baton.engine.platform.hooks import hook
 
 _PROGRESS_DELAY_MICROSECONDS = 100_000
 

@@ -1,0 +1,1 @@
+"""A job, its choices and their states."""

@@ -1,0 +1,1 @@
+"""The KV cache: its identity, its pins and its fetches."""

@@ -1,0 +1,1 @@
+"""KV in RAM and on disk."""

@@ -1,0 +1,1 @@
+"""What CPUs need, and every patch of vLLM."""

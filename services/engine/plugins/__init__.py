@@ -1,1 +1,0 @@
-"""Baton's subclasses of vLLM's classes."""

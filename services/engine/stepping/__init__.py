@@ -1,0 +1,1 @@
+"""What each step carries, and what steps cost."""
