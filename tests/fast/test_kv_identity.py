@@ -91,7 +91,7 @@ def test_a_flag_of_a_later_vllm_counts(folder):
     later = dataclasses.make_dataclass("Later", [("new_rope", bool, False)], bases=(AsyncEngineArgs,))
     arguments = parse_vllm_arguments(WorkerSettings(model=str(folder)))
     arguments.new_rope = True
-    with patch.object(kv_settings, "AsyncEngineArgs", later):
+    with patch.object(identity_settings, "AsyncEngineArgs", later):
         assert identity_settings.kv_settings(arguments, {}) == {"--new-rope": "true"}
 
 
