@@ -34,7 +34,6 @@ def describe(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
         kv_parts=[CachePart(**part._asdict()) for part in layout.shape.parts],
         kv_hit_blocks=layout.shape.hit_blocks,
         can_pin=scheduler.can_pin,
-        split_tokens=scheduler.max_num_scheduled_tokens if scheduler.splits else 0,
         no_transfers="NIXL cannot read across pipeline stages" if parallel.pipeline_parallel_size > 1 else "",
     )
 

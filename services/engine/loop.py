@@ -45,9 +45,6 @@ class EngineLoop(Loop[EngineJobs]):
         for output in step.outputs if step else ():
             self._jobs.add_output(output)
         self._jobs.check_transfers()
-        self._jobs.end_helpers()
-        if self._scheduler.splits:
-            self._scheduler.splits.free_safe_blocks()
         self._jobs.answer_pins()
         if not self._scheduler.has_unfinished_requests():
             self._scheduler.fit.rest()

@@ -6,8 +6,6 @@ import time
 
 import pytest
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
-from vllm.v1.outputs import LogprobsLists
-from vllm.v1.serial_utils import MsgpackDecoder
 
 from baton.engine.stepping.deadlines import as_prefill
 from baton.v1 import types_pb2 as pb
@@ -242,19 +240,6 @@ def test_held_blocks_are_counted_until_their_release(layers):
     assert bench.stats.kv_held_tokens == bench.stats.kv_used_tokens > 0
     bench.obey(release=job)
     bench.assert_empty()
-
-
-def test_a_router_of_the_first_release_is_served():
-    request = (
-        b"\xdc\x00\x16\xa2id\xc0\xc0\xde\x00\x07\xabtemperature\x00\xa4stop\x90\xaestop_token_ids\x90\xaamax_tokens\x03"
-        b"\xa8logprobs\x01\xa9bad_words\x90\xb9skip_reading_prefix_cache\xc2\xc0\xcb\x00\x00\x00\x00\x00\x00\x00\x00\xc0"
-        b"\xa4salt\xc0\xc0\xc0\x00\x00\x00\xc0\xc2\xc0\xc0\xc0\xc2\xc0\xc0"
-    )
-    bench = Bench()
-    job = bench.run(pb.TokenLog(prompt_token_ids=[1, 2], choices=[{}], max_tokens=3, engine_params=request))
-    assert bench.tokens(job) == continuation([1, 2], 3)
-    decode = MsgpackDecoder(LogprobsLists).decode
-    assert [decode(output.logprobs).logprob_token_ids[0, 0] for output in bench.outputs[job]] == bench.tokens(job)
 
 
 @pytest.mark.parametrize("mode", ["plain", "async"])

@@ -8,7 +8,6 @@ import msgspec
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request, RequestStatus
 
-from baton.engine import first_release
 from baton.v1.engine_pb2 import Submit
 from baton.v1.types_pb2 import Choice, Job, Timings, Usage
 from baton.vllm_forms.params import engine_request
@@ -35,14 +34,11 @@ class ChoiceState:
     own_pace: float | None = None
     waiting_since: float = field(default_factory=time.monotonic)  # in the router too, or since its last preemption
     is_pulling: bool = False  # its handle is of a pin
-    is_first_release: bool = False  # its router wants logprobs in vLLM's own form
     handed_off: bool = False  # stopped by `hold`, with more to generate
     hurried: bool = False  # has had its one step that only starts the transfer
     cached_tokens: int = 0
     transferred_tokens: int = 0
     restored_tokens: int = 0
-    helped_tokens: int = 0
-    is_helper: bool = False  # it runs only in the rounds of a split
     missed_tiers: bool = False
     restore_deadline: float | None = None  # while it waits for the disk
     adapter_revision: str = ""
@@ -79,7 +75,6 @@ class ChoiceState:
             pulled_tokens=pulled,
             restored_tokens=restored,
             transferred_tokens=read - pulled,
-            helped_tokens=self.helped_tokens,
             computed_tokens=tokens - local - read - restored,
         )
 
@@ -104,7 +99,7 @@ def shareable_tokens(request: Request) -> int:
 def engine_requests(submit: Submit) -> list[EngineCoreRequest]:
     """The leading choice comes first. It alone reads a handle, and it alone leaves one."""
     log = submit.job.log
-    template = first_release.decode_request(log.engine_params) if log.engine_params else engine_request(log)
+    template = engine_request(log)
     template.prompt_token_ids = list(log.prompt_token_ids)
     template.arrival_time, template.priority = time.time(), log.priority
     requests = [_for_choice(template, submit.job.job_id, choice) for choice in log.choices]

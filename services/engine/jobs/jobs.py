@@ -7,7 +7,6 @@ from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
 from baton.common.errors import one_line
-from baton.engine import first_release
 from baton.engine.core import BatonCore
 from baton.engine.jobs.choices import EARLIER_TOKENS, ChoiceState, continue_log, engine_requests
 from baton.engine.kv.pins import Pins, adapter_revision_of, opaque_handle
@@ -42,7 +41,6 @@ class EngineJobs:
         self._jobs: dict[str, dict[int, Request]] = {}
         self._held: dict[str, _Held] = {}
         self._transfers: dict[str, _Transfer] = {}
-        self._helpers: dict[str, Request] = {}
         self._pins = Pins(core)
 
     def start(self, submit: Submit, adapter_revision: str) -> None:
@@ -63,16 +61,12 @@ class EngineJobs:
         for choice, draft, request in zip(log.choices, drafts, requests, strict=True):
             leader = None if request is requests[0] else requests[0]
             state = ChoiceState(job_id, choice.index, log.max_tokens, submit.hold, leader, not leader)
-            state.is_first_release = bool(log.engine_params)
             state.take_targets(submit.job)
             state.adapter_revision = adapter_revision
             continue_log(request, state)
             self._jobs[job_id][choice.index] = request
             self._core.add_request(request)
             self._metrics.add(draft)
-        if submit.job.HasField("split"):
-            submit.job.split.id += adapter_revision  # members with other files do not hear each other, and leave
-            self._join_split(submit.job, requests[0])
         if submit.handle:
             self._transfers[job_id] = _Transfer(requests[0], submit.lease.valid_until, submit.job.only_reads)
 
@@ -84,7 +78,6 @@ class EngineJobs:
         if not job:
             self._jobs.pop(job_id, None)
             self._transfers.pop(job_id, None)
-            self._helpers.pop(job_id, None)
             self.release(job_id)
 
     def pin(self, call_id: int, request: PinRequest) -> None:
@@ -131,12 +124,6 @@ class EngineJobs:
             elif reading and now - state.started_at > self._transfer_seconds:
                 self.fail(job_id, pb.FAILURE_CODE_TRANSFER_FAILED, "the KV transfer did not end")
 
-    def end_helpers(self) -> None:
-        """Call it after each step. What they have computed stays in the cache."""
-        splits = self._scheduler.splits
-        for job_id in [job_id for job_id, each in self._helpers.items() if not (splits and splits.is_member(each))]:
-            self._end_without_token(job_id)
-
     def add_output(self, output: EngineCoreOutput) -> None:
         job_id, _, index = output.request_id.rpartition("/")
         request = self._jobs.get(job_id, {}).get(int(index))
@@ -164,27 +151,17 @@ class EngineJobs:
                 state = request.baton
                 self.event.prefilled[state.job_id] = state.usage(request.num_computed_tokens).computed_tokens
 
-    def _end_without_token(self, job_id: str, usage: pb.Usage | None = None) -> None:
+    def _end_without_token(self, job_id: str, usage: pb.Usage) -> None:
         self.stop(job_id)
         self.event.outputs.add(job_id=job_id, finish_reason="stop", timings=pb.Timings(), usage=usage)
-
-    def _join_split(self, job: pb.Job, request: Request) -> None:
-        if job.split.rank < len(job.split.kv_endpoints) - 1:
-            self._helpers[job.job_id], request.baton.is_helper = request, True
-        if self._scheduler.splits:
-            self._scheduler.splits.join(request, job.split)
 
     def _write_output(self, request: Request, output: EngineCoreOutput) -> None:
         state = request.baton
         message = self.event.outputs.add(job_id=state.job_id, choice=state.index, token_ids=output.new_token_ids)
-        if state.is_first_release:
-            message.logprobs = first_release.encode_logprobs(output.new_logprobs)
-            message.prompt_logprobs = first_release.encode_logprobs(output.new_prompt_logprobs_tensors)
-        else:
-            if output.new_logprobs is not None:
-                write_logprobs(output.new_logprobs, message.output_logprobs)
-            if output.new_prompt_logprobs_tensors is not None:
-                write_logprobs(output.new_prompt_logprobs_tensors, message.input_logprobs)
+        if output.new_logprobs is not None:
+            write_logprobs(output.new_logprobs, message.output_logprobs)
+        if output.new_prompt_logprobs_tensors is not None:
+            write_logprobs(output.new_prompt_logprobs_tensors, message.input_logprobs)
         if state.first_output_at is None:
             state.first_output_at = time.monotonic()
             if state.leads:

@@ -1,6 +1,5 @@
 """vLLM's scheduler, with each step cut and ordered by the deadlines of its requests."""
 
-import contextlib
 import math
 import time
 from typing import Any
@@ -18,7 +17,6 @@ from baton.engine.kv.connector_config import nixl_and_tiers
 from baton.engine.platform.hooks import hook
 from baton.engine.stepping.adapter_slots import AdapterSlots
 from baton.engine.stepping.deadlines import as_prefill, as_streams
-from baton.engine.stepping.split_steps import SplitSteps
 from baton.engine.stepping.step_clock import StepClock
 from baton.scheduling.fit import CostFit, StepWork
 from baton.scheduling.step_plan import Prefill, StepPlanner
@@ -52,7 +50,6 @@ class BatonScheduler(Scheduler):
         self._allotted: dict[Request, int] | None = None  # None while steps are not cut
         self._planner = StepPlanner()
         self._adapter_slots = AdapterSlots(self.lora_config.max_loras if self.lora_config else 0)
-        self.splits = SplitSteps.if_possible(self)
         self.step_clock = StepClock()
         if self.num_spec_tokens and not (self.use_v2_model_runner or self.dynamic_sd_lookup):
             # With a table of draft counts vLLM pads no step with blank drafts, on which V1 would spend a seed's draws.
@@ -89,14 +86,14 @@ class BatonScheduler(Scheduler):
         while self._touched_blocks < len(blocks) and blocks[self._touched_blocks].ref_cnt:
             self._touched_blocks += 1
         output.committed_blocks = self.committed_blocks
-        self.step_clock.begin(began, (self.splits.narrow(output) if self.splits else None) or self._work_of(output))
+        self.step_clock.begin(began, self._work_of(output))
         return output
 
     @hook
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         work, seconds = self.step_clock.end()
         if work:
-            self.fit.add_step(work, seconds - (self.splits.waited_seconds if self.splits else 0.0))
+            self.fit.add_step(work, seconds)
         reads = getattr(model_runner_output.kv_connector_output, "kv_connector_worker_meta", None)
         if reads and self.tiers:
             reads = reads.metadata[0]
@@ -104,13 +101,7 @@ class BatonScheduler(Scheduler):
             self.fit.add_restore(*restores)
         for request_id, bounds in reads.bounds.items() if reads else ():
             self.fit.add_transfer(self.requests[request_id].baton.transferred_tokens, *bounds)
-        with self.splits.ending(scheduler_output) if self.splits else contextlib.nullcontext():
-            return super().update_from_output(scheduler_output, model_runner_output)
-
-    @hook
-    def _build_kv_connector_meta(self, connector: Any, scheduler_output: Any) -> Any:
-        with self.splits.hidden_from_tiers(scheduler_output) if self.splits else contextlib.nullcontext():
-            return super()._build_kv_connector_meta(connector, scheduler_output)
+        return super().update_from_output(scheduler_output, model_runner_output)
 
     @hook
     def add_request(self, request: Request) -> None:
@@ -133,13 +124,6 @@ class BatonScheduler(Scheduler):
         if self.gap_target is None or not self.can_chunk:
             return ready
         self._allotted = {}
-        if self.splits:
-            has_reads = bool(transfers or self.kv_holding_waiting)
-            if (shared := self.splits.next_round([*self.running, *ready], has_other_work=has_reads)) is not None:
-                self._allotted = shared
-                self._sit_out([request for request in self.running if request not in shared])
-                return [request for request in ready if request in shared]
-            ready, transfers = ([each for each in group if not each.baton.is_helper] for group in (ready, transfers))
         if self._can_hurry(transfers):
             self._sit_out(self.running)
             return transfers
@@ -153,11 +137,9 @@ class BatonScheduler(Scheduler):
         for request in (*self.running, *arrived, *others):
             state = request.baton
             known = request.num_computed_tokens or max(state.cached_tokens, shareable_tokens(request))
-            if state.is_helper:
-                self._sit_out([request])
-            elif request.num_output_tokens + request.num_output_placeholders >= request.max_tokens:
+            if request.num_output_tokens + request.num_output_placeholders >= request.max_tokens:
                 continue  # its last token is in the step under way
-            elif request.num_tokens - known <= 1:
+            if request.num_tokens - known <= 1:
                 streams.append(request)
             else:
                 prefills.append(as_prefill(request, known, self.fit.model, now))
