@@ -93,7 +93,6 @@ class Script:
     prefill_token: float = 1e-5  # what it claims; no prefill takes more than a step
     kv_used_tokens: int = 0
     has_disk: set[int] | None = None  # the blocks in a tier, which engines may share
-    split_tokens: int = 0
     flags: tuple[str, ...] = ()
     pooling_tasks: tuple[str, ...] = ()
     prefill_tokens_per_step: int = 0  # if given, prompts take turns at these, the shortest first
@@ -127,7 +126,7 @@ class ScriptedEngine:
         info.incarnation, info.kv_bytes_per_token = uuid.uuid4().hex, 1024
         info.kv_total_tokens, info.max_streams = script.kv_total_tokens, script.max_streams
         info.log_version, info.can_pin = script.log_version, script.can_pin
-        info.max_lora_rank, info.split_tokens = 16, script.split_tokens
+        info.max_lora_rank = 16
         info.flags.extend(script.flags)
         info.pooling_tasks.extend(script.pooling_tasks)
         info.fingerprint.CopyFrom(script.fingerprint)
@@ -203,16 +202,13 @@ class ScriptedEngine:
 
     def _prefill(self) -> set[str]:
         """Returns the jobs that have more to do."""
-        computing = {name: job for name, job in self.jobs.items() if not job.submit.job.only_reads}
-        left = {name: len(job.submit.job.log.prompt_token_ids) - job.prefilled for name, job in computing.items()}
+        left = {name: len(job.submit.job.log.prompt_token_ids) - job.prefilled for name, job in self.jobs.items()}
         budget = self.script.prefill_tokens_per_step
         for name in sorted(filter(left.get, left), key=left.get):
             tokens = min(budget, left[name])
             budget, left[name] = budget - tokens, left[name] - tokens
             self.jobs[name].prefilled += tokens
             self._event.prefilled[name] = self.jobs[name].prefilled
-            if self.jobs[name].submit.hold:
-                self._keep(self.jobs[name].submit.job.log.prompt_token_ids[: self.jobs[name].prefilled - tokens])
         return set(filter(left.get, left))
 
     def _pin(self, request: PinRequest) -> bytes:
@@ -298,7 +294,6 @@ class ScriptedEngine:
         job.has_started = True
         known = job.leading[: max(len(log.prompt_token_ids), len(job.leading) - 1)]
         usage = pb.Usage(transferred_tokens=len(known)) if is_hand_off else self._usage(known, lent)
-        usage.helped_tokens = job.submit.job.split.cuts[1] if job.submit.job.HasField("split") else 0
         self._keep(known)
         return usage
 
@@ -309,11 +304,6 @@ class ScriptedEngine:
         if not job.has_started or self._is_dead:
             return
         log = job.submit.job.log
-        if (split := job.submit.job.split).rank + 1 < len(split.kv_endpoints):
-            if not self.script.transfers_wait:
-                self._event.outputs.add(job_id=job_id, finish_reason="stop", timings={})
-                del self.jobs[job_id]
-            return
         if log.params.HasField("pooling"):
             values = np.array(expected_pooled(log.prompt_token_ids), np.float32)
             pooled = {"dtype": "float32", "shape": values.shape, "data": values.tobytes()}

@@ -10,7 +10,6 @@ import asyncio
 import contextlib
 import itertools
 import random
-import re
 import statistics
 import sys
 import time
@@ -157,8 +156,6 @@ async def main(args: argparse.Namespace) -> bool:
         with contextlib.suppress(asyncio.CancelledError):
             await faults
         await chaos.steady.wait_for("/admin/cluster", print_sources)
-        async with aiohttp.request("GET", f"{chaos.steady.url}/metrics") as reply:
-            print(re.search(r"^baton_shared_prefills_total.*", await reply.text(), re.MULTILINE)[0])
         return report(chaos, requests, await chaos.is_all_free())
 
 
@@ -166,6 +163,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--rate", type=float, default=45, help="requests/s")
-    parser.add_argument("--disaggregate", default="always", help="with auto and a low rate, prefills are shared")
+    parser.add_argument("--disaggregate", default="always", choices=("auto", "always"))
     parser.add_argument("--seed", type=int, default=0)
     sys.exit(0 if uvloop.run(main(parser.parse_args())) else 1)

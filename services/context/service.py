@@ -110,6 +110,6 @@ class ContextService(ContextServiceServicer):
 
 def _add_first_token(params: DisaggregatedParams, first: Output) -> None:
     params.context_usage.CopyFrom(first.usage)
-    params.first_token.CopyFrom(Output(choice=first.choice, token_ids=first.token_ids, logprobs=first.logprobs))
+    params.first_token.CopyFrom(Output(choice=first.choice, token_ids=first.token_ids))
     if first.HasField("output_logprobs"):
         params.first_token.output_logprobs.CopyFrom(first.output_logprobs)

@@ -53,7 +53,7 @@ class Router:
         self.responses = Responses(self.store, self.quota, self._former_keys)
         tracer = Tracer("router", settings.otlp_traces_endpoint)
         self.telemetry = Telemetry(self.metrics, self.records, tracer, settings.first_token_target)
-        self.pools = Pools(self.id, settings, self.store, load_api)
+        self.pools = Pools(settings, self.store, load_api)
         self.pool = self.pools.first
         self.connections = Connections(self.id, settings, self.pools.fleet_of)
         self._tasks = Tasks()

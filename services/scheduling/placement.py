@@ -32,7 +32,6 @@ class Plan:
     best: Sequence[Option] = ()  # the winner and the runner-up
     helpers: Sequence[WorkerView] = ()  # they share the prefill with `generation`
     rounds: Rounds = NO_ROUNDS
-    copies_ahead: bool = False  # `generation` reads the KV while `context` still prefills
 
 
 def first_group(demand: Demand, fleet: Snapshot, policy: Policy) -> Demand:
@@ -67,26 +66,7 @@ def place(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, r
     _, _, _, prefiller, decoder, prefix = best[0]
     reason = _reason(best[0], decoders, demand, fleet, policy)
     tokens = demand.known_tokens - prefix.tokens
-    plan = Plan(None if prefiller is decoder else prefiller, decoder, tokens, reason, prefix, best)
-    if not (policy.splits_prefill and demand.may_split):
-        return plan
-    if plan.context:
-        can_stream = prefiller.split_tokens > 0 and decoder.split_tokens > 0 and demand.may_fetch
-        return replace(plan, copies_ahead=can_stream and demand.max_tokens > 1)
-    return _with_helpers(plan, scorer, decoders) if scorer.could_help(decoder, best[0]) else plan
-
-
-def _with_helpers(plan: Plan, scorer: Scorer, candidates: Sequence[WorkerView]) -> Plan:
-    """Takes one more, the fastest first, for as long as that lowers the score."""
-    whole = plan.best[0]
-    idle = [worker for worker in candidates if worker is not whole.decoder and scorer.could_help(worker, whole)]
-    idle.sort(key=lambda worker: worker.cost.prefill_token)
-    for count in range(1, len(idle) + 1):
-        option, rounds = scorer.split(whole, idle[:count])
-        if not rounds.seconds or _RANK(option) >= _RANK(plan.best[0]):
-            break
-        plan = replace(plan, best=[option, whole], helpers=idle[:count], rounds=rounds)
-    return plan
+    return Plan(None if prefiller is decoder else prefiller, decoder, tokens, reason, prefix, best)
 
 
 def _decoders(fleet: Snapshot, policy: Policy) -> list[WorkerView]:

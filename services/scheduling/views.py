@@ -87,7 +87,6 @@ class Snapshot:
 class Policy:
     always_disaggregate: bool = False
     first_token_target: float | None = None  # seconds; by default a multiple of each prompt's unloaded time
-    splits_prefill: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +98,6 @@ class Demand:
     may_transfer: bool = True
     may_fetch: bool = True
     leaves: WorkerView | None = None  # the worker that it runs on now, which has all of its KV
-    may_split: bool = True
     own_first_token_target: float | None = None
     waited_seconds: float = 0.0
 

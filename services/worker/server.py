@@ -29,7 +29,7 @@ from baton.worker.rpc.service import WorkerService
 
 logger = logging.getLogger(__name__)
 
-# A worker that drains stays this long after its last work, for routers that move its idle cache.
+# A worker that drains stays this long after its last work, so that every router hears that it leaves as planned.
 _LINGER_SECONDS = 0.7
 
 

@@ -92,13 +92,6 @@ def check(flags: list[str], load_seconds: float) -> Iterator[Finding | str]:
             for name, fault in (("killed", answers.killed), ("drained", answers.drained)) if is_pair else ():
                 moved = found[f"moved from a {name} worker"] = fault(cluster, answers.long_requests(block, 100))
                 yield verdict(f"{len(moved)} streams outlived a {name} worker", not_moved(moved))
-            can_split = is_pair and cluster.workers()["context-0"]["split_tokens"]
-        if not can_split:
-            yield "      These workers do not share a prefill"
-        elif load_seconds:
-            with baton_up(folder, *flags, "--context=0", "--generation=2") as cluster:
-                (answer,) = found["to a lone prompt"] = answers.lone_and_long(cluster, block)
-            yield f"      A lone prompt was prefilled by {' and '.join(answer.record['prefill_workers'])}"
         # Afterwards, since it needs the same memory.
         with vllm_serve(folder, given.model, *without_speculation(given.vllm_args)) as vllm:
             is_exact = flag_value(flags, "--dtype") in ("float32", "float")

@@ -85,10 +85,6 @@ def handed_off(cluster: Cluster, block: int) -> list[Answer]:
     return alone + again + together(cluster, requests)
 
 
-def lone_and_long(cluster: Cluster, block: int) -> list[Answer]:
-    return [ask(cluster, "lone and long", request(prompt(6 * block + 70), **SEEDED))]
-
-
 def killed(cluster: Cluster, requests: dict[str, dict]) -> list[Answer]:
     return _disturbed(cluster, requests, lambda worker: cluster.signal(worker, signal.SIGKILL))
 

@@ -70,13 +70,6 @@ async def next_turn(world):
     return world.call([*HISTORY, *first.tokens[0], 5], max_tokens=3, n=2)
 
 
-async def chunked_prefill(world):
-    """The generation worker reads its chunks as they are computed."""
-    script = {"step_seconds": 0.15, "prefill_token": 0.01, "prefill_tokens_per_step": 50, "split_tokens": 2048}
-    await world.start(*FLEET, **script)
-    return world.call(list(range(1000, 1160)), max_tokens=2)
-
-
 async def moving_stream(world):
     (leaving,) = await world.start("generation-0", step_seconds=0.1, prefill_token=0.01)
     call = world.call(HISTORY, max_tokens=9)
@@ -108,7 +101,7 @@ def test_a_cancel_at_any_await_point_frees_everything_at_once(mode):
     at_every_turn(lambda world, call: cancel(call), 0.1, disaggregate=mode)
 
 
-@pytest.mark.parametrize("begin", [next_turn, moving_stream, chunked_prefill])
+@pytest.mark.parametrize("begin", [next_turn, moving_stream])
 def test_a_cancel_during_a_fetch_or_a_move_leaves_no_pin(begin):
     at_every_turn(lambda world, call: cancel(call), 0.4, begin)
 
@@ -117,7 +110,6 @@ def test_a_cancel_during_a_fetch_or_a_move_leaves_no_pin(begin):
     ("begin", "name"),
     [
         *itertools.product((new_request, next_turn), FLEET),
-        (chunked_prefill, "generation-0"),
         (moving_stream, "generation-0"),
         (moving_stream, "generation-1"),
     ],

@@ -54,20 +54,16 @@ def test_a_fetch_that_fails_is_computed():
     simulate(scenario)
 
 
-def test_a_drain_moves_streams_and_idle_conversations_with_their_kv():
+def test_a_drain_moves_streams_with_their_kv():
     async def scenario(world):
         (leaving,) = await world.start("generation-0", **COSTLY)
-        idle = await world.call(PREFIX[::-1], max_tokens=BLOCK + 1).succeeds()
         stream = world.call(PREFIX, max_tokens=1000)
         (staying,) = await world.start("generation-1", **COSTLY)
         leaving.host.drain()
         await stream.succeeds()
         assert stream.record.generation_workers == ["generation-0", "generation-1"]
         assert stream.record.recomputed_tokens < BLOCK < stream.record.transferred_tokens
-        leaving.kill()
-        turn = await world.call([*PREFIX[::-1], *idle.tokens[0], 5]).succeeds()
-        assert turn.record.cached_tokens == len(PREFIX)
-        assert computed([staying]) < 3 * BLOCK
+        assert computed([staying]) < BLOCK
         await world.assert_nothing_is_held()
 
     simulate(scenario, disaggregate="auto")

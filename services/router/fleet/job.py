@@ -69,7 +69,6 @@ class Job:
         self._outbox = outbox
         self._open = {choice.index for choice in job.log.choices}
         self._is_pooling = job.log.params.HasField("pooling")
-        self._needs_no_token = job.only_reads or job.split.rank + 1 < len(job.split.kv_endpoints)
         self._on_start = on_start
         self._has_ended = False
         self._wakes = asyncio.Event()
@@ -93,7 +92,7 @@ class Job:
         tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
         if not tokens and output.HasField("failure"):
             self.fail(output.failure.code, output.failure.message)
-        elif not (tokens or self._is_whole_without_tokens(output)) or output.finish_reason not in FINISH_REASONS:
+        elif not (tokens or self._is_pooled(output)) or output.finish_reason not in FINISH_REASONS:
             self.fail(pb.FAILURE_CODE_BAD_REPLY, "Generate's output has no token_ids, or an unknown finish_reason")
         elif output.choice in self._open:  # a stopped choice may have tokens on their way
             try:
@@ -121,8 +120,8 @@ class Job:
             self._open = set()
             self._outbox.stop(Stop(job_id=self.id))
 
-    def _is_whole_without_tokens(self, output: pb.Output) -> bool:
-        return self._needs_no_token or (self._is_pooling and output.HasField("pooled"))
+    def _is_pooled(self, output: pb.Output) -> bool:
+        return self._is_pooling and output.HasField("pooled")
 
     def _close_choice(self, output: pb.Output) -> None:
         self._open.remove(output.choice)

@@ -26,7 +26,7 @@ class WorkerLoad:
         if info.incarnation != self._report.info.incarnation:
             self._handoff_faults.clear()
             self._set_aside_until = 0.0
-            view.can_pin, view.split_tokens = info.can_pin, info.split_tokens
+            view.can_pin = info.can_pin
             view.cache = CacheShape.of(info)
             view.kv_format = None if info.no_transfers else info.fingerprint.SerializeToString(deterministic=True)
         self._report = report
@@ -77,5 +77,4 @@ class WorkerLoad:
         reserved = own.kv_tokens + others.kv_tokens + report.grown_tokens - report.stats.kv_shared_tokens
         # Whatever is free belongs to the streams that have been preempted.
         view.kv_tokens = max(reserved, view.kv_total_tokens if report.stats.preempted else report.stats.kv_used_tokens)
-        view.unclaimed_tokens = view.kv_tokens - own.kv_tokens - others.kv_tokens
         view.prefill_tokens = max(0, own.prefill_tokens - report.prefilled_tokens) + others.prefill_tokens

@@ -35,8 +35,6 @@ class Model(Protocol):
 
     def on_report(self) -> None: ...
 
-    def on_leaving(self, worker: Connection) -> None: ...
-
 
 class Fleet:
     def __init__(self, model: Model) -> None:
@@ -111,11 +109,8 @@ class Fleet:
             self._introducing.add(worker)
             self._tasks.spawn(self._introduce(worker))
         if worker.state == "draining":
-            is_news = slot not in self.leaving
             self._file(worker, self.leaving if introduced else None)
             worker.move_jobs()
-            if is_news and introduced:
-                self._model.on_leaving(worker)
         else:
             self._file(worker, self.usable if acceptable and introduced else None)
             if worker.load.is_crowded:

@@ -5,11 +5,9 @@ from typing import NamedTuple
 
 from baton.common.settings import RouterSettings
 from baton.frontend.interface import ApiLayer
-from baton.router.fleet.connection import Connection
 from baton.router.fleet.membership import Fleet
 from baton.router.metrics import VllmSeries
 from baton.router.pool.adapters import Adapters
-from baton.router.pool.idle import IdleConversations
 from baton.router.pool.mixes import Mixes
 from baton.router.pool.queue import Queue
 from baton.router.pool.suspects import Suspects
@@ -28,9 +26,7 @@ class Served(NamedTuple):
 
 
 class Pool:
-    def __init__(
-        self, model: str, router_id: str, settings: RouterSettings, store: Store, quarantine: Quarantine
-    ) -> None:
+    def __init__(self, model: str, settings: RouterSettings, store: Store, quarantine: Quarantine) -> None:
         self.model = model
         self.served: Served | None = None
         self.series: VllmSeries | None = None
@@ -40,7 +36,6 @@ class Pool:
         self.suspects = Suspects(settings.max_crashes, quarantine)
         self.fleet = Fleet(self)
         self.queue = Queue(self.fleet, settings, self.suspects)
-        self.idle = IdleConversations(router_id, self.fleet, self.queue)
 
     @property
     def api(self) -> ApiLayer | None:
@@ -85,9 +80,5 @@ class Pool:
             api.take_tasks(tasks)
         self.queue.advance()
 
-    def on_leaving(self, worker: Connection) -> None:
-        self.idle.move_from(worker)
-
     async def close(self) -> None:
-        await self.idle.close()
         await self.fleet.close()

@@ -26,8 +26,7 @@ _RETRY_SECONDS = 30.0
 
 
 class Pools:
-    def __init__(self, router_id: str, settings: RouterSettings, store: Store, load_api: LoadApi) -> None:
-        self._router_id = router_id
+    def __init__(self, settings: RouterSettings, store: Store, load_api: LoadApi) -> None:
         self._settings = settings
         self._store = store
         self._load_api = load_api
@@ -95,7 +94,7 @@ class Pools:
                 await pool.served.adapters.sync()
 
     def _new_pool(self, model: str) -> Pool:
-        return Pool(model, self._router_id, self._settings, self._store, self._quarantine)
+        return Pool(model, self._settings, self._store, self._quarantine)
 
     async def _keep(self, pool: Pool) -> None:
         """Gives a further model an API layer with its workers' flags, anew once they all have others."""

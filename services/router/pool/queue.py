@@ -60,9 +60,7 @@ class Queue:
         self._fleet = fleet
         self._settings = settings
         self._suspects = suspects
-        self._policy = Policy(
-            settings.disaggregate == "always", settings.first_token_target, settings.split_prefill == "auto"
-        )
+        self._policy = Policy(settings.disaggregate == "always", settings.first_token_target)
         self._rng = random.Random()
         self.shares = Shares()
         self._queues: dict[str, list[Ticket]] = {}
@@ -196,7 +194,7 @@ class Queue:
 
     def _engines(self, plan: Plan) -> list[str]:
         """The prefiller's comes first."""
-        views = (plan.context, plan.generation, *plan.helpers)
+        views = (plan.context, plan.generation)
         return [self._fleet.usable[view.slot].incarnation for view in views if view]
 
     def _refuse_one(self, newcomer: Ticket) -> None:

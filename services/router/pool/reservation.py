@@ -31,7 +31,6 @@ class Reservation:
         self.generation = fleet.usable[plan.generation.slot]
         self.context = fleet.usable[plan.context.slot] if plan.context else None
         self.prefiller = self.context or self.generation
-        self.helpers = [fleet.usable[view.slot] for view in plan.helpers]
         self.workers = [self.context, self.generation] if self.context else [self.generation]
         self.engines = {worker.id: worker.incarnation for worker in self.workers}
         source = plan.prefix.source
@@ -50,14 +49,10 @@ class Reservation:
         )
         room = demand.room(plan.context.cache, decodes=False) if plan.context else 0
         self.prefill_load = Load(prefill_tokens=plan.prefill_tokens, kv_tokens=room)
-        # No prefill counts against a helper, since it leaves for any other request.
-        self.helper_load = Load(kv_tokens=cache.room(demand.known_tokens) if plan.helpers else 0)
         self._on_release = on_release
         self._for_decode, self.for_prefill = contextlib.ExitStack(), contextlib.ExitStack()
         self._for_decode.callback(_hold(self.generation, self.decode_load))
         self.for_prefill.callback(_hold(self.prefiller, self.prefill_load))
-        for helper in self.helpers:
-            self.for_prefill.callback(_hold(helper, self.helper_load))
         if promise := fleet.directory.promise(self.prefiller.load.view, hashes, plan.prefix.tokens):
             self.for_prefill.callback(fleet.directory.end, promise)
 

@@ -10,8 +10,6 @@ from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import RULES, WorkerFailure
 from baton.router.fleet.job import Job, Sink
 from baton.router.fleet.verify import checked_results, verified_params
-from baton.router.pool.copies import AdvanceCopy
-from baton.router.pool.helpers import enlist_helpers
 from baton.router.pool.loan import borrow
 from baton.router.pool.pool import Pool
 from baton.router.pool.queue import Ticket
@@ -94,15 +92,11 @@ class Dispatch:
         with contextlib.ExitStack() as held:
             mark_read = held.enter_context(context.handle(job.job_id))
             sequence.recorder.enter("prefilling", context.id)
-            ahead = AdvanceCopy(reservation, self._pool.fleet.directory, sequence.recorder.count_transfer)
-            if reservation.plan.copies_ahead:
-                held.enter_context(contextlib.closing(ahead)).start(job)
             reply = await context.prefill(job, prefix)
             results = checked_results(reply, job, context.id)
             reservation.prefill_done()
             if sum(sequence.accept(result, result.token_ids[:]) for result in results) == len(group):
                 return
-            await ahead.finish()
             context.require_connection()
             generation.require_connection()
             params = verified_params(reply, job, context.id, context.report.info, generation.report.info)
@@ -133,8 +127,6 @@ class Dispatch:
 
         loads = reservation.decode_load, reservation.prefill_load
         start = Start(job=sequence.job(self._group(reservation), *loads), disaggregated_params=prefix)
-        if reservation.helpers and start.job.log.choices:
-            enlist_helpers(reservation, start.job)
         with worker.generate(start, self._sink(reservation), prefilled, self._find_room) as job:
             del start
             await self._stream(job, worker)
@@ -158,12 +150,8 @@ class Dispatch:
 
     async def _stream(self, job: Job, worker: Connection) -> None:
         """A job that moves goes on where it is until another worker has room for it, and its KV is pinned."""
-        try:
-            if await job.wait():
-                return
-        finally:
-            if self._sequence.is_finished:  # its reader may have ended the request first
-                self._pool.idle.remember(worker, self._sequence.conversation())
+        if await job.wait():
+            return
         assert self._next_ticket, "only its ticket wakes a job"
         if isinstance(reservation := self._next_ticket.outcome, Reservation):
             self._next_prefix = await self._borrow(reservation, job.id)
@@ -197,12 +185,7 @@ class Dispatch:
         sequence, recovery = self._sequence, self._recovery
         recovery.forgive_if_going_well()
         return Ticket(
-            lambda: sequence.demand(
-                may_transfer=recovery.may_transfer,
-                may_fetch=recovery.may_fetch,
-                leaves=leaves,
-                may_split=not (recovering or recovery.suspicion.deaths),
-            ),
+            lambda: sequence.demand(may_transfer=recovery.may_transfer, may_fetch=recovery.may_fetch, leaves=leaves),
             sequence.block_hashes,
             self._tenant,
             sequence.priority,

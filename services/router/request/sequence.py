@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 
 from baton.frontend.interface import Decoded, Prompt
-from baton.router.pool.idle import Conversation
 from baton.router.pool.reservation import Reservation
 from baton.router.request.choice_times import ChoiceTimes
 from baton.router.request.recorder import Recorder
@@ -24,18 +23,13 @@ class Sequence:
         self.prompt_tokens = len(prompt.log.prompt_token_ids)
         self.output_tokens = self.new_tokens = 0  # the second leaves out what an earlier owner of the request got
         self.was_placed = False
-        self._prefillers: list[str] = []
+        self._prefiller = ""
         self._decoder = prompt.decoder
         self._log = prompt.log
         self._log.request_id = f"{recorder.record.id}.{position}"
         self._log.traceparent = recorder.span.traceparent
         self._open: dict[int, list[int]] = {choice.index: [] for choice in prompt.log.choices}
-        self._first_output = next(iter(self._open.values()))
         self._was_prefilled = False
-        params = prompt.log.params  # a helper has no encoder's output, and returns no logprobs
-        self._can_split = not (
-            params.media or params.sampling.HasField("prompt_logprobs") or params.sampling.skip_reading_prefix_cache
-        )
         self._times = ChoiceTimes(recorder.series, recorder.arrived, prompt.log)
 
     @property
@@ -50,23 +44,19 @@ class Sequence:
     def priority(self) -> int:
         return self._log.priority
 
-    def demand(self, *, may_transfer: bool, may_fetch: bool, leaves: WorkerView | None, may_split: bool) -> Demand:
+    def demand(self, *, may_transfer: bool, may_fetch: bool, leaves: WorkerView | None) -> Demand:
         log, earlier = self._log, len(next(iter(self._open.values()), ()))
         choices = len(self._open) or 1  # it may end while it waits to move
-        may_split &= self._can_split and not self.output_tokens
         return Demand(
-            *(self.prompt_tokens, log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves, may_split),
+            *(self.prompt_tokens, log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves),
             own_first_token_target=None if self.output_tokens else self.recorder.own_targets.first_token,
             waited_seconds=self._waited_seconds(),
         )
 
     def note_placement(self, reservation: Reservation) -> None:
         self.was_placed = True
-        self._prefillers = [worker.id for worker in (*reservation.helpers, reservation.prefiller)]
+        self._prefiller = reservation.prefiller.id
         self.recorder.note_placement(reservation)
-
-    def conversation(self) -> Conversation:
-        return Conversation(self._log, self._first_output, self.block_hashes)
 
     def job(self, group: list[int], *loads: pb.Load) -> pb.Job:
         """The log of the group's open choices as it stands now, under a job id that no other attempt has."""
@@ -90,7 +80,7 @@ class Sequence:
         if output.HasField("usage"):
             self.recorder.count_usage(output.usage, again=self._was_prefilled)
             if not self._was_prefilled:
-                self.recorder.note_prefillers(self._prefillers if output.usage.helped_tokens else self._prefillers[-1:])
+                self.recorder.note_prefillers([self._prefiller])
         self.recorder.count_output(output, len(tokens))
         self.new_tokens += len(tokens)
         if not (log := self._open[output.choice]):
