@@ -35,7 +35,7 @@ async def serve(port: int) -> None:
     arguments = parse_vllm_arguments(RouterSettings())
     config = config_without_engine(arguments)
     app = build_app(arguments, ("generate",), config.model_config)
-    await init_app_state(NoOpEngine(config, "sha256", 1), app.state, arguments, ("generate",))
+    await init_app_state(NoOpEngine(config, arguments), app.state, arguments, ("generate",))
     gc.freeze()  # as vLLM does at start
     await uvicorn.Server(uvicorn.Config(app, port=port, lifespan="off", access_log=False, log_level="error")).serve()
 
