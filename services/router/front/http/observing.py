@@ -151,7 +151,6 @@ def _describe(pool: Pool, worker: Connection) -> dict[str, Any]:
             tier.name: {"used_bytes": tier.used_bytes, "total_bytes": tier.total_bytes} for tier in cache.tiers
         },
         "block_size": report.info.fingerprint.block_size,
-        "split_tokens": report.info.split_tokens,
         "max_streams": report.info.max_streams,
         "gap_target_seconds": report.stats.gap_target_seconds,
         "noise": report.stats.noise,
