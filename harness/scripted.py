@@ -240,10 +240,10 @@ class ScriptedEngine:
             self._cache.clear()
             self._event.cache_events.CopyFrom(pb.CacheEvents(cleared=True))
 
-    def _usage(self, tokens: Sequence[int], lent: int) -> pb.Usage:
+    def _usage(self, tokens: Sequence[int], pinned: int) -> pb.Usage:
         local = self._known_tokens(tokens[:-1], self._cache)
-        stored = 0 if lent else self._known_tokens(tokens[:-1], self.script.has_disk or ())
-        pulled, restored = max(0, lent - local), max(0, stored - local)
+        stored = 0 if pinned else self._known_tokens(tokens[:-1], self.script.has_disk or ())
+        pulled, restored = max(0, pinned - local), max(0, stored - local)
         cached = local + pulled + restored
         self.computed_tokens += len(tokens) - cached
         return pb.Usage(
@@ -272,12 +272,12 @@ class ScriptedEngine:
         if handle and self.script.transfers_wait:
             return None
         job.leading = _leading(log)
-        state, lent = struct.unpack("II", handle) if len(handle) == 8 else (0, 0)
-        is_hand_off = bool(handle) and not lent
+        state, pinned = struct.unpack("II", handle) if len(handle) == 8 else (0, 0)
+        is_hand_off = bool(handle) and not pinned
         if is_hand_off:
             prompt_state = int.from_bytes(handle)
-        elif lent <= len(log.prompt_token_ids):
-            prompt_state = _absorb(state, log.prompt_token_ids[lent:])
+        elif pinned <= len(log.prompt_token_ids):
+            prompt_state = _absorb(state, log.prompt_token_ids[pinned:])
         else:  # only the first choice's KV has come along
             prompt_state = _absorb(0, log.prompt_token_ids)
         for choice in log.choices:
@@ -286,14 +286,14 @@ class ScriptedEngine:
                     _absorb(prompt_state, choice.output_token_ids),
                     len(choice.output_token_ids),
                 )
-        if lent and job.choices.get(log.choices[0].index):
-            job.choices[log.choices[0].index][0] = _absorb(state, job.leading[lent:])
+        if pinned and job.choices.get(log.choices[0].index):
+            job.choices[log.choices[0].index][0] = _absorb(state, job.leading[pinned:])
         if job.submit.hold:
             self.held.add(job_id)
             self._event.held[job_id] = prompt_state.to_bytes(4)
         job.has_started = True
         known = job.leading[: max(len(log.prompt_token_ids), len(job.leading) - 1)]
-        usage = pb.Usage(transferred_tokens=len(known)) if is_hand_off else self._usage(known, lent)
+        usage = pb.Usage(transferred_tokens=len(known)) if is_hand_off else self._usage(known, pinned)
         self._keep(known)
         return usage
 

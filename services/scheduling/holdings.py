@@ -9,7 +9,7 @@ from baton.scheduling.views import WorkerView
 
 
 @dataclass(slots=True, eq=False)
-class Promise:
+class PendingBlocks:
     """Blocks that a prefill under way will leave in its worker's cache."""
 
     slot: int
@@ -24,8 +24,8 @@ class Holdings:
 
     cached: Match = field(default_factory=Match)
     stored: Match = field(default_factory=Match)
-    promise: Promise | None = None
-    promised_blocks: int = 0
+    pending: PendingBlocks | None = None
+    pending_blocks: int = 0
 
 
 class Directory:
@@ -35,15 +35,15 @@ class Directory:
         self.cached = PrefixIndex()
         self.stored = PrefixIndex()
         self.evictions = Evictions()
-        self._promised: dict[int, Promise] = {}
-        self._ended: dict[int, list[Promise]] = {}
+        self._pending: dict[int, PendingBlocks] = {}
+        self._ended: dict[int, list[PendingBlocks]] = {}
 
     def look_up(self, hashes: Sequence[int], hit_blocks: int = 0) -> Holdings:
         cached, stored = self.cached.match(hashes, hit_blocks), self.stored.match(hashes, hit_blocks)
-        promise, depth = None, max(cached.most_blocks, stored.most_blocks)
-        while depth < len(hashes) and (deeper := self._promised.get(hashes[depth])):
-            promise, depth = deeper, depth + 1
-        return Holdings(cached, stored, promise, depth)
+        pending, depth = None, max(cached.most_blocks, stored.most_blocks)
+        while depth < len(hashes) and (deeper := self._pending.get(hashes[depth])):
+            pending, depth = deeper, depth + 1
+        return Holdings(cached, stored, pending, depth)
 
     def evicted_tokens(self, hashes: Sequence[int], block_size: int, tokens: int, known_tokens: int) -> int:
         """Of a prompt's tokens after `known_tokens`, those that the fleet once had, and now has nowhere."""
@@ -52,23 +52,23 @@ class Directory:
             return 0
         return self.evictions.leading_blocks(usable) * block_size
 
-    def promise(self, worker: WorkerView, hashes: Sequence[int], known_tokens: int) -> Promise | None:
-        """Of the blocks that the worker will compute, after `known_tokens`. A block keeps its first promise."""
-        fresh = [block for block in hashes[known_tokens // worker.block_size :] if block not in self._promised]
+    def add_pending(self, worker: WorkerView, hashes: Sequence[int], known_tokens: int) -> PendingBlocks | None:
+        """The blocks that the worker will compute after `known_tokens`, except those that are pending already."""
+        fresh = [block for block in hashes[known_tokens // worker.block_size :] if block not in self._pending]
         if not (fresh and worker.can_pin):
             return None
-        promise = Promise(worker.slot, fresh)
-        self._promised.update(dict.fromkeys(promise.hashes, promise))
-        return promise
+        pending = PendingBlocks(worker.slot, fresh)
+        self._pending.update(dict.fromkeys(pending.hashes, pending))
+        return pending
 
-    def end(self, promise: Promise) -> None:
-        """The promise stands until `settle`, since its blocks are in the cache before the worker reports them."""
-        promise.has_ended = True
-        self._ended.setdefault(promise.slot, []).append(promise)
-        while promise.on_end:
-            promise.on_end.pop(0)()
+    def end_pending(self, pending: PendingBlocks) -> None:
+        """The blocks stay pending until `settle`, since they are in the cache before the worker reports them."""
+        pending.has_ended = True
+        self._ended.setdefault(pending.slot, []).append(pending)
+        while pending.on_end:
+            pending.on_end.pop(0)()
 
     def settle(self, slot: int) -> None:
-        for promise in self._ended.pop(slot, ()):
-            for block in promise.hashes:
-                del self._promised[block]
+        for pending in self._ended.pop(slot, ()):
+            for block in pending.hashes:
+                del self._pending[block]

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from baton.scheduling.deadlines import default_first_token_target
 from baton.scheduling.holdings import Holdings
 from baton.scheduling.score import Option, Prefix, Scorer
-from baton.scheduling.split import NO_ROUNDS, Rounds
 from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
 
 # A fleet of over twice this size is sampled: this many of the prefix's best holders, and as many others.
@@ -30,8 +29,6 @@ class Plan:
     reason: str
     prefix: Prefix = Prefix(0)  # noqa: RUF009
     best: Sequence[Option] = ()  # the winner and the runner-up
-    helpers: Sequence[WorkerView] = ()  # they share the prefill with `generation`
-    rounds: Rounds = NO_ROUNDS
 
 
 def first_group(demand: Demand, fleet: Snapshot, policy: Policy) -> Demand:
@@ -76,9 +73,9 @@ def _decoders(fleet: Snapshot, policy: Policy) -> list[WorkerView]:
 def _holders(holdings: Holdings, fleet: Snapshot, rng: random.Random) -> list[WorkerView]:
     start = rng.randrange(len(fleet.by_slot) or 1)
     slots = [*holdings.cached.best_slots(SAMPLE, start), *holdings.stored.best_slots(SAMPLE, start)]
-    if holdings.promise:
-        slots.append(holdings.promise.slot)
-    return [fleet.lenders[slot] for slot in dict.fromkeys(slots) if slot in fleet.lenders]
+    if holdings.pending:
+        slots.append(holdings.pending.slot)
+    return [fleet.holders[slot] for slot in dict.fromkeys(slots) if slot in fleet.holders]
 
 
 def _candidates(

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from baton.scheduling.holdings import Holdings, Promise
-from baton.scheduling.split import Rounds, plan_rounds
+from baton.scheduling.holdings import Holdings, PendingBlocks
 from baton.scheduling.views import RESERVED_OUTPUT_TOKENS, Demand, WorkerView
 
 # A second of a worker's time delays the requests after this one too, so it weighs this much more than waiting.
@@ -32,7 +31,7 @@ class Prefix(NamedTuple):
     tokens: int
     copy_seconds: float = 0.0
     source: WorkerView | None = None  # None for the worker's own cache or tiers
-    promise: Promise | None = None  # to wait for first
+    pending: PendingBlocks | None = None  # to wait for first
     own_tokens: int = 0  # of one from a source, what the worker has already
 
 
@@ -48,22 +47,22 @@ class Option(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, demand: Demand, holdings: Holdings, lenders: Sequence[WorkerView], slack: float) -> None:
-        """`lenders` hold some of the prompt, or have promised to. The first token is due in `slack` seconds."""
+    def __init__(self, demand: Demand, holdings: Holdings, holders: Sequence[WorkerView], slack: float) -> None:
+        """`holders` hold some of the prompt, or are computing it. The first token is due in `slack` seconds."""
         self._demand = demand
         self._holdings = holdings
         self._slack = slack
         self._known = demand.known_tokens
         self._output_tokens = min(demand.max_tokens - demand.earlier_tokens, RESERVED_OUTPUT_TOKENS)
-        promise = holdings.promise
-        offers = [Prefix(self._cached(lender), source=lender) for lender in lenders]
+        pending = holdings.pending
+        offers = [Prefix(self._cached(holder), source=holder) for holder in holders]
         self._offers = sorted(offers, key=lambda offer: -offer.tokens)
         if demand.leaves:
             self._offers.insert(0, Prefix(self._known - 1, source=demand.leaves))
-        self._promised = [
-            Prefix(self._tokens(holdings.promised_blocks, lender), source=lender, promise=promise)
-            for lender in lenders
-            if promise and lender.slot == promise.slot
+        self._pending = [
+            Prefix(self._tokens(holdings.pending_blocks, holder), source=holder, pending=pending)
+            for holder in holders
+            if pending and holder.slot == pending.slot
         ]
 
     def whole(self, worker: WorkerView) -> Option:
@@ -85,7 +84,7 @@ class Scorer:
             wait, fetch = queued, prefix.copy_seconds
             if source := prefix.source:
                 fetch += source.step_seconds() + step  # each end acts between two of its steps
-            if prefix.promise and not prefix.promise.has_ended:
+            if prefix.pending and not prefix.pending.has_ended:
                 wait = max(wait, step + self._queued_seconds(source or worker) * stretch)
             work = cost.prefill_seconds(known - prefix.tokens, prefix.tokens)
             terms = Terms(wait, fetch, work * stretch, 0.0, decode, WORK_PRICE * (work + prefix.copy_seconds))
@@ -105,42 +104,20 @@ class Scorer:
         misses = prefill.misses + (move > decoder.gap_target)
         return Option(misses, sum(terms), terms, prefill.prefiller, decoder, prefill.prefix)
 
-    def split(self, whole: Option, helpers: Sequence[WorkerView]) -> tuple[Option, Rounds]:
-        """A `whole` option on an idle worker, with idle helpers.
-
-        A helper leaves for any other request, which so waits for one round at most. That is all the price of its time.
-        """
-        members, start, cost = [*helpers, whole.decoder], whole.prefix.tokens, whole.decoder.cost
-        most_tokens = min(member.split_tokens for member in members)
-        rounds = plan_rounds([each.cost for each in members], start, self._known, whole.decoder.block_size, most_tokens)
-        shared = rounds.cuts[-1]
-        alone = cost.prefill_seconds(self._known - shared, shared)
-        stretch = whole.terms.prefill / max(cost.prefill_seconds(self._known - start, start), 1e-9)
-        price = whole.terms.price + len(helpers) * max(rounds.seconds, default=0.0)
-        terms = whole.terms._replace(prefill=sum(rounds.seconds) + alone * stretch, price=price)
-        misses = whole.misses - (whole.terms.first_token > self._slack >= terms.first_token)
-        return whole._replace(misses=misses, score=sum(terms), terms=terms), rounds
-
-    def could_help(self, worker: WorkerView, whole: Option) -> bool:
-        """Every member starts from the same prefix, out of its own cache."""
-        decoder = whole.decoder
-        is_fit = worker.split_tokens > 0 and worker.is_idle and worker.can_fetch_from(decoder)
-        return is_fit and self._cached(worker) == whole.prefix.tokens
-
     def _prefixes(self, worker: WorkerView) -> Iterator[Prefix]:
         cost, cached = worker.cost, self._cached(worker)
         yield Prefix(cached)
         if (stored := self._tokens(self._holdings.stored.blocks(worker.slot), worker)) > cached:
             yield Prefix(stored, (stored - cached) * cost.restore_token)
-        for offers in (self._offers, self._promised) if self._demand.may_fetch else ():
-            for tokens, _, source, promise, _ in offers:
+        for offers in (self._offers, self._pending) if self._demand.may_fetch else ():
+            for tokens, _, source, pending, _ in offers:
                 if tokens <= cached:
                     break
                 if source is worker:
-                    yield Prefix(tokens, promise=promise)
+                    yield Prefix(tokens, pending=pending)
                     break
                 if source and worker.can_fetch_from(source):
-                    yield Prefix(tokens, (tokens - cached) * cost.transfer_token, source, promise, cached)
+                    yield Prefix(tokens, (tokens - cached) * cost.transfer_token, source, pending, cached)
                     break
 
     def _cached(self, worker: WorkerView) -> int:

@@ -29,18 +29,12 @@ class WorkerView:
     streams: int = 0
     kv_tokens: int = 0
     prefill_tokens: int = 0
-    can_pin: bool = True  # whether it can lend and borrow a cached prefix
-    split_tokens: int = 0  # the most in a round of a split, if it can take part in one
-    unclaimed_tokens: int = 0  # of `kv_tokens`, what no router has reserved, such as a job's that has just ended
+    can_pin: bool = True  # whether it can pin a cached prefix, and fetch another worker's
     noise: float = 0.0  # as in `CostFit`
 
     @property
     def block_size(self) -> int:
         return self.cache.block_size
-
-    @property
-    def is_idle(self) -> bool:
-        return not (self.streams or self.prefill_tokens) and self.kv_tokens == self.unclaimed_tokens
 
     def can_read(self, holder: "WorkerView") -> bool:
         return self.kv_format is not None and self.kv_format == holder.kv_format
@@ -70,9 +64,9 @@ class Snapshot:
     """The workers that take new work. Build a new one when they change; their load may change in place."""
 
     def __init__(self, workers: Iterable[WorkerView], leaving: Iterable[WorkerView] = ()) -> None:
-        """`leaving` workers only lend their cache."""
+        """`leaving` workers take no work, but their cache can still be fetched."""
         self.by_slot = {worker.slot: worker for worker in workers}
-        self.lenders = {worker.slot: worker for worker in leaving} | self.by_slot
+        self.holders = {worker.slot: worker for worker in leaving} | self.by_slot
         self.workers = list(self.by_slot.values())
         self.context = [worker for worker in self.by_slot.values() if worker.is_context]
         self.generation = [worker for worker in self.by_slot.values() if not worker.is_context]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
-from baton.scheduling.holdings import Directory, Holdings, Promise
+from baton.scheduling.holdings import Directory, Holdings, PendingBlocks
 from baton.scheduling.placement import Plan, place
 from baton.scheduling.prefix_index import Match
 from baton.scheduling.views import Demand, Policy, Snapshot
@@ -55,7 +55,7 @@ class Cluster:
         self._rng = random.Random(seed)
         self._waiting: deque[Job] = deque()
         self._unprefilled: dict[Job, int] = {}
-        self._promises: dict[Job, Promise] = {}
+        self._pending: dict[Job, PendingBlocks] = {}
         self._next_turns: dict[Job, Job] = {}
 
     def replay(self, requests: Iterable[Request]) -> list[Job]:
@@ -85,9 +85,9 @@ class Cluster:
     def on_prefilled(self, job: Job) -> None:
         plan = _plan(job)
         del self._unprefilled[job]
-        if promise := self._promises.pop(job, None):
-            self.directory.end(promise)
-            self.directory.settle(promise.slot)
+        if pending := self._pending.pop(job, None):
+            self.directory.end_pending(pending)
+            self.directory.settle(pending.slot)
         job.first_token_at = self.clock.now
         if job.request.output_tokens == 1:
             self.on_transferred(job)
@@ -151,10 +151,10 @@ class Cluster:
             prefiller = plan.context or plan.generation
             prefiller.prefill_tokens += plan.prefill_tokens
             self._unprefilled[job] = plan.prefill_tokens
-            if promise := self.directory.promise(prefiller, blocks, plan.prefix.tokens):
-                self._promises[job] = promise
-            if plan.prefix.source and plan.prefix.promise:
-                plan.prefix.promise.on_end.append(partial(self._start, job))
+            if pending := self.directory.add_pending(prefiller, blocks, plan.prefix.tokens):
+                self._pending[job] = pending
+            if plan.prefix.source and plan.prefix.pending:
+                plan.prefix.pending.on_end.append(partial(self._start, job))
             else:
                 self._start(job)
 
@@ -162,11 +162,11 @@ class Cluster:
         plan = _plan(job)
         worker = self.workers[(plan.context or plan.generation).slot]
         if source := plan.prefix.source:
-            lent = self.workers[source.slot].cached_tokens(job)
-            self.workers[source.slot].release(job, lent)
-            self.clock.call_at(self.clock.now + source.step_seconds(), partial(worker.prefill, job, lent))
+            pinned = self.workers[source.slot].cached_tokens(job)
+            self.workers[source.slot].release(job, pinned)
+            self.clock.call_at(self.clock.now + source.step_seconds(), partial(worker.prefill, job, pinned))
         else:
-            worker.prefill(job, helpers=[self.workers[helper.slot] for helper in plan.helpers])
+            worker.prefill(job)
 
 
 def _job(request: Request) -> Job:

@@ -31,7 +31,6 @@ class _Worker(msgspec.Struct):
     kv_total_tokens: _Count
     max_streams: _Count
     kv_total_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
-    split_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
     gap_target_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
     noise: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
     role: Literal["context", "generation"] = "generation"
@@ -75,7 +74,6 @@ def _typical(workers: Sequence[_Worker]) -> WorkerProfile:
         kv_total_tokens=median_low(worker.kv_total_tokens for worker in workers),
         max_streams=median_low(worker.max_streams for worker in workers),
         kv_bytes_per_token=median_low(worker.kv_total_bytes // worker.kv_total_tokens for worker in workers),
-        split_tokens=median_low(worker.split_tokens for worker in workers),
         noise=median(worker.noise for worker in workers),
     )
 

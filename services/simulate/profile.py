@@ -16,7 +16,6 @@ class WorkerProfile:
     kv_total_tokens: int
     max_streams: int
     kv_bytes_per_token: int = 0  # 0 if unknown
-    split_tokens: int = 0  # 0 if it cannot share a prefill
     noise: float = 0.0  # by how much a step's time differs from `cost`, as a share of it
 
 
@@ -41,7 +40,6 @@ class Profile:
                 cache=CacheShape(block_size or worker.block_size),
                 kv_total_tokens=worker.kv_total_tokens,
                 max_streams=worker.max_streams,
-                split_tokens=worker.split_tokens,
                 noise=worker.noise,
             )
             for slot, worker in enumerate([self.context] * context + [self.generation] * generation)

@@ -1,7 +1,7 @@
 """A simulated engine: its steps take what the cost model says."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -29,8 +29,6 @@ class _Prompt:
     job: Job
     known_tokens: int
     started: bool = False
-    helpers: Sequence["Worker"] = ()
-    rounds_done: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -75,19 +73,18 @@ class Worker:
         self._joining: list[Job] = []
         self._run: _Run | None = None
         self._awake = False
-        self._helps_until = 0.0
 
-    def prefill(self, job: Job, lent_tokens: int = 0, helpers: Sequence["Worker"] = ()) -> None:
-        """Starts from what another worker lends, or else from its own cache and tier."""
+    def prefill(self, job: Job, pinned_tokens: int = 0) -> None:
+        """Starts from what another worker has pinned, or else from its own cache and tier."""
         now, cost, cached = self._clock.now, self.view.cost, self.cached_tokens(job)
-        prompt = _Prompt(job, max(cached, lent_tokens or self._leading_tokens(self._tier, job)), helpers=helpers)
+        prompt = _Prompt(job, max(cached, pinned_tokens or self._leading_tokens(self._tier, job)))
         if prompt.known_tokens == cached:
             self._queue(prompt)
             return
         prompt.started, job.cached_tokens = True, prompt.known_tokens
         self.release(job, prompt.known_tokens)
-        if lent_tokens:
-            job.pulled_tokens = lent_tokens - cached
+        if pinned_tokens:
+            job.pulled_tokens = pinned_tokens - cached
             self._read(job.pulled_tokens, partial(self._queue, prompt))
         else:
             job.restored_tokens = prompt.known_tokens - cached
@@ -139,7 +136,7 @@ class Worker:
     def _wake(self) -> None:
         if not self._awake:
             self._awake = True
-            self._clock.call_at(max(self._clock.now, self._helps_until), self._begin)
+            self._clock.call_at(self._clock.now, self._begin)
         elif (run := self._run) and run.steps > 1:
             steps = max(1, math.ceil((self._clock.now - run.began_at) / run.step_seconds))
             if steps < run.steps:
@@ -158,8 +155,6 @@ class Worker:
         if not (batch.streams or self._prompts):
             self._awake = False
             return
-        if not batch.streams and self._begin_round():
-            return
         chunks = self._chunks(Streams(batch.streams, batch.context_tokens, bool(transfers)))
         steps = 1 if chunks or transfers else batch.steps_until_one_ends()
         work = StepWork(streams=batch.streams, context_tokens=batch.context_tokens + batch.streams * (steps - 1) // 2)
@@ -171,29 +166,6 @@ class Worker:
                 job.longest_gap = now + pause + seconds - job.first_token_at
         self._run = _Run(now, pause, seconds, steps, chunks, transfers)
         self._clock.call_at(now + pause + steps * seconds, partial(self._end, self._run))
-
-    def _begin_round(self) -> bool:
-        """Of a shared prefill, which ends for good when any of its workers has other work."""
-        prompt, now = self._prompts[0], self._clock.now
-        if not (prompt.helpers and (plan := prompt.job.plan)):
-            return False
-        cuts, seconds = plan.rounds.cuts[:: len(prompt.helpers) + 1], plan.rounds.seconds[prompt.rounds_done :]
-        is_alone = len(self._prompts) == 1 and not any(
-            each._awake or each._helps_until > now for each in prompt.helpers
-        )
-        if not (is_alone and seconds and prompt.known_tokens == cuts[prompt.rounds_done]):
-            prompt.helpers = ()
-            return False
-        if not prompt.started:
-            self._start(prompt)
-        prompt.rounds_done += 1
-        for helper in prompt.helpers:
-            helper._helps_until = now + seconds[0]
-            helper.work_seconds += seconds[0]
-            self._clock.call_at(now + seconds[0], partial(helper.release, prompt.job, cuts[prompt.rounds_done]))
-        self._run = _Run(now, 0.0, seconds[0], 1, [(prompt, cuts[prompt.rounds_done] - prompt.known_tokens)], [])
-        self._clock.call_at(now + seconds[0], partial(self._end, self._run))
-        return True
 
     def _chunks(self, streams: Streams) -> list[tuple[_Prompt, int]]:
         view, fit = self.view, self._times.fit

@@ -204,7 +204,7 @@ class World:
                 assert not any((*held, node.engine.held)), (node.name, held)
         for router in self.routers:
             assert not (router.requests.live or router.pool.queue.queued)
-            assert all(promise.has_ended for promise in router.pool.fleet.directory._promised.values())
+            assert all(pending.has_ended for pending in router.pool.fleet.directory._pending.values())
             assert not any(link.load.own.ByteSize() or link._jobs for link in router.pool.fleet.workers.values())
 
     async def close(self) -> None:

@@ -40,7 +40,7 @@ class Fleet:
     def __init__(self, model: Model) -> None:
         self.workers: dict[str, Connection] = {}  # by address
         self.usable: dict[int, Connection] = {}  # by slot
-        self.leaving: dict[int, Connection] = {}  # by slot: those that drain, and still lend their cache
+        self.leaving: dict[int, Connection] = {}  # by slot: those that drain, whose cache can still be fetched
         self.snapshot = Snapshot(())
         self.directory = Directory()
         self.refusals: dict[Connection, str] = {}

@@ -9,7 +9,7 @@ from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import WorkerFailure
 from baton.router.fleet.verify import verified_params
 from baton.router.pool.reservation import Reservation
-from baton.scheduling.holdings import Directory, Promise
+from baton.scheduling.holdings import Directory, PendingBlocks
 from baton.scheduling.score import WORK_PRICE
 from baton.v1.types_pb2 import DisaggregatedParams, Job
 
@@ -27,11 +27,11 @@ async def borrow(
     if source is None:
         return None
     worth = WORK_PRICE * reader.load.view.cost.prefill_seconds(prefix.tokens - prefix.own_tokens, prefix.own_tokens)
-    if prefix.promise:
+    if prefix.pending:
         last_block = reservation.hashes[prefix.tokens // source.load.view.block_size - 1]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(worth):
-                await _until_computed(prefix.promise, last_block, directory)
+                await _until_computed(prefix.pending, last_block, directory)
     reservation.for_prefill.enter_context(source.handle(job.job_id))
     return await pin(source, reader, job, worth, running_job_id)
 
@@ -52,8 +52,8 @@ async def pin(
     return params
 
 
-async def _until_computed(promise: Promise, block: int, directory: Directory) -> None:
+async def _until_computed(pending: PendingBlocks, block: int, directory: Directory) -> None:
     ended = asyncio.Event()
-    promise.on_end.append(ended.set)
-    while not (promise.has_ended or directory.cached.holds(promise.slot, block)):
+    pending.on_end.append(ended.set)
+    while not (pending.has_ended or directory.cached.holds(pending.slot, block)):
         await wait_at_most(ended, REPORT_SECONDS)

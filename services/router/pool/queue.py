@@ -181,7 +181,7 @@ class Queue:
         if ticket.avoided or on_trial:
             workers = (worker for worker in fleet.usable.values() if worker.incarnation not in on_trial)
             views = [worker.load.view for worker in workers if worker.id not in ticket.avoided]
-            others = Snapshot(views, fleet.snapshot.lenders.values())
+            others = Snapshot(views, fleet.snapshot.holders.values())
             plan = place(demand, holdings, others, self._policy, self._rng)
         return plan or place(demand, holdings, fleet.snapshot, self._policy, self._rng)
 
@@ -189,7 +189,7 @@ class Queue:
         """On the workers that it may start on."""
         fleet, may_start = self._fleet, self._suspects.may_start
         views = [each.load.view for each in fleet.usable.values() if may_start(suspicion, [each.incarnation])]
-        allowed = Snapshot(views, fleet.snapshot.lenders.values())
+        allowed = Snapshot(views, fleet.snapshot.holders.values())
         return place(demand, fleet.look_up(hashes, demand.known_tokens), allowed, self._policy, self._rng)
 
     def _engines(self, plan: Plan) -> list[str]:

@@ -53,8 +53,8 @@ class Reservation:
         self._for_decode, self.for_prefill = contextlib.ExitStack(), contextlib.ExitStack()
         self._for_decode.callback(_hold(self.generation, self.decode_load))
         self.for_prefill.callback(_hold(self.prefiller, self.prefill_load))
-        if promise := fleet.directory.promise(self.prefiller.load.view, hashes, plan.prefix.tokens):
-            self.for_prefill.callback(fleet.directory.end, promise)
+        if pending := fleet.directory.add_pending(self.prefiller.load.view, hashes, plan.prefix.tokens):
+            self.for_prefill.callback(fleet.directory.end_pending, pending)
 
     def prefill_done(self) -> None:
         self.start.suspicion.note_prefilled()
