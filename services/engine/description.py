@@ -29,7 +29,7 @@ def describe(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
         kv_endpoint=scheduler.nixl.endpoint(),
         kv_total_tokens=layout.tokens(cache.num_blocks - 1),  # one block is null
         kv_bytes_per_token=round(block_bytes / layout.tokens_per_block),
-        kv_dynamic=config.kv_transfer_config.get_from_extra_config("dynamic_cache", False),
+        kv_dynamic=scheduler.committed_blocks.is_dynamic,
         max_streams=scheduler.max_num_active_reqs,
         kv_parts=[CachePart(**part._asdict()) for part in layout.shape.parts],
         kv_hit_blocks=layout.shape.hit_blocks,
@@ -46,7 +46,7 @@ def describe_pooler(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
         kv_total_tokens=_POOLING_STEPS * core.scheduler.step_tokens,
         max_streams=_POOLING_STEPS * core.scheduler.max_num_active_reqs,
         pooling_tasks=core.get_supported_tasks(),
-        no_transfers="a pooling model leaves no KV to hand on",
+        no_transfers="a pooling model leaves no KV to pin",
     )
 
 

@@ -1,115 +1,131 @@
-"""The loop of an engine that generates."""
+"""The engine's one thread: take commands, schedule and run a step, report it."""
 
+import time
 from collections.abc import Sequence
 
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.request import RequestStatus
+from vllm.v1.engine import EngineCoreOutputs
 
 from baton.common.engine_channel import Channel
+from baton.common.errors import one_line
 from baton.common.settings import WorkerSettings
-from baton.engine.base_loop import HEARTBEAT_SECONDS, Loop
-from baton.engine.description import describe
-from baton.engine.jobs.grammars import use_every_backend
-from baton.engine.jobs.jobs import EngineJobs
+from baton.engine.core import BatonCore
+from baton.engine.jobs.base import Jobs
+from baton.engine.jobs.generation import GenerationJobs
+from baton.engine.jobs.pooling import PoolingJobs
+from baton.engine.model.adapters import EngineAdapters
 from baton.engine.vllm_metrics import VllmMetrics
-from baton.scheduling.deadlines import default_gap_target
 from baton.v1.engine_pb2 import Call, EngineCommand, EngineEvent
-from baton.v1.types_pb2 import EngineStats
 
-# With nothing to compute, steps only poll NIXL: often for a read of ours, seldom for a reader's notice.
-_READING_POLL_SECONDS = 0.001
-_HOLDING_POLL_SECONDS = 0.02
+# How long an engine with nothing to compute waits for a command, by what else it is waiting for.
+_FETCH_POLL_SECONDS = 0.001
+_MIXING_POLL_SECONDS = 0.005
+_CLEAN_UP_POLL_SECONDS = 0.02  # for a store to a tier, or the read of a job that was stopped
+_HEARTBEAT_SECONDS = 0.5
+
+_REFIT_SECONDS = 0.5
 
 
-class EngineLoop(Loop[EngineJobs]):
-    def __init__(self, core: EngineCore, settings: WorkerSettings, channel: Channel, flags: Sequence[str] = ()) -> None:
-        metrics = VllmMetrics(core)
-        super().__init__(core, channel, metrics, EngineJobs(core, metrics, settings.lease_seconds))
-        use_every_backend(core.structured_output_manager)
+class EngineLoop:
+    def __init__(self, core: BatonCore, settings: WorkerSettings, channel: Channel, flags: Sequence[str] = ()) -> None:
+        self._core = core
+        self._scheduler = core.scheduler
+        self._channel = channel
+        self._metrics = VllmMetrics(core)
+        self._jobs: Jobs
+        if core.vllm_config.model_config.runner_type == "pooling":
+            self._jobs = PoolingJobs(core, self._metrics, flags)
+        else:
+            self._jobs = GenerationJobs(core, self._metrics, settings, flags)
+        self._adapters = EngineAdapters(core, self._jobs.start, self._jobs.fail)
         self._has_computed = False
-        self._jobs.event.info.CopyFrom(describe(core, flags))
-        if tiers := self._scheduler.tiers:
-            tiers.open(self._jobs.event.info.fingerprint.SerializeToString(deterministic=True))
-        self._dynamic = self._jobs.event.info.kv_dynamic
+        self._next_refit = 0.0
         self._refit_if_due()
-        # From calibration, since a target that followed later steps would loosen just when the worker is loaded.
-        self._scheduler.gap_target = settings.gap_target or default_gap_target(self._scheduler.fit.model)
+
+    def run(self) -> None:
+        wait = 0.0
+        while not self._core.has_lost_a_rank.is_set():  # an idle engine asks its ranks nothing, and would not notice
+            for message in self._channel.receive_all(wait):
+                self.obey(EngineCommand.FromString(message))
+            self._adapters.advance()
+            self.step()
+            wait = self.idle_seconds()
+        raise RuntimeError("one of the engine's ranks has died")
 
     def step(self) -> None:
-        self._jobs.answer_pins()
         if self._jobs.event.results:
             self._report()  # a caller need not wait for the step as well
-        steps, self._has_computed = self._core.step_fn()
-        self._core.post_step(self._has_computed)
-        step = steps.get(0) if steps else None
-        for output in step.outputs if step else ():
-            self._jobs.add_output(output)
-        self._jobs.check_transfers()
-        self._jobs.answer_pins()
+        began = time.monotonic()
+        result = self._schedule_and_run()
+        self._jobs.end_step(result.outputs if result else (), began)
         if not self._scheduler.has_unfinished_requests():
             self._scheduler.fit.rest()
         self._report()
-        if step:
-            self._metrics.record(step)
+        # What the tokens need not wait for.
+        if result:
+            self._metrics.record(result)
         if self._has_computed:
             self._refit_if_due()
 
     def idle_seconds(self) -> float:
+        """How long the next step may wait for a command."""
         scheduler = self._scheduler
         # Under asynchronous scheduling even a step that only polls waits in the queue.
         in_flight = any(step.total_num_scheduled_tokens for _, step, _ in self._core.batch_queue or ())
         if self._has_computed or in_flight or scheduler.running or scheduler.finished_recving_kv_req_ids:
             return 0.0
         if scheduler.has_unfinished_requests():
-            return _READING_POLL_SECONDS
-        return _HOLDING_POLL_SECONDS if scheduler.has_requests() else HEARTBEAT_SECONDS
+            return _FETCH_POLL_SECONDS
+        if self._adapters.waiting:
+            return _MIXING_POLL_SECONDS
+        return _CLEAN_UP_POLL_SECONDS if scheduler.has_requests() else _HEARTBEAT_SECONDS
 
     def obey(self, command: EngineCommand) -> None:
         match command.WhichOneof("command"):
-            case "release":
-                self._jobs.release(command.release)
+            case "submit":
+                self._adapters.submit(command.submit)
+            case "stop":
+                self._adapters.waiting.pop(command.stop.job_id, None)
+                self._jobs.stop(command.stop.job_id, command.stop.choice if command.stop.HasField("choice") else None)
             case "renew":
                 self._adapters.renew(command.renew)
-                self._jobs.renew(command.renew)
-            case _:
-                super().obey(command)
+                self._jobs.obey(command)
+            case "release":
+                self._jobs.obey(command)
+            case "call":
+                try:
+                    if (value := self._call(command.call)) is not None:
+                        self._jobs.event.results.add(call_id=command.call.call_id, value=value)
+                except Exception as error:
+                    self._jobs.event.results.add(call_id=command.call.call_id, error=one_line(error))
 
     def _call(self, call: Call) -> bytes | None:
-        if call.HasField("pin"):
-            self._jobs.pin(call.call_id, call.pin)
-            return None
-        if call.HasField("connect"):
-            self._core.collective_rpc("connect_peer", args=(call.connect,))
-        return super()._call(call)
+        """None if the answer comes later."""
+        match call.WhichOneof("call"):
+            case "render_metrics":
+                return self._metrics.render()
+            case "load_adapter":
+                self._adapters.load(call.load_adapter)
+            case "unload_adapter":
+                self._adapters.unload(call.unload_adapter)
+            case "pin" | "connect":
+                return self._jobs.call(call)
+        return b""
+
+    def _schedule_and_run(self) -> EngineCoreOutputs | None:
+        """vLLM calls the scheduler, and then the model. On a GPU the outputs are those of the step before."""
+        by_client, self._has_computed = self._core.step_fn()
+        self._core.post_step(self._has_computed)
+        return by_client.get(0) if by_client else None
 
     def _report(self) -> None:
-        self._jobs.note_progress()
+        self._jobs.write_state()
         event, self._jobs.event = self._jobs.event, EngineEvent()
-        event.stats.CopyFrom(self._stats())
-        if cache_events := self._scheduler.kv_event_publisher.blocks.take():
-            event.cache_events.CopyFrom(cache_events)
-        if tiers := self._scheduler.tiers:
-            event.stats.tiers.extend(tiers.use())
-            if tier_events := tiers.take_changes():
-                event.tier_events.CopyFrom(tier_events)
+        event.stats.running, event.stats.waiting = self._scheduler.get_request_counts()
+        event.stats.slowdown = round(self._scheduler.fit.slowdown, 1)  # so that an idle worker's reports stay the same
         self._channel.send(event.SerializeToString())
 
-    def _stats(self) -> EngineStats:
-        scheduler = self._scheduler
-        layout, pool = scheduler.layout, scheduler.kv_cache_manager.block_pool
-        used = layout.tokens(pool.num_gpu_blocks - 1 - pool.get_num_free_blocks())
-        committed = scheduler.committed_blocks if self._dynamic else pool.num_gpu_blocks
-        computed = sum(request.num_computed_tokens for request in scheduler.running) if layout.grows else 0
-        running, waiting = scheduler.get_request_counts()
-        return EngineStats(
-            running=running,
-            waiting=waiting,
-            preempted=sum(request.status == RequestStatus.PREEMPTED for request in scheduler.waiting),
-            kv_used_tokens=used,
-            kv_committed_tokens=layout.tokens(committed - 1),
-            kv_shared_tokens=max(0, computed - used),
-            kv_held_tokens=layout.tokens(self._jobs.held_blocks()),
-            gap_target_seconds=scheduler.gap_target,
-            slowdown=round(scheduler.fit.slowdown, 1),  # rounded, so that an idle worker's reports stay the same
-            noise=scheduler.fit.noise,
-        )
+    def _refit_if_due(self) -> None:
+        if time.monotonic() >= self._next_refit:
+            self._scheduler.fit.refit()
+            self._jobs.event.cost.CopyFrom(self._scheduler.fit.model.to_proto())
+            self._next_refit = time.monotonic() + _REFIT_SECONDS

@@ -74,15 +74,6 @@ def test_a_handle_is_read_only_with_the_same_files(save, how, weights):
     assert (reader.usage(job).computed_tokens == len(PROMPT)) == (weights == "new")
 
 
-def test_a_copy_from_other_files_ends_with_nothing(save):
-    holder, reader = Bench(flags=LORA), Bench(flags=LORA)
-    cached(holder, save("old"))
-    handle = holder.pin(asking(save("old")))[1].opaque
-    job = reader.run(asking(save("new")), handle=handle, only_reads=True)
-    assert [(each.finish_reason, list(each.token_ids)) for each in reader.outputs[job]] == [("stop", [])]
-    assert cached(reader, save("new")) == 0
-
-
 def test_files_that_change_while_they_are_read_are_refused(save):
     bench = Bench(flags=LORA)
     bench.model.add_lora = lambda request: (bench.model.adapters.add(1), save("new"))

@@ -246,5 +246,5 @@ def test_held_blocks_are_counted_until_their_release(layers):
 def test_an_engine_that_only_holds_blocks_does_not_spin(mode):
     bench = Bench(mode=mode)
     bench.run(log_of([1, 2]), hold=True)
-    assert bench.core.scheduler.has_requests()
+    assert bench.stats.kv_held_tokens > 0
     assert bench._loop.idle_seconds() > 0

@@ -77,8 +77,6 @@ class MadeUpModel:
         self._memory: dict[int, dict[int, int]] = {}
         self._sequences: dict[str, _Sequence] = {}
         self._reads: dict[str, _Read] = {}
-        self._held: set[str] = set()
-        self._was_read: set[str] = set()
         self._clock = ReadClock()
         self._sampled: list[str] = []
 
@@ -201,9 +199,6 @@ class MadeUpModel:
         return output
 
     def _transfer(self, metadata):
-        self._held.update(metadata.reqs_to_send)
-        freed = self._held & (self._was_read | metadata.released)
-        self._held -= freed
         reads = {
             name: _Read(each, self.read_polls) for name, each in metadata.reqs_to_recv.items() if each.awaiting_kvs
         }
@@ -215,11 +210,8 @@ class MadeUpModel:
         for name in ended:
             request = self._reads.pop(name).request
             holder = self.by_engine[request.remote.engine_id]
-            holder._was_read.add(request.remote.request_id)
             for ours, theirs in zip(request.local_block_ids, request.remote.block_ids, strict=True):
                 for target, source in zip(reversed(ours), reversed(theirs), strict=False):  # as NIXL aligns them
                     self._memory[target] = dict(holder._memory.get(source, {}))
         self._clock.polled(ended, set())
-        return KVConnectorOutput(
-            finished_sending=freed, finished_recving=ended, kv_connector_worker_meta=self._clock.take()
-        )
+        return KVConnectorOutput(finished_recving=ended, kv_connector_worker_meta=self._clock.take())

@@ -1,6 +1,6 @@
 """Which requests may start, given `--max-loras`.
 
-vLLM counts only the adapters of one step, and so misses a request that sits the step out.
+vLLM counts only the adapters of one step, and so misses a running request that is deferred.
 """
 
 from collections.abc import Iterable

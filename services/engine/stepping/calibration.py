@@ -9,7 +9,8 @@ from vllm import PoolingParams, SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 
-from baton.engine.jobs.choices import EARLIER_TOKENS, ChoiceState, continue_log
+from baton.engine.jobs.choices import EARLIER_TOKENS, ChoiceState
+from baton.engine.jobs.continuation import continue_log
 from baton.scheduling.fit import CostFit
 
 _LONG_STEP_SECONDS = 0.15

@@ -10,6 +10,7 @@ from vllm.v1.kv_offload.base import get_offload_block_hash, get_offload_group_id
 from vllm.v1.request import Request
 
 from baton.engine.kv.cache_events import BlockSet
+from baton.engine.kv.fetches import has_unread_handle
 from baton.engine.kv.tiers.disk import AdapterRevision, DiskTier
 from baton.engine.platform.hooks import hook
 from baton.v1.types_pb2 import CacheEvents, TierUse
@@ -100,7 +101,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
     @hook
     def _max_loadable_tokens(self, request: Request, num_computed_tokens: int) -> int:
         state = request.baton
-        has_other_source = state.leader or (request.kv_transfer_params or {}).get("do_remote_prefill")
+        has_other_source = state.shares_from or has_unread_handle(request)
         if has_other_source or not self._is_open or state.has_given_up_restore:
             return 0
         most: int | None = super()._max_loadable_tokens(request, num_computed_tokens)

@@ -1,0 +1,31 @@
+"""Feeds the engine's cost fit with what its steps, fetches and restores have taken."""
+
+from typing import Any
+
+from baton.scheduling.fit import StepWork
+
+
+def work_of(scheduler: Any, output: Any) -> StepWork | None:
+    """None for a step that says nothing about the cost of tokens."""
+    if not output.total_num_scheduled_tokens or output.scheduled_encoder_inputs:
+        return None
+    work = StepWork()
+    for request_id, tokens in output.num_scheduled_tokens.items():
+        known = scheduler.requests[request_id].num_computed_tokens - tokens
+        work.add(tokens, known, decoding=tokens <= 1 + scheduler.num_spec_tokens)
+    return work
+
+
+def learn_costs(scheduler: Any, connector_output: Any) -> None:
+    """Call it as a step ends."""
+    fit, tiers = scheduler.fit, scheduler.tiers
+    work, seconds = scheduler.step_clock.end()
+    if work:
+        fit.add_step(work, seconds)
+    if tiers and (restores := tiers.take_restores()):
+        fit.add_restore(*restores)
+    reads = getattr(connector_output, "kv_connector_worker_meta", None)
+    if reads and tiers:
+        reads = reads.metadata[0]
+    for request_id, bounds in reads.bounds.items() if reads else ():
+        fit.add_transfer(scheduler.requests[request_id].baton.fetched_tokens, *bounds)

@@ -1,0 +1,81 @@
+"""What the next step carries. `scheduling/step_plan.py` shares out its prefill tokens, by the requests' deadlines."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.v1.request import Request, RequestStatus
+
+from baton.engine.jobs.sharing import shareable_tokens
+from baton.engine.jobs.statuses import QueueStatus
+from baton.engine.kv.fetches import has_unread_handle
+from baton.engine.stepping.deadlines import as_prefill, as_streams
+from baton.engine.stepping.tier_look_ups import look_up_tiers
+from baton.scheduling.step_plan import Prefill, StepPlanner
+
+
+@dataclass(slots=True)
+class Step:
+    offered: list[Request]  # the waiting requests that vLLM may admit, in order
+    deferred: list[Request] = field(default_factory=list)  # the running requests that get no tokens
+    prefill_tokens: dict[Request, int] | None = None  # the most that each prefill gets. None leaves that to vLLM
+
+
+class StepPolicy:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._planner = StepPlanner()
+        config = scheduler.scheduler_config
+        self._can_chunk = config.enable_chunked_prefill and not config.disable_chunked_mm_input
+
+    def choose(self, ready: list[Request], now: float) -> Step:
+        """`ready` are the waiting requests that nothing but room and time keeps from starting."""
+        scheduler = self._scheduler
+        loads = [request for request in ready if has_unread_handle(request)]  # their KV is read, not computed
+        if scheduler.tiers:
+            ready, restorable = look_up_tiers(scheduler, ready, now)
+            loads += restorable
+        if scheduler.gap_target is None or not self._can_chunk:
+            return Step(ready)
+        if self._should_only_start(loads):
+            return Step(loads, deferred=list(scheduler.running), prefill_tokens={})
+        return self._plan(ready, set(loads), now)
+
+    def _should_only_start(self, loads: list[Request]) -> bool:
+        """vLLM starts a read after the step's forward pass. A step without one saves a new read that wait."""
+        scheduler = self._scheduler
+        if scheduler.finished_recving_kv_req_ids or scheduler.scheduler_config.async_scheduling:
+            return False
+        return any(request.baton.queue_status is not QueueStatus.NO_ROOM for request in loads)
+
+    def _plan(self, ready: list[Request], loads: set[Request], now: float) -> Step:
+        scheduler, fit = self._scheduler, self._scheduler.fit
+        # Those that vLLM had no room for stay first in line, but must not keep the step's time from running ones.
+        first = dict.fromkeys(each for each in ready if each.baton.queue_status is QueueStatus.NO_ROOM or each in loads)
+        others = dict.fromkeys(each for each in ready if each not in first)
+        loaded = [scheduler.requests[request_id] for request_id in scheduler.finished_recving_kv_req_ids]
+        streams, prefills = self._streams_and_prefills([*scheduler.running, *loaded, *others], now)
+
+        cost = fit.at_present
+        batch = as_streams(streams, cost, now, has_newcomer=any(each in streams for each in loaded))
+        room = scheduler.max_num_scheduled_tokens - len(streams) * (1 + scheduler.num_spec_tokens)
+        tokens = dict(self._planner.plan(prefills, batch, cost, scheduler.gap_target, fit.noise, room))
+        unplanned = (prefill.item for prefill in prefills if prefill.item not in tokens)
+        return Step(
+            offered=[*first, *(request for request in (*streams, *tokens) if request in others)],
+            deferred=[request for request in unplanned if request.status == RequestStatus.RUNNING],
+            prefill_tokens=tokens,
+        )
+
+    def _streams_and_prefills(
+        self, requests: list[Request], now: float
+    ) -> tuple[list[Request], list[Prefill[Request]]]:
+        streams, prefills = [], []
+        for request in requests:
+            if request.num_output_tokens + request.num_output_placeholders >= request.max_tokens:
+                continue  # its last token is in the step under way
+            known = request.num_computed_tokens or max(request.baton.cached_tokens, shareable_tokens(request))
+            if request.num_tokens - known <= 1:
+                streams.append(request)
+            else:
+                prefills.append(as_prefill(request, known, self._scheduler.fit.model, now))
+        return streams, prefills

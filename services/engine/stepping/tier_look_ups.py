@@ -1,0 +1,46 @@
+"""Asks the RAM and disk tiers about waiting requests, before a step is planned."""
+
+from typing import Any
+
+from vllm.v1.request import Request
+
+from baton.engine.jobs.statuses import QueueStatus
+from baton.engine.kv.fetches import has_unread_handle
+
+# A read from the disk begins and ends between steps, so even the shortest may take this long.
+_RESTORE_SLACK_SECONDS = 0.5
+_LOOK_UPS_IN_A_STEP = 8  # each takes about a millisecond
+
+
+def look_up_tiers(scheduler: Any, requests: list[Request], now: float) -> tuple[list[Request], list[Request]]:
+    """The requests that need not wait for an answer, and those of them that a tier can restore.
+
+    A miss is not sought again until vLLM has been offered the request, when vLLM itself looks once more.
+    """
+    unknown = (each for each in requests if each.baton.queue_status is not QueueStatus.TO_COMPUTE)
+    sought = [each for each in unknown if not has_unread_handle(each)]
+    unanswered, restorable = set(sought[_LOOK_UPS_IN_A_STEP:]), []
+    for request in sought[:_LOOK_UPS_IN_A_STEP]:
+        tokens = _restorable_tokens(scheduler, request, now)
+        if tokens is None:
+            unanswered.add(request)
+        elif tokens:
+            restorable.append(request)
+        elif request.baton.queue_status is QueueStatus.QUEUED:
+            request.baton.move_in_queue(QueueStatus.TO_COMPUTE)
+    return [each for each in requests if each not in unanswered], restorable
+
+
+def _restorable_tokens(scheduler: Any, request: Request, now: float) -> int | None:
+    """None while it waits for the disk, which it does for about as long as computing would take."""
+    state = request.baton
+    if state.shares_from:
+        return 0
+    cached = scheduler.kv_cache_manager.get_computed_blocks(request)[1]
+    tokens: int | None = scheduler.tiers.look_up(request, cached - cached % scheduler.block_size)
+    if tokens:
+        state.restore_deadline = None  # from here on it waits for room, not for the disk
+    elif tokens is None and state.restore_deadline is None:
+        work = scheduler.fit.at_present.prefill_seconds(request.num_tokens - cached, cached)
+        state.restore_deadline = now + work + _RESTORE_SLACK_SECONDS
+    return tokens
