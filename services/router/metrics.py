@@ -33,7 +33,6 @@ class RouterMetrics:
         self.prompt_tokens = counter("baton_prompt_tokens", "Prompt tokens of requests that got a first token")
         self.prompt_sources = counter("baton_prompt_kv_tokens", "Prompt tokens by where their KV came from", "source")
         self.output_tokens = counter("baton_output_tokens", "Tokens generated")
-        self.shared_prefills = counter("baton_shared_prefills", "Prompts that several workers prefilled at once")
         self.recomputed_tokens = counter("baton_recomputed_tokens", "Tokens whose KV was computed a second time")
         self.preemptions = counter("baton_preemptions", "Times that a stream lost its cache blocks to others")
         self.targets_missed = counter("baton_targets_missed", "Requests that missed a latency target", "target")

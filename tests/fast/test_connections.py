@@ -24,7 +24,7 @@ async def test_a_connection_without_a_whole_head_is_closed(stack, monkeypatch, s
 
 
 async def test_a_stalled_stream_gets_comments(stack):
-    front = await stack.start(sse_keep_alive_interval=0.1)
+    front = await stack.start(sse_keep_alive_interval=0.1, disaggregate="always")
     stack.workers[1].engine.script.frozen = True
     async with front.http.stream("POST", "/v1/completions", json=completion(stream=True)) as reply:
         async for line in reply.aiter_lines():

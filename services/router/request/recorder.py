@@ -94,11 +94,9 @@ class Recorder:
         self._gap_target = reservation.generation.load.view.gap_target
         self._metrics.placements.labels(plan.reason).inc()
 
-    @never_fails
-    def note_prefillers(self, workers: list[str]) -> None:
-        self.record.prefill_workers = list(dict.fromkeys((*self.record.prefill_workers, *workers)))
-        if len(workers) > 1:
-            self._metrics.shared_prefills.inc()
+    def note_prefiller(self, worker: str) -> None:
+        if worker not in self.record.prefill_workers:
+            self.record.prefill_workers.append(worker)
 
     def enter(self, state: State, worker: str) -> None:
         workers = self.record.generation_workers
@@ -120,9 +118,6 @@ class Recorder:
         """The wait is for its caller's own limit, so it is no gap of the cluster's."""
         self._is_paused = True
         self._step("queued", note="it waits for its key's tokens a minute")
-
-    def count_transfer(self, tokens: int) -> None:
-        self.record.transferred_tokens += tokens
 
     @never_fails
     def count_usage(self, usage: Usage, *, again: bool) -> None:

@@ -80,7 +80,7 @@ class Sequence:
         if output.HasField("usage"):
             self.recorder.count_usage(output.usage, again=self._was_prefilled)
             if not self._was_prefilled:
-                self.recorder.note_prefillers([self._prefiller])
+                self.recorder.note_prefiller(self._prefiller)
         self.recorder.count_output(output, len(tokens))
         self.new_tokens += len(tokens)
         if not (log := self._open[output.choice]):
