@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton.common.errors import StartError
 from baton.common.network import free_ports, listen
 from harness.events import Event, EventParser
-from harness.programs import Server, serving
+from harness.programs import Server, descendants, engine_of, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_SECONDS = 600
@@ -75,6 +75,7 @@ class Cluster(Api):
     def __init__(self, server: Server, **options) -> None:
         urls, grpc_addresses = re.search(r"s at (.*) \(gRPC at (.*)\)", server.log.read_text()).groups()
         self.server = server
+        self._was_signalled = False
         self.routers = [Api(url, **options) for url in urls.split(", ")]
         self.grpc_address = grpc_addresses.split(", ")[0]
         super().__init__(self.routers[0].url, **options)
@@ -83,7 +84,10 @@ class Cluster(Api):
         return {worker["id"]: worker for worker in self.get("/admin/cluster")["workers"]}
 
     def processes(self) -> list[psutil.Process]:
-        return psutil.Process(self.server.process.pid).children(recursive=True)
+        return descendants(self.server.process.pid)
+
+    def engine(self, worker_id: str) -> psutil.Process | None:
+        return engine_of(self.workers()[worker_id]["pid"])
 
     def worker_url(self, worker_id: str) -> str:
         return f"http://127.0.0.1:{psutil.Process(self.workers()[worker_id]['pid']).environ()['BATON_HTTP_PORT']}"
@@ -98,19 +102,23 @@ class Cluster(Api):
         return totals
 
     def signal(self, worker_id: str, number: int, *, engine: bool = False) -> None:
-        service = psutil.Process(self.workers()[worker_id]["pid"])
-        os.kill((service.children()[0] if engine else service).pid, number)
+        os.kill(self.engine(worker_id).pid if engine else self.workers()[worker_id]["pid"], number)
+        self._was_signalled = True
 
     def wait_until(self, condition: Callable[[], object], what: str, seconds: float = START_SECONDS) -> None:
         self.server.wait_until(condition, what, seconds)
 
-    def wait_until_whole(self) -> None:
+    def wait_until_whole(self, *, settle: bool = False) -> None:
+        """`settle` is for a fault that has just been caused other than by `signal`."""
+
         def is_whole(router: Api) -> bool:
             return router.is_healthy() and {each["state"] for each in router.get("/admin/cluster")["workers"]} == {
                 "ready"
             }
 
-        time.sleep(0.5)  # a report of a fault that has just been caused
+        if settle or self._was_signalled:
+            time.sleep(0.5)  # until the routers have heard of it
+            self._was_signalled = False
         self.wait_until(lambda: all(map(is_whole, self.routers)), "every service is ready")
 
     def wait_until_nothing_is_held(self, seconds: float = 5) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -9,12 +10,16 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
+
+from baton.common.fork_proxy import SERVER_VARIABLE
+from baton.common.forking import ForkServer, fork_environment, forked_process
 from baton.common.processes import dies_with_parent
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
 # As the user had it: importing vLLM changes this process's.
-ENVIRONMENT = dict(os.environ)
+ENVIRONMENT = dict(os.environ) | {SERVER_VARIABLE: secrets.token_hex(16)}
 
 
 class ProgramFailed(Exception):
@@ -49,7 +54,7 @@ class Server:
                 why = f"{seconds:g} s passed" if status is None else f"the server exited with status {status}"
                 end = self.log.read_text()[-4000:]
                 raise RuntimeError(f"Gave up waiting until {what}: {why}. {self.log} ends:\n{end}")
-            time.sleep(0.2)
+            time.sleep(0.05)
 
 
 @contextlib.contextmanager
@@ -67,3 +72,29 @@ def serving(log: Path, program: str, *arguments: object, **options) -> Iterator[
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait(30)
+
+
+@contextlib.contextmanager
+def fork_server(env: dict = ENVIRONMENT) -> Iterator[None]:
+    """One import of vLLM for all routers and engines with this environment. Others start the way that a user's do."""
+    with contextlib.closing(ForkServer(fork_environment("info", env))) as server:
+        server.ensure_running()
+        yield
+
+
+def engine_of(worker_pid: int) -> psutil.Process | None:
+    for child in psutil.Process(worker_pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "baton.engine.main" in child.cmdline():
+                return forked_process(child.pid)
+    return None
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    """With those that another's fork server has forked for them."""
+    found = dict.fromkeys(psutil.Process(pid).children(recursive=True))
+    for process in list(found):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            forked = forked_process(process.pid)
+            found |= dict.fromkeys([forked, *forked.children(recursive=True)])
+    return list(found)

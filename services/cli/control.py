@@ -7,7 +7,6 @@ import contextlib
 import ipaddress
 import os
 import socket
-import struct
 from collections.abc import Iterator
 from io import BufferedRWPair
 from urllib.parse import SplitResult, urlsplit
@@ -15,10 +14,10 @@ from urllib.parse import SplitResult, urlsplit
 import msgspec
 import psutil
 
+from baton.common.fork_proxy import is_own_user
 from baton.common.network import join_address
 from baton.common.settings import Role
 
-_CREDENTIALS = struct.Struct("3i")
 _GREETING_SECONDS = 5
 
 
@@ -41,12 +40,6 @@ class Answer(msgspec.Struct):
 
 def control_address(port: int) -> str:
     return f"\0baton-up-{os.getuid()}-{port}"
-
-
-def is_own_user(connection: socket.socket) -> bool:
-    """An abstract socket has no file, and so no permissions."""
-    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return bool(user == os.getuid())
 
 
 def split_url(url: str) -> SplitResult:

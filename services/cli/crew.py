@@ -232,7 +232,7 @@ class Crew:
             if self.gpus:
                 environment["CUDA_VISIBLE_DEVICES"] = ",".join(member.devices)
             else:
-                member.settings["cpus"] = ",".join(member.devices)
+                member.settings |= {"cpus": ",".join(member.devices), "core_table": str(self._folder / "cores")}
             member.settings |= {name: next(ports) for name in ("port", "http_port", "kv_port")}
             own = {"id": member.name, "model": model.name, "host": LOOPBACK, **self._shared, **member.settings}
             flags = (*model.flags, *member.flags, *model.role_flags[member.role])

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -12,6 +11,7 @@ from baton.cli.download import fetch_model
 from baton.cli.layout import Layout
 from baton.cli.models import Model
 from baton.common.errors import StartError
+from baton.common.forking import fork_environment, forked_command
 from baton.common.processes import dies_with_parent, kill_group
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,9 @@ async def check_with_vllm(layout: Layout, members: Sequence[Member]) -> None:
     logger.info("Checking the flags with vLLM")
     workers = {(member.model.name, member.role): layout.crew.members[member] for member in members}.values()
     services = msgspec.json.encode([(each.command[3:], each.environment) for each in (layout.routers[0], *workers)])
-    checks = [asyncio.create_task(_check(part, services)) for part in ("engines", "router")]
+    for_engines = fork_environment(layout.routers[0].environment["BATON_LOG_LEVEL"])
+    environments = {"engines": for_engines, "router": for_engines | {"VLLM_TARGET_DEVICE": "cpu"}}
+    checks = [asyncio.create_task(_check(part, services, each)) for part, each in environments.items()]
     try:
         async with asyncio.timeout(_CHECK_SECONDS):
             await asyncio.gather(*checks)
@@ -51,9 +53,10 @@ async def check_with_vllm(layout: Layout, members: Sequence[Member]) -> None:
         await asyncio.gather(*checks, return_exceptions=True)
 
 
-async def _check(part: str, services: bytes) -> None:
+async def _check(part: str, services: bytes, environment: dict[str, str]) -> None:
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "baton.cli.flag_check", part),
+        *forked_command("baton.cli.flag_check", part),
+        env=environment,
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,

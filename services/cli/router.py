@@ -14,14 +14,13 @@ import uvloop
 
 from baton.cli.flags import add_settings, read_settings, start_logging
 from baton.cli.supervisor import Service, Supervisor
+from baton.common.fork_proxy import SERVER_VARIABLE
+from baton.common.forking import fork_environment, forked_command
 from baton.common.network import listen
 from baton.common.processes import long_lived_imports
 from baton.common.settings import DEFAULT_MODEL, RouterSettings
 from baton.common.tasks import on_stop_signal
 from baton.frontend.interface import ApiLayer
-from baton.router.core import Router
-from baton.router.server import serve_router
-from baton.worker.engine_process import vllm_environment
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(RouterSettings, args, model=args.model or DEFAULT_MODEL, is_model_implied=not args.model)
+    only_supervises = settings.processes > 1 and args.process_index is None
+    if os.environ.get(SERVER_VARIABLE) and not only_supervises:
+        os.execve(sys.executable, forked_command("baton.cli", *sys.argv[1:]), _import_environment(settings))
     start_logging(settings.id or "router", args, sees_text=True)
-    if settings.processes > 1 and args.process_index is None:
+    if only_supervises:
         asyncio.run(_run_processes(settings))  # uvloop cannot give a child a umask
         return 0
     with contextlib.suppress(ValueError):  # each stream is a socket, and the usual soft limit is 1,024
@@ -43,17 +45,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def set_api_environment(settings: RouterSettings) -> None:
-    """Before vLLM is imported."""
+    """Before vLLM is imported, unless that was with the `_import_environment`."""
     defaults = {
-        **vllm_environment(settings.log_level),
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # or an allowed domain could lead anywhere
         "VLLM_MAX_IMAGE_PIXELS": str(settings.max_image_pixels),
         "VLLM_CONFIGURE_LOGGING": "0",  # its lines may quote a prompt, so they must pass through Baton's handler
-        "VLLM_MAX_STOP_STRINGS": str(settings.max_stop_strings),
         "VLLM_MAX_COMPLETION_PROMPTS": str(settings.max_prompts),
     }
+    os.environ.update(defaults | _import_environment(settings))
+
+
+def _import_environment(settings: RouterSettings) -> dict[str, str]:
+    given = {"VLLM_MAX_STOP_STRINGS": str(settings.max_stop_strings), **os.environ}
     # A router runs no model, and vLLM's CUDA build would look for a GPU. vLLM's image sets this variable.
-    os.environ.update(defaults | dict(os.environ) | {"VLLM_TARGET_DEVICE": "cpu"})
+    return fork_environment(settings.log_level, given) | {"VLLM_TARGET_DEVICE": "cpu"}
 
 
 def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] | None) -> ApiLayer:
@@ -65,6 +70,10 @@ def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] |
 
 
 async def _serve(settings: RouterSettings, process: int) -> None:
+    # Only here, as a router that has itself forked would import these twice.
+    from baton.router.core import Router
+    from baton.router.server import serve_router
+
     stop = asyncio.Event()
     on_stop_signal(stop.set)
     await serve_router(Router(settings, functools.partial(load_api, settings), process), stop, process)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping
 import aiohttp
 import msgspec
 
-from baton.cli.control import Answer, Order, control_address, is_own_user
+from baton.cli.control import Answer, Order, control_address
 from baton.cli.crew import Member
 from baton.cli.layout import Layout
 from baton.cli.models import Model, added_model
@@ -16,6 +16,7 @@ from baton.cli.preflight import fetch_once_checked
 from baton.cli.services import LOOPBACK
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
+from baton.common.fork_proxy import is_own_user
 from baton.common.network import listen_unix
 from baton.common.settings import Role
 from baton.common.tasks import in_daemon_thread

@@ -40,8 +40,11 @@ class Service:
 
 
 class Supervisor:
-    def __init__(self, drain_seconds: float, inherited: Sequence[int] = ()) -> None:
+    def __init__(
+        self, drain_seconds: float, inherited: Sequence[int] = (), before_each_start: Callable[[], None] = lambda: None
+    ) -> None:
         """`inherited` are file descriptors that every service gets."""
+        self._before_each_start = before_each_start
         self._inherited = inherited
         self.stopping = asyncio.Event()
         self._drain_seconds = drain_seconds
@@ -107,6 +110,7 @@ class Supervisor:
 
     async def _run_once(self, service: Service) -> tuple[int, str]:
         """The exit status, and the service's one line on why it could not start."""
+        self._before_each_start()
         process = service.process = await asyncio.create_subprocess_exec(
             *service.command,
             env={**os.environ, SUPERVISED: "1", **service.environment},

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import shlex
 import tempfile
 import time
@@ -27,6 +28,7 @@ from baton.cli.preflight import check_with_vllm, fetch_once_checked, hub_options
 from baton.cli.scaling import Scaling
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
+from baton.common.forking import ForkServer, fork_environment, join_fork_servers
 from baton.common.settings import RouterSettings, WorkerSettings
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ _CHOSEN_HERE = (
     "advertise_host",
     "metrics_port",
     "load_locks",
+    "core_table",
 )
 _EXAMPLES = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
@@ -88,29 +91,38 @@ def run(args: argparse.Namespace) -> int:
     start_logging("up", args)
     if not installed_vllm():
         raise StartError("vLLM is not installed: install Baton with its `cpu` or `cuda` extra")
-    path = data_dir_path(args)
-    if args.dry_run:
-        check_data_dir(path)
-        with tempfile.TemporaryDirectory(prefix="baton-") as scratch, open_data_dir(Path(scratch)) as data:
+    join_fork_servers()
+    os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(args.max_stop_strings))  # the routers need it in the import
+    with contextlib.closing(ForkServer(fork_environment(args.log_level))) as fork_server:
+        fork_server.ensure_running()  # first, as the import takes longest
+        if args.dry_run:
+            _print_plan(args)
+            return 0
+        with open_data_dir(data_dir_path(args)) as data:
             layout = lay_out(args, data, _inspect)
-            asyncio.run(check_with_vllm(layout, list(layout.crew.members)))
-            print(describe_plan(args, layout, path))
-        return 0
-    with open_data_dir(path) as data:
-        layout = lay_out(args, data, _inspect)
-        fetch_once_checked(layout, list(layout.crew.members))
-        asyncio.run(_run_cluster(args, layout, data, began))  # uvloop lacks abstract sockets
+            fetch_once_checked(layout, list(layout.crew.members))
+            asyncio.run(_run_cluster(args, layout, data, fork_server, began))  # uvloop lacks abstract sockets
     return 0
+
+
+def _print_plan(args: argparse.Namespace) -> None:
+    check_data_dir(path := data_dir_path(args))
+    with tempfile.TemporaryDirectory(prefix="baton-") as scratch, open_data_dir(Path(scratch)) as data:
+        layout = lay_out(args, data, _inspect)
+        asyncio.run(check_with_vllm(layout, list(layout.crew.members)))
+        print(describe_plan(args, layout, path))
 
 
 def _inspect(model: Model) -> Checkpoint:
     return inspect_model(model.name, *hub_options(model))
 
 
-async def _run_cluster(args: argparse.Namespace, layout: Layout, data: DataDir, began: float) -> None:
+async def _run_cluster(
+    args: argparse.Namespace, layout: Layout, data: DataDir, fork_server: ForkServer, began: float
+) -> None:
     layout.crew.list_addresses()
     logger.info("Loading %s on %s. State is kept in %s", ", ".join(layout.crew.models), layout.summary, data.path)
-    supervisor = Supervisor(args.drain_seconds, inherited=[data.children_lock])
+    supervisor = Supervisor(args.drain_seconds, [data.children_lock], before_each_start=fork_server.ensure_running)
     scaling = Scaling(layout, supervisor)
     async with scaling.listening():
         for service in layout.services:
@@ -129,7 +141,7 @@ async def _greet_when_ready(args: argparse.Namespace, layout: Layout, began: flo
         for probes in layout.probe_sockets:
             while reason := (health := await _probe(probes)).get("reason"):
                 status.update(Text(f"{reason.capitalize()} ({time.monotonic() - began:.0f} s)"))
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(0.1)
     path = next(path for path in _EXAMPLES if path in health["paths"])
     options = ' -H "Authorization: Bearer $YOUR_API_KEY"' if args.api_key or args.keys else ""
     options += f" --unix-socket {shlex.quote(args.uds)}" if args.uds else ""

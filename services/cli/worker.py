@@ -1,12 +1,14 @@
 """`baton context` and `baton generation`."""
 
 import argparse
+import contextlib
 import logging
 from collections.abc import Callable
 
 import uvloop
 
 from baton.cli.flags import add_settings, read_settings, start_logging
+from baton.common.forking import ForkServer, fork_environment, join_fork_servers
 from baton.common.network import reachable_host
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import on_stop_signal
@@ -28,7 +30,9 @@ def run(args: argparse.Namespace) -> int:
     settings = read_settings(WorkerSettings, args)
     start_logging(settings.id or args.command, args)
     host = reachable_host(settings.host, settings.advertise_host)
-    return run_worker(args.command, settings, lambda: EngineProcess(settings, host))
+    join_fork_servers()
+    with contextlib.closing(ForkServer(fork_environment(settings.log_level))) as fork_server:
+        return run_worker(args.command, settings, lambda: EngineProcess(settings, host, fork_server))
 
 
 def run_worker(role: Role, settings: WorkerSettings, new_engine: Callable[[], Engine]) -> int:

@@ -38,6 +38,9 @@ class ServiceSettings:
     log_format: str = setting("text", "form of log lines", choices=("text", "json"))
     log_level: str = setting("info", "debug includes vLLM's own lines", choices=("debug", "info", "warning"))
     otlp_traces_endpoint: str | None = setting(None, "OTLP gRPC collector to send traces to")
+    split_prefill: str = setting(
+        "auto", "whether a CPU worker may borrow the cores of idle ones in its `baton up`", choices=("auto", "off")
+    )
     vllm_args: tuple[str, ...] = ()
 
 
@@ -59,6 +62,7 @@ class WorkerSettings(ServiceSettings):
     kv_disk: str | None = setting(None, "folder for a cache tier on disk, which workers may share")
     kv_disk_size: int | None = setting(None, "most that this folder holds (default: 20.0 GB)", size=True, minimum=1)
     cpus: str | None = setting(None, "cores to run on, such as 0-3,8 (default: all)")
+    core_table: str | None = setting(None, "file through which CPU workers on one machine lend each other idle --cpus")
     load_locks: tuple[str, ...] = setting((), "files to lock while loading; give workers that share a GPU the same one")
     gap_target: float | None = setting(
         None, "longest wanted gap between tokens, in seconds (default: 8 unloaded gaps)", minimum=0.001
@@ -125,7 +129,6 @@ class RouterSettings(ServiceSettings, Limits):
     root_path: str | None = setting(None, "path prefix under which a proxy serves the router")
     probe_socket: str | None = setting(None, "abstract Unix socket on which `baton up` asks whether it is ready")
     disaggregate: str = setting("auto", "when to prefill on a context worker", choices=("auto", "always"))
-    split_prefill: str = setting("auto", "whether idle CPU workers share a long prefill", choices=("auto", "off"))
     first_token_target: float | None = setting(
         None, "wanted time to first token, in seconds (default: 5 times each prompt's unloaded time)", minimum=0.001
     )

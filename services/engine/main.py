@@ -1,9 +1,8 @@
-"""The engine process: `python -m baton.engine.main SOCKET_FD`."""
+"""The engine process: `python -m baton.engine.main WORKER_ID`, with a socket to its worker as its standard input."""
 
 import contextlib
 import os
 import socket
-import sys
 import traceback
 
 import msgspec
@@ -17,7 +16,9 @@ from baton.v1.engine_pb2 import EngineEvent
 
 
 def main() -> None:
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    channel = Channel(socket.socket(fileno=os.dup(0)))
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)  # or its ranks would keep the socket open
     settings = msgspec.json.decode(channel.receive(), type=WorkerSettings)
     configure_logging(f"{settings.id or 'worker'} engine", settings.log_format, settings.log_level)
 
@@ -25,18 +26,14 @@ def main() -> None:
         channel.send(EngineEvent(phase=phase).SerializeToString())
 
     try:
-        tell_phase("importing vLLM")
-        if settings.cpus:
-            os.sched_setaffinity(0, parse_cpus(settings.cpus))
-        with long_lived_imports():  # only now, so that torch sizes its thread pool for those cores
+        with long_lived_imports():
+            if settings.cpus:
+                _run_on(parse_cpus(settings.cpus))
             from baton.engine.config import start_engine
             from baton.engine.loop import EngineLoop
-            from baton.engine.model.pooling import PoolingLoop
             from baton.vllm_forms.arguments import shared_flags
 
-        core, flags = start_engine(settings, tell_phase), shared_flags(settings)
-        pools = core.vllm_config.model_config.runner_type == "pooling"
-        loop = PoolingLoop(core, flags, channel) if pools else EngineLoop(core, settings, channel, flags)
+        loop = EngineLoop(start_engine(settings, tell_phase), settings, channel, shared_flags(settings))
     except Exception as error:
         if settings.log_level == "debug":
             traceback.print_exc()
@@ -44,6 +41,16 @@ def main() -> None:
         return
     with contextlib.suppress(EOFError, ConnectionError):
         loop.run()
+
+
+def _run_on(cores: set[int]) -> None:
+    """OpenMP is loaded first, as in a fork server: it stops spinning in a team of more cores than it saw then."""
+    import torch
+
+    os.sched_setaffinity(0, cores)
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = str(len(cores))  # or vLLM chooses a number itself
+        torch.set_num_threads(len(cores))
 
 
 if __name__ == "__main__":

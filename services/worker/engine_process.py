@@ -4,50 +4,48 @@ import asyncio
 import contextlib
 import os
 import socket
-import sys
 
 import msgspec
 import psutil
 
 from baton.common.engine_channel import HEADER, frame
+from baton.common.forking import ForkServer, fork_environment, forked_command, forked_process
 from baton.common.network import is_loopback
-from baton.common.processes import dies_with_parent, kill_group, lines_of, parse_cpus
+from baton.common.processes import dies_with_parent, kill_group, lines_of
 from baton.common.settings import WorkerSettings
-from baton.common.tasks import Tasks
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent
 from baton.worker.transports import PRINT_READ_PROTOCOLS, Transports
 
-# Weights on huge pages, and activations that are reused instead of being faulted in again at every step.
-MALLOC_TUNABLES = (
-    f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={128 << 20}"
-)
+_EXIT_SECONDS = 10
 
 
 class EngineProcess:
-    def __init__(self, settings: WorkerSettings, advertise_host: str) -> None:
+    def __init__(self, settings: WorkerSettings, advertise_host: str, fork_server: ForkServer) -> None:
         self._settings = settings
         self._host = advertise_host
+        self._fork_server = fork_server
         self._process: asyncio.subprocess.Process | None = None
-        self._tasks = Tasks()
+        self._printing: asyncio.Task[None] | None = None
         self._transports = Transports()
         self._ranks: list[psutil.Process] = []  # the engine's own processes
         self._compiler_seconds = 0.0
 
     async def start(self) -> None:
+        self._fork_server.ensure_running()
         ours, theirs = socket.socketpair()
         with theirs:
+            theirs.sendall(frame(EngineEvent(phase="importing vLLM").SerializeToString()))  # before it can say so
             self._reader, self._writer = await asyncio.open_connection(sock=ours)
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "baton.engine.main", str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
+                *forked_command("baton.engine.main", self._settings.id or "worker"),
                 env=engine_environment(self._settings, self._host),
-                stdin=asyncio.subprocess.DEVNULL,
+                stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.PIPE,
                 start_new_session=True,
                 preexec_fn=dies_with_parent(),
             )
         assert self._process.stdout
-        self._tasks.spawn(self._read_printed(self._process.stdout))
+        self._printing = asyncio.create_task(self._read_printed(self._process.stdout))
         self._writer.write(frame(msgspec.json.encode(self._settings)))
 
     def send(self, command: EngineCommand) -> None:
@@ -83,12 +81,15 @@ class EngineProcess:
             process, self._process = self._process, None
             await kill_group(process)
             self._writer.close()
-        await self._tasks.close()
+        if self._printing:
+            # Its output ends once the engine and its ranks have gone, and so have freed their ports and devices.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._printing, _EXIT_SECONDS)
 
     def _processes(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             if self._process:
-                engine = psutil.Process(self._process.pid)
+                engine = forked_process(self._process.pid)
                 return [engine, *engine.children(recursive=True)]
         return []
 
@@ -100,38 +101,10 @@ class EngineProcess:
 
 
 def engine_environment(settings: WorkerSettings, host: str) -> dict[str, str]:
-    defaults = {
-        "GLIBC_TUNABLES": MALLOC_TUNABLES,
-        "VLLM_HOST_IP": host,
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a CPU engine starts one more process
-        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-        "VLLM_SSM_CONV_STATE_LAYOUT": "DS",  # NIXL needs it for recurrent states, and only CPUs default to it
-        **PRINT_READ_PROTOCOLS,
-        **vllm_environment(settings.log_level),
-    }
+    defaults = {"VLLM_HOST_IP": host, **PRINT_READ_PROTOCOLS}
     if is_loopback(settings.host):
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
     if ":" in host:
         defaults["UCX_TCP_AF_PRIO"] = "inet6,inet"
-    if settings.cpus:
-        defaults["OMP_NUM_THREADS"] = str(len(parse_cpus(settings.cpus)))
     side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.kv_port)}
-    return defaults | dict(os.environ) | side_channel
-
-
-def vllm_environment(log_level: str) -> dict[str, str]:
-    """Defaults for every process that imports vLLM. They must be set before the import."""
-    # vLLM tokenizes one text at a time, for which the tokenizer's own threads are only a detour.
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "TOKENIZERS_PARALLELISM": "false"}
-    if log_level != "debug":
-        defaults |= {
-            "VLLM_LOGGING_LEVEL": "ERROR",
-            "NIXL_LOG_LEVEL": "ERROR",
-            "UCX_LOG_LEVEL": "error",
-            "TRANSFORMERS_VERBOSITY": "error",
-            "HF_HUB_VERBOSITY": "error",
-            "PYTHONWARNINGS": "ignore",
-            "TORCH_CPP_LOG_LEVEL": "ERROR",
-            "TQDM_DISABLE": "1",
-        }
-    return defaults
+    return defaults | fork_environment(settings.log_level) | side_channel

@@ -1,0 +1,97 @@
+"""`python -m baton.common.fork_proxy MODULE ARGUMENTS` is `python -m MODULE ARGUMENTS`, without the import of vLLM.
+
+It has a fork server run the module, and stands in for the forked process: it passes signals on, exits as that process
+does, and takes it along if it is killed. If no server can do so, it becomes a plain `python -m`.
+Every start waits for this module, so it imports only the standard library.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+SERVER_VARIABLE = "BATON_FORK_SERVER"  # a random name; processes that have the same one share their servers
+TITLE_PREFIX = "proxy:"  # before the forked process's pid, in the name that `top` shows
+
+# Those that a forked process may have other values of than its server. Any other may have shaped the import.
+LATE_VARIABLES = re.compile(
+    r"BATON_\w+|CUDA_VISIBLE_DEVICES|VLLM_HOST_IP|VLLM_NIXL_SIDE_CHANNEL_\w+|GLOO_SOCKET_IFNAME"
+    r"|UCX_(NET_DEVICES|TCP_AF_PRIO|PROTO_INFO)|_|PWD|OLDPWD|SHLVL"
+)
+_FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_IMPORT_SECONDS = 600
+_CREDENTIALS = struct.Struct("3i")
+
+
+def server_address(environment: Mapping[str, str]) -> str:
+    """A digest of all that an import depends on, so that a process finds only a server that suits it."""
+    early = sorted(item for item in environment.items() if not LATE_VARIABLES.fullmatch(item[0]))
+    python = os.path.dirname(sys.executable), sys.version
+    digest = hashlib.sha256(json.dumps([environment[SERVER_VARIABLE], python, early]).encode())
+    return f"\0baton-fork-{digest.hexdigest()}"
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    """An abstract socket has no file, and so no permissions. A process in another container has the pid 0."""
+    pid, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return bool(pid and user == os.getuid())
+
+
+def _fork(server: socket.socket, address: str, arguments: list[str]) -> int | None:
+    """The pid of the forked process."""
+    server.settimeout(_IMPORT_SECONDS)
+    server.connect(address)
+    if not is_own_user(server):
+        return None
+    request = {
+        "arguments": arguments,
+        "variables": {name: value for name, value in os.environ.items() if LATE_VARIABLES.fullmatch(name)},
+        "folder": os.getcwd(),
+        "cores": list(os.sched_getaffinity(0)),
+    }
+    lifeline, _ = os.pipe()  # its other end stays open for as long as this process lives
+    socket.send_fds(server, [json.dumps(request).encode()], [0, 1, 2, lifeline])
+    kind, _, pid = server.recv(64).partition(b" ")
+    server.settimeout(None)
+    return int(pid) if kind == b"started" else None
+
+
+def _stand_in(server: socket.socket, pid: int) -> None:
+    def forward(number: int, _: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+    for number in _FORWARDED_SIGNALS:
+        signal.signal(number, forward)
+    Path("/proc/self/comm").write_text(f"{TITLE_PREFIX}{pid}")
+    # The forked process holds the connection too, so it ends only with both. A server that has died tells no status.
+    status = int(server.recv(64).removeprefix(b"exited ") or -signal.SIGKILL)
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    sys.exit(status)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if os.environ.get(SERVER_VARIABLE):
+        address, pid = server_address(os.environ), None
+        del os.environ[SERVER_VARIABLE]  # so that the module does not ask to be forked again
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
+            with contextlib.suppress(OSError):
+                pid = _fork(server, address, sys.argv[1:])
+            if pid:
+                _stand_in(server, pid)
+    os.execv(sys.executable, [sys.executable, "-m", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""Processes that are forked from a server, which here has imported nothing."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import subprocess
+from unittest.mock import Mock
+
+import psutil
+import pytest
+
+from baton.common import fork_proxy, forking
+from baton.common.fork_proxy import SERVER_VARIABLE, server_address
+from baton.common.forking import ForkServer, forked_command, forked_process
+from baton.common.settings import WorkerSettings
+from baton.v1.engine_pb2 import EngineCommand
+from baton.worker import engine_process
+from harness.programs import ENVIRONMENT
+from tests.support.stack import until
+
+SERVER = """
+import os, sys
+from baton.engine.fork_server import serve
+sys.server_pid = os.getpid()
+serve(lambda: os.environ.get("BATON_KIND_OF_GPU"))
+"""
+PROGRAM = """
+import json, os, signal, subprocess, sys
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+rank = subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL)
+facts = {"server": getattr(sys, "server_pid", None), "pid": os.getpid(), "rank": rank.pid, "arguments": sys.argv[1:]}
+facts |= {"folder": os.getcwd(), "variables": dict(os.environ)}
+print(json.dumps(facts), flush=True)
+try:
+    for line in sys.stdin:
+        print(line, end="", flush=True)
+finally:
+    rank.kill()
+"""
+ENGINE = """
+import socket, subprocess, sys
+from baton.common.engine_channel import Channel
+from baton.v1.engine_pb2 import EngineEvent
+channel = Channel(socket.socket(fileno=0))
+channel.receive()
+channel.send(EngineEvent(info={"incarnation": "a"}).SerializeToString())
+channel.receive()
+sum(range(10**7))
+channel.send(b"")
+channel.receive()
+subprocess.run([sys.executable, "-c", "while True: pass"])
+"""
+
+
+@pytest.fixture
+def environment(tmp_path, monkeypatch):
+    for name, text in (("server", SERVER), ("program", PROGRAM), ("engine", ENGINE)):
+        (tmp_path / f"{name}.py").write_text(text)
+    monkeypatch.setattr(forking, "_SERVER_MODULE", "server")
+    return ENVIRONMENT | {SERVER_VARIABLE: secrets.token_hex(), "PYTHONPATH": str(tmp_path), "BATON_OF_SERVER": "1"}
+
+
+@pytest.fixture
+def server(environment):
+    with contextlib.closing(ForkServer(environment)) as server:
+        server.ensure_running()
+        yield server
+
+
+@pytest.fixture
+def start(environment):
+    with contextlib.ExitStack() as stack:
+
+        def start(*arguments, env=environment, **options):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            proxy = subprocess.Popen(forked_command("program", *arguments), env=env, **pipes, **options)
+            return stack.enter_context(proxy), json.loads(proxy.stdout.readline())
+
+        yield start
+
+
+def has_ended(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_fork_has_its_clients_arguments_folder_and_variables(server, start, environment, tmp_path):
+    own = {name: value for name, value in environment.items() if name != "BATON_OF_SERVER"}
+    arguments = ["two words", os.fsdecode(b"caf\xe9")]
+    proxy, facts = start(*arguments, env=own | {"CUDA_VISIBLE_DEVICES": "3"}, cwd=tmp_path)
+    assert facts["server"]
+    assert forked_process(proxy.pid).pid == facts["pid"] != proxy.pid
+    assert (facts["arguments"], facts["folder"]) == (arguments, str(tmp_path))
+    assert facts["variables"]["CUDA_VISIBLE_DEVICES"] == "3"
+    assert not facts["variables"].keys() & {"BATON_OF_SERVER", SERVER_VARIABLE}
+
+
+@pytest.mark.parametrize(
+    "difference", [{"VLLM_BATCH_INVARIANT": "1"}, {"BATON_KIND_OF_GPU": "another"}, {SERVER_VARIABLE: ""}]
+)
+def test_a_client_that_the_server_does_not_suit_starts_afresh(server, start, environment, difference):
+    proxy, facts = start(env=environment | difference)
+    assert (facts["server"], facts["pid"]) == (None, proxy.pid)
+
+
+def test_a_client_starts_afresh_if_the_import_fails(environment, start, tmp_path):
+    (tmp_path / "server.py").write_text("import select; select.select([0], [], []); import no_such_vllm")
+    with contextlib.closing(ForkServer(environment)) as server:
+        server.ensure_running()
+        proxy, facts = start()
+    assert facts["pid"] == proxy.pid
+
+
+def test_a_proxy_passes_on_signals_and_the_exit_status(server, start):
+    proxy, _ = start()
+    proxy.terminate()
+    assert proxy.wait(10) == 7
+
+
+async def test_a_fork_that_crashes_leaves_no_ranks(server, start):
+    proxy, facts = start()
+    os.kill(facts["pid"], signal.SIGUSR1)
+    assert proxy.wait(10) == -signal.SIGUSR1
+    await until(lambda: has_ended(facts["rank"]))
+
+
+async def test_forks_outlive_their_server_and_die_with_their_proxy_even_if_frozen(server, start):
+    (first, frozen), (second, crashing) = start(), start()
+    server.close()
+    print("still here", file=first.stdin, flush=True)
+    assert first.stdout.readline() == "still here\n"
+
+    os.kill(frozen["pid"], signal.SIGSTOP)
+    first.kill()
+    await until(lambda: has_ended(frozen["pid"]) and has_ended(frozen["rank"]))
+    os.killpg(crashing["pid"], signal.SIGKILL)
+    assert second.wait(10) == -signal.SIGKILL
+
+    server.ensure_running()
+    assert start()[1]["server"] not in (None, frozen["server"])
+
+
+def test_a_second_owner_uses_the_server_that_runs(server, start, environment):
+    before = start()[1]["server"]
+    with contextlib.closing(ForkServer(environment)) as second:
+        second.ensure_running()
+    assert start()[1]["server"] == before
+
+
+def test_a_server_forks_only_for_its_own_user(environment, start, tmp_path):
+    (tmp_path / "server.py").write_text(f"import os\nuser = os.getuid()\nos.getuid = lambda: user + 1{SERVER}")
+    with contextlib.closing(ForkServer(environment)) as server:
+        server.ensure_running()
+        assert start()[1]["server"] is None
+
+
+def test_a_client_tells_another_users_server_nothing(environment, monkeypatch):
+    monkeypatch.setattr(fork_proxy, "is_own_user", lambda _: False)
+    connection = Mock()
+    assert fork_proxy._fork(connection, server_address(environment), ["program"]) is None
+    connection.sendmsg.assert_not_called()
+
+
+async def test_only_a_program_that_the_engine_starts_counts_as_a_compiler(server, environment, monkeypatch):
+    monkeypatch.setattr(engine_process, "forked_command", lambda *_: forked_command("engine"))
+    monkeypatch.setattr(engine_process, "engine_environment", lambda *_: environment)
+    engine = engine_process.EngineProcess(WorkerSettings(), "127.0.0.1", server)
+    await engine.start()
+    try:
+        while (await engine.receive()).phase:
+            pass
+        engine.send(EngineCommand())
+        await engine.receive()
+        assert not engine.has_compiled()
+        engine.send(EngineCommand())
+        await until(engine.has_compiled)
+    finally:
+        await engine.stop()
