@@ -29,7 +29,7 @@ class PrefillRequest(_message.Message):
     def job(self) -> _types_pb2.Job: ...
     @_builtins.property
     def prefix(self) -> _types_pb2.DisaggregatedParams:
-        """A pinned prefix to start from."""
+        """A prefix that another worker has pinned, to fetch first."""
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ContextServiceStub:
-    """Computes prompts and holds their KV for another worker. Every worker serves it; context workers are preferred.
+    """Pins KV for another worker to fetch. Every worker serves it; context workers are preferred for Prefill.
     """
 
     def __init__(self, channel):
@@ -58,18 +58,18 @@ class ContextServiceStub:
 
 
 class ContextServiceServicer:
-    """Computes prompts and holds their KV for another worker. Every worker serves it; context workers are preferred.
+    """Pins KV for another worker to fetch. Every worker serves it; context workers are preferred for Prefill.
     """
 
     def Prefill(self, request, context):
-        """Adds one token to each choice.
+        """Computes the prompt, adds one token to each choice, and pins the prompt's KV.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Pin(self, request, context):
-        """Holds as much of a log's KV as the worker has, under a handle. It computes nothing, and works while draining.
+        """Pins as much of a log's KV as the worker has. It computes nothing, and works while draining.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,7 +121,7 @@ def add_ContextServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ContextService:
-    """Computes prompts and holds their KV for another worker. Every worker serves it; context workers are preferred.
+    """Pins KV for another worker to fetch. Every worker serves it; context workers are preferred for Prefill.
     """
 
     @staticmethod

@@ -27,16 +27,16 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ContextServiceStub:
-    """Computes prompts and holds their KV for another worker. Every worker serves it; context workers are preferred."""
+    """Pins KV for another worker to fetch. Every worker serves it; context workers are preferred for Prefill."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ContextServiceAsyncStub: ...
     Prefill: _grpc.UnaryUnaryMultiCallable[_context_pb2.PrefillRequest, _context_pb2.PrefillResponse]
-    """Adds one token to each choice."""
+    """Computes the prompt, adds one token to each choice, and pins the prompt's KV."""
     Pin: _grpc.UnaryUnaryMultiCallable[_context_pb2.PinRequest, _context_pb2.PinResponse]
-    """Holds as much of a log's KV as the worker has, under a handle. It computes nothing, and works while draining."""
+    """Pins as much of a log's KV as the worker has. It computes nothing, and works while draining."""
     ClaimHandle: _grpc.UnaryUnaryMultiCallable[_context_pb2.ClaimHandleRequest, _context_pb2.ClaimHandleResponse]
     """Takes a handle for one reader, or renews that reader's lease. FAILED_PRECONDITION says why not."""
     ReleaseHandle: _grpc.UnaryUnaryMultiCallable[_context_pb2.ReleaseHandleRequest, _context_pb2.ReleaseHandleResponse]
@@ -44,20 +44,20 @@ class ContextServiceStub:
 
 @_typing.type_check_only
 class ContextServiceAsyncStub(ContextServiceStub):
-    """Computes prompts and holds their KV for another worker. Every worker serves it; context workers are preferred."""
+    """Pins KV for another worker to fetch. Every worker serves it; context workers are preferred for Prefill."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Prefill: _aio.UnaryUnaryMultiCallable[_context_pb2.PrefillRequest, _context_pb2.PrefillResponse]  # type: ignore[assignment]
-    """Adds one token to each choice."""
+    """Computes the prompt, adds one token to each choice, and pins the prompt's KV."""
     Pin: _aio.UnaryUnaryMultiCallable[_context_pb2.PinRequest, _context_pb2.PinResponse]  # type: ignore[assignment]
-    """Holds as much of a log's KV as the worker has, under a handle. It computes nothing, and works while draining."""
+    """Pins as much of a log's KV as the worker has. It computes nothing, and works while draining."""
     ClaimHandle: _aio.UnaryUnaryMultiCallable[_context_pb2.ClaimHandleRequest, _context_pb2.ClaimHandleResponse]  # type: ignore[assignment]
     """Takes a handle for one reader, or renews that reader's lease. FAILED_PRECONDITION says why not."""
     ReleaseHandle: _aio.UnaryUnaryMultiCallable[_context_pb2.ReleaseHandleRequest, _context_pb2.ReleaseHandleResponse]  # type: ignore[assignment]
     """Frees a handle's blocks. Releasing twice is harmless."""
 
 class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Computes prompts and holds their KV for another worker. Every worker serves it; context workers are preferred."""
+    """Pins KV for another worker to fetch. Every worker serves it; context workers are preferred for Prefill."""
 
     @_abc_1.abstractmethod
     def Prefill(
@@ -65,7 +65,7 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _context_pb2.PrefillRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_context_pb2.PrefillResponse, _abc.Awaitable[_context_pb2.PrefillResponse]]:
-        """Adds one token to each choice."""
+        """Computes the prompt, adds one token to each choice, and pins the prompt's KV."""
 
     @_abc_1.abstractmethod
     def Pin(
@@ -73,7 +73,7 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _context_pb2.PinRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_context_pb2.PinResponse, _abc.Awaitable[_context_pb2.PinResponse]]:
-        """Holds as much of a log's KV as the worker has, under a handle. It computes nothing, and works while draining."""
+        """Pins as much of a log's KV as the worker has. It computes nothing, and works while draining."""
 
     @_abc_1.abstractmethod
     def ClaimHandle(

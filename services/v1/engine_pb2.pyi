@@ -31,7 +31,7 @@ class EngineCommand(_message.Message):
     RENEW_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     release: _builtins.str
-    """The id of the job whose held blocks to free."""
+    """The id of the job whose pinned blocks to free."""
     @_builtins.property
     def submit(self) -> Global___Submit: ...
     @_builtins.property
@@ -68,9 +68,9 @@ class Submit(_message.Message):
     HANDLE_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
     hold: _builtins.bool
-    """Stop after one token, and keep the leading choice's blocks."""
+    """Stop after one token, and pin the leading choice's blocks."""
     handle: _builtins.bytes
-    """A KvHandle's opaque part, to read while the lease lasts."""
+    """A KvHandle's opaque part, to fetch while the lease lasts."""
     @_builtins.property
     def job(self) -> _types_pb2.Job: ...
     @_builtins.property
@@ -256,7 +256,7 @@ class EngineEvent(_message.Message):
 
     @_builtins.property
     def freed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Jobs whose held blocks are free again."""
+        """Jobs whose pinned blocks are free again."""
 
     @_builtins.property
     def stats(self) -> _types_pb2.EngineStats: ...

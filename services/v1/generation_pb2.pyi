@@ -55,7 +55,7 @@ class Start(_message.Message):
     def job(self) -> _types_pb2.Job: ...
     @_builtins.property
     def disaggregated_params(self) -> _types_pb2.DisaggregatedParams:
-        """Without them the worker computes the log's KV itself."""
+        """KV that another worker has pinned, to fetch first. The worker computes whatever they do not cover."""
 
     def __init__(
         self,

@@ -103,7 +103,6 @@ class TokenLog(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
-    ENGINE_PARAMS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     SLOW_START_FIELD_NUMBER: _builtins.int
     PARAMS_FIELD_NUMBER: _builtins.int
@@ -114,8 +113,6 @@ class TokenLog(_message.Message):
     """The output budget of each choice, earlier tokens included."""
     priority: _builtins.int
     """Lower goes first."""
-    engine_params: _builtins.bytes
-    """In place of `params`, from a router of the first release: MessagePack in vLLM 0.32.0's own schema."""
     traceparent: _builtins.str
     slow_start: _builtins.bool
     """An image, a grammar or an adapter may make a step before the first token long, which is then no hang."""
@@ -137,7 +134,6 @@ class TokenLog(_message.Message):
         choices: _abc.Iterable[Global___Choice] | None = ...,
         max_tokens: _builtins.int = ...,
         priority: _builtins.int = ...,
-        engine_params: _builtins.bytes = ...,
         traceparent: _builtins.str = ...,
         slow_start: _builtins.bool = ...,
         params: _params_pb2.RequestParams | None = ...,
@@ -145,7 +141,7 @@ class TokenLog(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "params", b"params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choices", b"choices", "engine_params", b"engine_params", "max_tokens", b"max_tokens", "params", b"params", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "slow_start", b"slow_start", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "choices", b"choices", "max_tokens", b"max_tokens", "params", b"params", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "slow_start", b"slow_start", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -185,8 +181,6 @@ class Job(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_TARGET_SECONDS_FIELD_NUMBER: _builtins.int
-    SPLIT_FIELD_NUMBER: _builtins.int
-    ONLY_READS_FIELD_NUMBER: _builtins.int
     CALLER_FIELD_NUMBER: _builtins.int
     WAITED_SECONDS_FIELD_NUMBER: _builtins.int
     OWN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
@@ -196,8 +190,6 @@ class Job(_message.Message):
     """The router that placed the job, and what it counts the job as. Other routers are told of this load."""
     first_token_target_seconds: _builtins.float
     """The router's `--first-token-target`, if it has one."""
-    only_reads: _builtins.bool
-    """The job may end with no token, once the prefix that it starts from is in the worker's cache."""
     caller: _builtins.str
     """Whose it is. A log's priority counts only among the jobs of one caller."""
     waited_seconds: _builtins.float
@@ -209,8 +201,6 @@ class Job(_message.Message):
     def load(self) -> Global___Load: ...
     @_builtins.property
     def log(self) -> Global___TokenLog: ...
-    @_builtins.property
-    def split(self) -> Global___Split: ...
     def __init__(
         self,
         *,
@@ -219,57 +209,18 @@ class Job(_message.Message):
         load: Global___Load | None = ...,
         log: Global___TokenLog | None = ...,
         first_token_target_seconds: _builtins.float = ...,
-        split: Global___Split | None = ...,
-        only_reads: _builtins.bool = ...,
         caller: _builtins.str = ...,
         waited_seconds: _builtins.float = ...,
         own_first_token_seconds: _builtins.float = ...,
         own_pace_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "log", b"log", "split", b"split"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "log", b"log"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "only_reads", b"only_reads", "own_first_token_seconds", b"own_first_token_seconds", "own_pace_seconds", b"own_pace_seconds", "router_id", b"router_id", "split", b"split", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "own_first_token_seconds", b"own_first_token_seconds", "own_pace_seconds", b"own_pace_seconds", "router_id", b"router_id", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
-
-@_typing.final
-class Split(_message.Message):
-    """Several workers prefill one log. The last goes on to decode it, and the jobs of the others end with no token."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ID_FIELD_NUMBER: _builtins.int
-    KV_ENDPOINTS_FIELD_NUMBER: _builtins.int
-    RANK_FIELD_NUMBER: _builtins.int
-    CUTS_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
-    rank: _builtins.int
-    """This worker's place among them."""
-    @_builtins.property
-    def kv_endpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Of the workers, in the order of their ranges."""
-
-    @_builtins.property
-    def cuts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In round r, worker i of n computes the tokens from cuts[r * n + i] to the next cut."""
-
-    def __init__(
-        self,
-        *,
-        id: _builtins.str = ...,
-        kv_endpoints: _abc.Iterable[_builtins.bytes] | None = ...,
-        rank: _builtins.int = ...,
-        cuts: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cuts", b"cuts", "id", b"id", "kv_endpoints", b"kv_endpoints", "rank", b"rank"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Split: _TypeAlias = Split  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
@@ -328,7 +279,7 @@ class Output(_message.Message):
     job_id: _builtins.str
     choice: _builtins.int
     logprobs: _builtins.bytes
-    """In place of fields 12 and 13, for a log with `engine_params`: MessagePack in vLLM 0.32.0's own schema."""
+    """Only in stored token logs of version 1, in place of fields 12 and 13: MessagePack in vLLM 0.32.0's own schema."""
     prompt_logprobs: _builtins.bytes
     finish_reason: _builtins.str
     """As vLLM names it: "stop", "length" or "repetition". Empty until the choice ends."""
@@ -437,7 +388,6 @@ class Usage(_message.Message):
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     PULLED_TOKENS_FIELD_NUMBER: _builtins.int
     RESTORED_TOKENS_FIELD_NUMBER: _builtins.int
-    HELPED_TOKENS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     computed_tokens: _builtins.int
@@ -449,8 +399,6 @@ class Usage(_message.Message):
     pulled_tokens: _builtins.int
     """The parts of `cached_tokens` that came from another worker's cache, and from a tier."""
     restored_tokens: _builtins.int
-    helped_tokens: _builtins.int
-    """The part of `computed_tokens` that the other workers of a split computed."""
     def __init__(
         self,
         *,
@@ -462,11 +410,10 @@ class Usage(_message.Message):
         first_token_seconds: _builtins.float = ...,
         pulled_tokens: _builtins.int = ...,
         restored_tokens: _builtins.int = ...,
-        helped_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_written_tokens", b"cache_written_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "first_token_seconds", b"first_token_seconds", "helped_tokens", b"helped_tokens", "pulled_tokens", b"pulled_tokens", "restored_tokens", b"restored_tokens", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_written_tokens", b"cache_written_tokens", "cached_tokens", b"cached_tokens", "computed_tokens", b"computed_tokens", "first_token_seconds", b"first_token_seconds", "pulled_tokens", b"pulled_tokens", "restored_tokens", b"restored_tokens", "transfer_seconds", b"transfer_seconds", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -795,7 +742,6 @@ class EngineInfo(_message.Message):
     FLAGS_FIELD_NUMBER: _builtins.int
     POOLING_TASKS_FIELD_NUMBER: _builtins.int
     MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
-    SPLIT_TOKENS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     kv_endpoint: _builtins.bytes
     """What another engine needs to connect to this one."""
@@ -805,7 +751,7 @@ class EngineInfo(_message.Message):
     """Whether memory is committed as blocks are first used."""
     max_streams: _builtins.int
     log_version: _builtins.int
-    """The newest form of TokenLog that the engine reads. The first release leaves it out."""
+    """The newest form of TokenLog that the engine reads."""
     kv_hit_blocks: _builtins.int
     """0 when a cache hit needs all blocks of its prefix. Otherwise it needs only this many at its end."""
     device: _builtins.str
@@ -817,8 +763,6 @@ class EngineInfo(_message.Message):
     can_pin: _builtins.bool
     """Whether it can pin a cached prefix, and start from another engine's."""
     max_lora_rank: _builtins.int
-    split_tokens: _builtins.int
-    """The most tokens in one round of a split. 0 if it cannot take part in one."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     @_builtins.property
@@ -853,11 +797,10 @@ class EngineInfo(_message.Message):
         flags: _abc.Iterable[_builtins.str] | None = ...,
         pooling_tasks: _abc.Iterable[_builtins.str] | None = ...,
         max_lora_rank: _builtins.int = ...,
-        split_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "flags", b"flags", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_lora_rank", b"max_lora_rank", "max_streams", b"max_streams", "no_transfers", b"no_transfers", "pooling_tasks", b"pooling_tasks", "split_tokens", b"split_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "flags", b"flags", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "log_version", b"log_version", "machine", b"machine", "max_lora_rank", b"max_lora_rank", "max_streams", b"max_streams", "no_transfers", b"no_transfers", "pooling_tasks", b"pooling_tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

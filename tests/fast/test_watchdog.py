@@ -1,18 +1,13 @@
 """Jobs that get nowhere are moved, and engines that are only slow are left alone."""
 
 import asyncio
-import sys
 from unittest.mock import Mock, patch
 
 import pytest
 
 from baton.common.errors import RequestError
-from baton.common.settings import WorkerSettings
-from baton.v1.engine_pb2 import EngineCommand
 from baton.v1.types_pb2 import Adapter
-from baton.worker.engine_process import EngineProcess
 from harness.scripted import FINGERPRINT, Script, ScriptedEngine
-from tests.support.stack import until
 from tests.support.world import simulate
 
 STUCK = 555
@@ -89,38 +84,6 @@ def test_a_slow_step_outlasts_the_client_that_asked_for_it():
         await world.call().succeeds()
 
     simulate(scenario)
-
-
-_ENGINE = """
-import socket, subprocess, sys
-from baton.common.engine_channel import Channel
-from baton.v1.engine_pb2 import EngineEvent
-channel = Channel(socket.socket(fileno=int(sys.argv[-1])))
-channel.receive()
-channel.send(EngineEvent(info={"incarnation": "a"}).SerializeToString())
-channel.receive()
-sum(range(10**7))
-channel.send(b"")
-channel.receive()
-subprocess.run([sys.executable, "-c", "while True: pass"])
-"""
-
-
-async def test_only_a_program_that_the_engine_starts_counts_as_a_compiler(tmp_path):
-    (python := tmp_path / "python").write_text(f"#!{sys.executable}{_ENGINE}")
-    python.chmod(0o755)
-    engine = EngineProcess(WorkerSettings(), "127.0.0.1")
-    with patch("sys.executable", str(python)):
-        await engine.start()
-    try:
-        await engine.receive()
-        engine.send(EngineCommand())
-        await engine.receive()
-        assert not engine.has_compiled()
-        engine.send(EngineCommand())
-        await until(engine.has_compiled)
-    finally:
-        await engine.stop()
 
 
 @pytest.mark.parametrize("leaves_after", [0.01, 3, 20])

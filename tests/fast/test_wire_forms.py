@@ -53,7 +53,6 @@ async def test_the_engine_gets_the_parameters_that_vllm_would_give_it(fields):
         grammar._backend_was_auto = False
     assert msgspec.structs.asdict(ours.sampling_params) == msgspec.structs.asdict(theirs.sampling_params)
     assert (ours.cache_salt, ours.reasoning_ended, ours.reasoning_parser_kwargs) == ("salt", *options.values())
-    assert not log.engine_params
 
 
 def test_an_image_keeps_its_values_and_its_batching():
