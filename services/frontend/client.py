@@ -1,8 +1,8 @@
 """The engine client that vLLM's handlers call. It checks a request as vLLM does, and gives it to the router."""
 
+import contextlib
 import copy
-import functools
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from vllm import PoolingParams, SamplingParams
@@ -12,7 +12,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.renderers import renderer_from_config
 from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash, maybe_convert_block_hash
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.request import Request
@@ -63,7 +63,7 @@ class RouterEngineClient:
     ) -> AsyncGenerator[Decoded, None]:
         """Not a generator itself, so a bad request fails before any stream starts."""
         request = current_request.get()
-        with _Refusing(request):
+        with _ending_at_errors(request):
             prepared = self.prepare(prompt, sampling_params, request_id, options, request)
             decoder, shortcut = cast(VllmDecoder, prepared.decoder), current_shortcut.get()
             if shortcut and decoder.take_shortcut(shortcut):
@@ -75,7 +75,7 @@ class RouterEngineClient:
         self, prompt: Any, pooling_params: PoolingParams, request_id: str, **options: Any
     ) -> AsyncGenerator[Decoded, None]:
         call = current_request.get()
-        with _Refusing(call):
+        with _ending_at_errors(call):
             request = self._process(prompt, pooling_params, request_id, options)
             confine_to_cache(request, call.cache)
             call.budget.spend_on_prompt(len(request.prompt_token_ids), 1)
@@ -108,12 +108,9 @@ class RouterEngineClient:
         max_tokens = min(params.max_tokens, self.model_config.max_model_len - tokens)
         log = self._log(request, options, mix, choices=params.n, max_tokens=max_tokens)
         log.slow_start = bool(request.mm_features or log.HasField("adapter") or params.structured_outputs)
-        for_engine = copy.copy(request)
-        for_engine.lora_request = lora_request(log.adapter) if log.HasField("adapter") else None
         text = extract_prompt_components(self.model_config, prompt).text
         decoder = VllmDecoder(request, text, self.renderer.tokenizer, self._stream_interval, budget, timed=self._timed)
-        block_hashes = functools.lru_cache(1)(functools.partial(self._block_hashes, for_engine))
-        return Prompt(log, block_hashes, decoder, has_prompt_logprobs)
+        return Prompt(log, _BlockHashes(request, log, self._hash), decoder, has_prompt_logprobs)
 
     def _process(self, prompt: Any, params: Any, request_id: str, options: Mapping[str, Any]) -> EngineCoreRequest:
         _require_64_bits("priority", options.get("priority"))
@@ -153,28 +150,38 @@ class RouterEngineClient:
         if not _FLOAT32_RANGE[0] < params.repetition_penalty < _FLOAT32_RANGE[1]:
             raise VLLMValidationError("repetition_penalty is out of range", parameter="repetition_penalty")
 
-    def _block_hashes(self, request: EngineCoreRequest, block_size: int) -> Sequence[int]:
+
+class _BlockHashes:
+    """A prompt's hashes as the workers' cache events have them: the last 64 bits. Each block size is computed once."""
+
+    def __init__(self, request: EngineCoreRequest, log: TokenLog, hash_block: Callable[[Any], bytes]) -> None:
+        self._request = copy.copy(request)
+        self._request.lora_request = lora_request(log.adapter) if log.HasField("adapter") else None
+        self._hash = hash_block
+        self._known: dict[int, list[int]] = {}
+
+    def __call__(self, block_size: int) -> Sequence[int]:
+        request = self._request
         if len(request.prompt_token_ids) < block_size or request.sampling_params.skip_reading_prefix_cache:
             return ()
-        hashed = Request.from_engine_core_request(request, get_request_block_hasher(block_size, self._hash))
-        return [maybe_convert_block_hash(block) for block in hashed.block_hashes]
+        if block_size not in self._known:
+            hashed = Request.from_engine_core_request(request, get_request_block_hasher(block_size, self._hash))
+            self._known[block_size] = [int.from_bytes(block[-8:]) for block in hashed.block_hashes]
+        return self._known[block_size]
 
 
-class _Refusing:
-    """Ends the call at an error. Some handlers submit from inside their stream, where an exception comes too late."""
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, RequestError):
-            self._call.end(error)
-        elif isinstance(error, Exception):
-            reply = create_error_response(error).error
-            self._call.end(RequestError(reply.code, reply.message, param=reply.param))
+@contextlib.contextmanager
+def _ending_at_errors(call: Call) -> Iterator[None]:
+    """Some handlers submit from inside their stream, where an exception comes too late to end the call."""
+    try:
+        yield
+    except RequestError as error:
+        call.end(error)
+        raise
+    except Exception as error:
+        reply = create_error_response(error).error
+        call.end(RequestError(reply.code, reply.message, param=reply.param))
+        raise
 
 
 def _require_64_bits(name: str, value: int | None) -> None:

@@ -22,7 +22,7 @@ from baton.vllm_forms.arrays import logprob_columns
 
 _FINISH_REASONS = {name: FinishReason(value) for value, name in enumerate(FINISH_REASON_STRINGS)}
 # A detokenizer needs only the prompt's end. Given all of it, it decodes all of it again at the first token.
-_PRIMING_TOKENS = 256
+_PRIMING_TOKENS = 32
 
 
 class VllmDecoder:

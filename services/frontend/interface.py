@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from starlette.types import ASGIApp
@@ -39,13 +40,24 @@ class Prompt:
     has_heavy_outputs: bool = False  # reading them is much work
 
 
+class Weight(Enum):
+    """How much work a call is for the API layer, which decides where that work runs."""
+
+    TINY = auto()  # all on the main loop, as going to a thread and back would cost more than the work
+    ORDINARY = auto()  # the template and the tokenizer on vLLM's threads
+    HEAVY = auto()  # vLLM's handler too, on a background loop
+
+
+current_weight = ContextVar("current_weight", default=Weight.ORDINARY)
+
+
 @dataclass(frozen=True, slots=True)
 class Body:
     """A call's checked JSON, which the API layer finds in its scope under `BODY`."""
 
     fields: dict[str, Any]
     digest: str
-    is_heavy: bool  # its work would hold up an event loop
+    weight: Weight
 
 
 BODY = "baton.body"

@@ -1,12 +1,10 @@
 """Builds vLLM's HTTP handlers with no engine behind them."""
 
 import asyncio
-import types
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import vllm.utils
 from fastapi import FastAPI
 from vllm import SamplingParams
 from vllm.config import DeviceConfig, LoRAConfig, VllmConfig
@@ -26,13 +24,13 @@ from baton.common.errors import StartError
 from baton.common.metrics import VLLM_REQUEST_HISTOGRAMS
 from baton.common.settings import RouterSettings
 from baton.frontend.client import RouterEngineClient
-from baton.frontend.clock import pin_clock
 from baton.frontend.direct import GENERATING_MODULES, DirectEndpoints
-from baton.frontend.interface import POOLING_PATHS, SCORING_PATHS, current_request
+from baton.frontend.interface import POOLING_PATHS, SCORING_PATHS
 from baton.frontend.media import close_media_access
+from baton.frontend.patches import patch_modules, patch_renderer
 from baton.frontend.responses import SharedResponses
 from baton.frontend.server_flags import Middleware, apply_log_flags, documentation
-from baton.frontend.tokenizing import guard_tokenizing
+from baton.frontend.tokenizing import Tokenizing
 from baton.v1.types_pb2 import Adapter, TokenLog
 from baton.vllm_forms.arguments import changed, model_fingerprint, parse_vllm_arguments
 from baton.vllm_forms.flag_support import NEED_TRUST
@@ -57,6 +55,7 @@ class VllmApiLayer:
             arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # each has a copy of the tokenizer
         elif settings.worker_flags != "any" and (names := changed(arguments, NEED_TRUST)):
             raise StartError(f"a router takes {flag_name(names[0])} from a worker only with --worker-flags any")
+        patch_modules()
         close_media_access(arguments)
         apply_log_flags(arguments)
         if arguments.tool_parser_plugin:
@@ -83,14 +82,12 @@ class VllmApiLayer:
 
         self._arguments, self._client = arguments, RouterEngineClient(config, arguments)
         self._generates = bool(self._client.tasks)
-        most_tokens = max(settings.max_text_tokens, config.model_config.max_model_len)
-        check_texts = guard_tokenizing(self._client.renderer, most_tokens)
-        pin_clock(self._client.renderer)
+        tokenizing = Tokenizing(self._client.renderer, max(settings.max_text_tokens, config.model_config.max_model_len))
+        patch_renderer(self._client.renderer, tokenizing)
         app = self._handlers()
-        self.app, self._state = DirectEndpoints(app, check_texts), app.state
+        self.app, self._state = DirectEndpoints(app, tokenizing.check_texts), app.state
         self.with_middleware = Middleware(arguments.middleware if worker_flags is None else [], app).around
         self.docs = documentation(arguments) if worker_flags is None else None
-        vllm.utils.uuid = types.SimpleNamespace(uuid4=_uuid4)
 
     @property
     def needs_tasks(self) -> bool:
@@ -147,10 +144,3 @@ def config_without_engine(arguments: Any) -> VllmConfig:
     )
     config.lora_config = LoRAConfig() if arguments.enable_lora else None
     return config
-
-
-def _uuid4() -> uuid.UUID:
-    """The source of every id in vLLM's replies. A resumable request must get the same ones on any router."""
-    request = current_request.get(None)
-    bits = request.random_bits() if request else None
-    return uuid.uuid4() if bits is None else uuid.UUID(int=bits)

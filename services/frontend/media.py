@@ -6,6 +6,8 @@ from typing import Any
 from vllm.connections import HTTPConnection
 from vllm.multimodal.media.connector import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
+from baton.vllm_forms.patching import override
+
 # To vLLM an empty list allows every domain. No host has this name.
 _NO_DOMAIN = "none; see --allowed-media-domains"
 
@@ -25,6 +27,7 @@ class _ClosedMediaConnector(MediaConnector):
         super().__init__(*arguments, **options)
         self.connection = _of_this_thread.connection
 
+    @override(MediaConnector)
     def _load_file_url(self, url_spec: Any, media_io: Any) -> Any:
         if self.allowed_local_media_path is None:  # vLLM would answer 500
             raise ValueError("local files are off; see --allowed-local-media-path")

@@ -1,7 +1,6 @@
 """Keeps the Responses API's store in Redis and by caller, where vLLM has one dict for the whole process."""
 
-import copy
-from collections.abc import Awaitable, Callable
+import contextlib
 from typing import Any
 
 import msgspec
@@ -14,6 +13,7 @@ from baton.common.errors import RequestError
 from baton.frontend import input_items, stored_response
 from baton.frontend.input_items import Item
 from baton.frontend.interface import current_request
+from baton.frontend.patches import with_own_response_store
 from baton.frontend.stored_response import StoredResponse, are_harmony
 
 _TOOL_CALLS = ("function_call", "custom_tool_call")
@@ -23,15 +23,15 @@ class SharedResponses:
     """Stands in for vLLM's handler, and serves each call with a copy of it that sees only that call's responses."""
 
     def __init__(self, handler: Any) -> None:
-        self._handler = handler
+        self._handler = with_own_response_store(handler, contextlib.nullcontext())  # so that it is checked at the start
 
     async def create_responses(self, request: Any, raw_request: Any) -> Any:
         if request.background:
             return self._handler.create_error_response(
                 "background is not supported: send an Idempotency-Key to make a request resumable", param="background"
             )
-        handler, call = copy.copy(self._handler), current_request.get()
-        handler.enable_store, handler.response_store, handler.msg_store = True, {}, {}
+        call, saver = current_request.get(), _Saver(request.request_id)
+        handler = with_own_response_store(self._handler, saver)
         if isinstance(own_input := request.input, str):
             own_input = [{"role": "user", "content": own_input}]
         try:
@@ -42,15 +42,7 @@ class SharedResponses:
         except RequestError as error:
             call.end(error)
             return handler.create_error_response(str(error))
-
-        response_id = request.request_id
-        namesake = handler.response_store.get(response_id)  # a client may give a response the id of the one before
-
-        async def save() -> None:
-            if handler.response_store.get(response_id) is not namesake:
-                await _save(handler, response_id, [*earlier, *to_jsonable_python(own_input, exclude_none=True)])
-
-        handler.response_store_lock = _OnExit(save)
+        saver.watch(handler, earlier, own_input)
         return await handler.create_responses(request, raw_request)
 
 
@@ -80,24 +72,26 @@ def _as_chat(output: list[Any]) -> list[Item]:
     return list(construct_chat_messages_with_tool_call(kept))
 
 
-async def _save(handler: Any, response_id: str, items: list[Item]) -> None:
-    call, messages = current_request.get(), handler.msg_store[response_id]
-    response = handler.response_store[response_id].model_dump(mode="json", by_alias=True)
-    if call.first_called:
-        response["created_at"] = int(call.first_called.timestamp())
-    messages = [each.to_dict() for each in messages] if handler.use_harmony else to_jsonable_python(messages)
-    encoded = stored_response.encode(response, messages, input_items.listed(items, response_id))
-    await call.save_response(response_id, encoded)
+class _Saver:
+    """Stands in for the lock that vLLM holds while it stores a response, just before the client sees that response."""
 
+    def __init__(self, response_id: str) -> None:
+        self._id = response_id
 
-class _OnExit:
-    """For the lock that vLLM holds while it stores a response, just before the client sees that response."""
-
-    def __init__(self, work: Callable[[], Awaitable[None]]) -> None:
-        self._work = work
+    def watch(self, handler: Any, earlier: list[Item], own_input: list[Any]) -> None:
+        self._handler, self._earlier, self._own_input = handler, earlier, own_input
+        self._namesake = handler.response_store.get(self._id)  # a client may give a response the id of the one before
 
     async def __aenter__(self) -> None:
         pass
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._work()
+        call, handler = current_request.get(), self._handler
+        if (stored := handler.response_store.get(self._id)) is self._namesake:
+            return
+        response, messages = stored.model_dump(mode="json", by_alias=True), handler.msg_store[self._id]
+        if call.first_called:
+            response["created_at"] = int(call.first_called.timestamp())
+        messages = [each.to_dict() for each in messages] if handler.use_harmony else to_jsonable_python(messages)
+        items = input_items.listed([*self._earlier, *to_jsonable_python(self._own_input, exclude_none=True)], self._id)
+        await call.save_response(self._id, stored_response.encode(response, messages, items))

@@ -15,7 +15,7 @@ from baton.common.errors import StartError, one_line
 from baton.common.http import WRITE_NOW
 from baton.common.logs import show_requests
 from baton.frontend.direct import ROUTE_MODULES
-from baton.frontend.lanes import on_a_lane
+from baton.frontend.heavy_calls import in_background
 
 
 class Middleware:
@@ -56,7 +56,7 @@ def documentation(arguments: Any) -> ASGIApp | None:
     offline_docs.attach_router(app)
     for module in ROUTE_MODULES:
         app.include_router(module.router)
-    return on_a_lane(app)
+    return in_background(app)
 
 
 def apply_log_flags(arguments: Any) -> None:

@@ -48,6 +48,8 @@ def _frugal(schema: Any) -> Any:
         for name in copy.keys() & {"items_schema", "values_schema"}:
             if copy[name]["type"] not in _SCALARS:
                 copy[name] = core_schema.no_info_before_validator_function(_let_others_run, copy[name])
+    if is_schema and copy["type"] == "default" and copy.get("default") in ([], {}):
+        copy["default_factory"] = type(copy.pop("default"))  # pydantic would make each one with `deepcopy`
     return copy
 
 

@@ -7,20 +7,15 @@ import msgspec
 
 from baton.common.errors import StartError
 from baton.common.fingerprint import log_difference, log_part
-from baton.state.store import Store, digest
+from baton.state.store import NOW_MS, Store, digest
 from baton.v1.types_pb2 import Fingerprint
 
 HEARTBEAT_SECONDS = 0.5
 _LIFETIME_MS = 5000
 
-# Expiry goes by Redis's clock, so the members' clocks need not agree.
-_NOW = "local time = redis.call('TIME') local now = time[1] * 1000 + math.floor(time[2] / 1000)\n"
 # Members are left out of Redis's file, so an idle cluster writes nothing to disk.
 _UNSAVED = "redis.set_repl(redis.REPL_REPLICA)\n"
-_BEAT = (
-    _UNSAVED
-    + _NOW
-    + """
+_BEAT = f"""{_UNSAVED}{NOW_MS}
 redis.call('ZREM', KEYS[2], '') -- a full Redis lets a script finish whose first write takes no memory
 if ARGV[4] ~= '' then
   local fleet = redis.call('GET', KEYS[3])
@@ -32,16 +27,11 @@ redis.call('ZADD', KEYS[2], now + ARGV[3], ARGV[1])
 redis.call('PEXPIRE', KEYS[1], ARGV[3])
 redis.call('PEXPIRE', KEYS[2], ARGV[3])
 """
-)
-_LIST = (
-    _UNSAVED
-    + _NOW
-    + """
+_LIST = f"""{_UNSAVED}{NOW_MS}
 for _, id in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], 0, now)) do redis.call('HDEL', KEYS[1], id) end
 redis.call('ZREMRANGEBYSCORE', KEYS[2], 0, now)
 return redis.call('HVALS', KEYS[1])
 """
-)
 _LEAVE = _UNSAVED + "redis.call('HDEL', KEYS[1], ARGV[1]) redis.call('ZREM', KEYS[2], ARGV[1])"
 
 

@@ -47,14 +47,12 @@ end
 """
 CONTENT_LEDGER = "local function drop(key) redis.call('DEL', key, key .. ':entries') end" + _LEDGER
 # Callers that have used the same id share its key in the index.
-RECORD_LEDGER = (
-    """
+RECORD_LEDGER = f"""
 local function drop(key, caller)
   redis.call('HDEL', key, caller)
   if not redis.call('HGET', key, '*') or #redis.call('HVALS', key) < 2 then redis.call('DEL', key) end
-end"""
-    + _LEDGER
-)
+end
+{_LEDGER}"""
 
 
 class Ledger(NamedTuple):

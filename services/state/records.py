@@ -3,14 +3,14 @@
 import asyncio
 import copy
 import itertools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Literal, get_args
 
 import msgspec
 
 from baton.state.quota import RECORD_LEDGER, Quota
-from baton.state.record_index import RecordIndex
-from baton.state.store import RedisAway, Store
+from baton.state.store import RedisAway, Store, digest
 
 State = Literal["queued", "prefilling", "transferring", "generating", "finished", "failed", "cancelled"]
 FINAL_STATES = ("finished", "failed", "cancelled")
@@ -18,26 +18,38 @@ LIVE_STATES = tuple(state for state in get_args(State) if state not in FINAL_STA
 
 MAX_BUFFERED = 10_000
 _BATCH = 200
+_LISTED = 1000  # of the latest requests, and as many of the failed ones
+_ANY_CALLER = "*"
 _FLUSH_SECONDS = 0.05
 
 # Recovery may take a request back to any earlier state, so the legal transitions are all those out of a live
 # state. Only a later epoch, which resuming starts, leaves a final one, and an earlier epoch changes nothing.
-_WRITE = (
-    RECORD_LEDGER
-    + """
-for i = 1, #KEYS / 2 do
-  local key, ledger = KEYS[2 * i - 1], KEYS[2 * i]
-  local epoch, final, record = tonumber(ARGV[3 * i]), ARGV[3 * i + 1], ARGV[3 * i + 2]
-  local old = redis.call('HMGET', key, 'epoch', 'final')
+# Sending a batch twice changes nothing. The batch is one JSON value, as redis-py takes microseconds for each argument.
+_WRITE = f"""{RECORD_LEDGER}
+local seconds, most = ARGV[1], ARGV[2]
+for _, each in ipairs(cjson.decode(ARGV[3])) do
+  local old = redis.call('HMGET', each.key, 'epoch', 'final')
   local old_epoch = tonumber(old[1]) or -1
-  if epoch > old_epoch or (epoch == old_epoch and old[2] == '0') then
-    redis.call('HSET', key, 'epoch', epoch, 'final', final, 'record', record)
-    redis.call('EXPIRE', key, ARGV[1])
-    charge(ledger, key, #record, ARGV[1], ARGV[2])
+  if each.epoch > old_epoch or (each.epoch == old_epoch and old[2] == '0') then
+    redis.call('HSET', each.key, 'epoch', each.epoch, 'final', each.ended and 1 or 0, 'record', each.record)
+    redis.call('EXPIRE', each.key, seconds)
+    charge(each.ledger, each.key, #each.record, seconds, most)
   end
+  for _, alias in ipairs(each.aliases) do
+    redis.call('HSET', alias, each.caller, each.id, '{_ANY_CALLER}', each.id)
+    redis.call('EXPIRE', alias, seconds)
+    charge(each.ledger, alias, #each.caller + 2 * #each.id, seconds, most)
+  end
+  if each.ended then redis.call('ZADD', KEYS[1], each.ended, each.id) end
+  if each.ended and each.failed then redis.call('ZADD', KEYS[2], each.ended, each.id) end
+end
+for _, list in ipairs(KEYS) do
+  redis.call('ZREMRANGEBYRANK', list, 0, -{_LISTED} - 1)
+  redis.call('EXPIRE', list, seconds)
 end
 """
-)
+_FIND = "return redis.call('HMGET', KEYS[1], unpack(ARGV))"
+_LIST = "return redis.call('ZREVRANGE', KEYS[1], 0, -1)"
 _READ = """
 local found = {}
 for i, key in ipairs(KEYS) do found[i] = redis.call('HGET', key, 'record') end
@@ -104,35 +116,55 @@ class Record(msgspec.Struct):
         return record
 
 
+class _Unwritten(msgspec.Struct):
+    record: Record
+    aliases: list[str] = []  # the keys of its other ids
+    ended: float | None = None
+
+
 class Records:
     def __init__(self, store: Store, quota: Quota, on_drop: Callable[[], None]) -> None:
-        self.index = RecordIndex(store, quota)
         self._store = store
         self._quota = quota
         self._on_drop = on_drop
-        self._buffer: dict[str, Record] = {}
-        self._writing: dict[str, Record] = {}
+        self._lists = [store.key("requests", "recent"), store.key("requests", "failed")]
+        self._buffer: dict[str, _Unwritten] = {}
+        self._writing: dict[str, _Unwritten] = {}
         self._dirty = asyncio.Event()
 
-    def save(self, record: Record) -> None:
-        """Never waits. The record is written as it stands then, so many changes cost one write."""
+    def save(self, record: Record, alias: str | None = None) -> None:
+        """Never waits. The record is written as it stands then, so many changes cost one write.
+
+        `alias` is one more id by which `find_id` is to find the request.
+        """
         if not self._store.is_configured:
             return
-        self._buffer[record.id] = record
-        if len(self._buffer) > MAX_BUFFERED:
-            del self._buffer[next(iter(self._buffer))]
-            self._on_drop()
-        self._dirty.set()
+        if not (unwritten := self._buffer.get(record.id)):
+            unwritten = self._buffer[record.id] = _Unwritten(record)
+            self._dirty.set()
+            self._drop_oldest()
+        unwritten.record, unwritten.ended = record, time.time() if record.state in FINAL_STATES else None
+        if alias:
+            unwritten.aliases.append(self._alias_key(alias))
 
     async def load(self, request_id: str) -> Record | None:
         # Before Redis is asked: by the time that it answers, a record may have been written and left these.
-        found = [self._buffer.get(request_id), self._writing.get(request_id)]
+        found = [each[request_id].record for each in (self._buffer, self._writing) if request_id in each]
         found += await self._read([request_id])
-        return max(filter(None, found), key=lambda record: record.epoch, default=None)
+        return max(found, key=lambda record: record.epoch, default=None)
+
+    async def find_id(self, alias: str, callers: Sequence[str] | None) -> str | None:
+        """The latest request with this alias: of the first of these callers that has one, or of any caller."""
+        key = self._alias_key(alias)
+        for each in itertools.chain(reversed(self._buffer.values()), reversed(self._writing.values())):
+            if key in each.aliases and (callers is None or each.record.caller in callers):
+                return each.record.id
+        found = await self._store.run(_FIND, [key], callers or [_ANY_CALLER])
+        return next((each.decode() for each in found if each), None)
 
     async def latest(self, *, failed: bool) -> list[Record]:
         """Of the requests that have ended, the newest first."""
-        return await self._read(await self.index.latest(failed=failed))
+        return await self._read([each.decode() for each in await self._store.run(_LIST, [self._lists[failed]])])
 
     async def keep_flushing(self) -> None:
         while await self._dirty.wait():
@@ -145,22 +177,17 @@ class Records:
                 self._dirty.set()
 
     async def flush(self) -> None:
+        quota = self._quota
         while self._buffer:
             self._writing = {key: self._buffer.pop(key) for key in list(itertools.islice(self._buffer, _BATCH))}
-            keys: list[str] = []
-            args: list[bytes | int] = [self._quota.retention_seconds, self._quota.record_bytes]
-            for record in self._writing.values():
-                keys += [self._store.key("request", record.id), self._quota.record_ledger(record.caller)]
-                args += [record.epoch, int(record.state in FINAL_STATES), msgspec.json.encode(record)]
+            batch = msgspec.json.encode(list(map(self._for_script, self._writing.values())))
             try:
-                await self._store.run(_WRITE, keys, args)
+                await self._store.run(_WRITE, self._lists, [quota.retention_seconds, quota.record_bytes, batch])
             except BaseException:
-                for record in self._writing.values():
-                    self.save(self._buffer.get(record.id, record))
+                self._put_back(self._writing)
                 raise
             finally:
                 self._writing = {}
-        await self.index.flush()
 
     async def ask_cancel(self, record: Record) -> None:
         await self._store.run(_ASK_CANCEL, [self._store.key("cancels", record.router)], [record.id])
@@ -171,3 +198,31 @@ class Records:
     async def _read(self, request_ids: list[str]) -> list[Record]:
         stored = await self._store.run(_READ, [self._store.key("request", each) for each in request_ids])
         return [msgspec.json.decode(each, type=Record) for each in stored if each]
+
+    def _for_script(self, unwritten: _Unwritten) -> dict[str, object]:
+        record = unwritten.record
+        return {
+            "id": record.id,
+            "key": self._store.key("request", record.id),
+            "caller": record.caller,
+            "ledger": self._quota.record_ledger(record.caller),
+            "epoch": record.epoch,
+            "record": msgspec.json.encode(record).decode(),
+            "aliases": unwritten.aliases,
+            "ended": unwritten.ended is not None and str(unwritten.ended),  # Lua takes JSON's null for true
+            "failed": record.state == "failed",
+        }
+
+    def _put_back(self, older: dict[str, _Unwritten]) -> None:
+        for request_id in older.keys() & self._buffer.keys():
+            self._buffer[request_id].aliases += older[request_id].aliases
+        self._buffer = older | self._buffer
+        self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
+        while len(self._buffer) > MAX_BUFFERED:
+            del self._buffer[next(iter(self._buffer))]
+            self._on_drop()
+
+    def _alias_key(self, alias: str) -> str:
+        return self._store.key("request-id", digest(alias))

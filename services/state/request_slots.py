@@ -4,19 +4,18 @@ import asyncio
 import contextlib
 from collections import defaultdict
 
-from baton.state.store import RedisAway, Store, digest
+from baton.state.store import NOW_MS, RedisAway, Store, digest
 
 LEASE_SECONDS = 10.0
 
 # A slot is "REQUEST CALL". The calls that resume one request count once.
-_TAKE = """
-local time = redis.call('TIME')
-local now, limit, lease = time[1] * 1000 + math.floor(time[2] / 1000), tonumber(ARGV[1]), tonumber(ARGV[2])
+_TAKE = f"""{NOW_MS}
+local limit, lease = tonumber(ARGV[1]), tonumber(ARGV[2])
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
 redis.call('ZADD', KEYS[1], now + lease, ARGV[3])
 redis.call('PEXPIRE', KEYS[1], lease)
 if #redis.call('ZREVRANGE', KEYS[1], ARGV[1], ARGV[1]) == 0 then return 1 end
-local seen, count = {}, 0
+local seen, count = {{}}, 0
 for _, slot in ipairs(redis.call('ZREVRANGE', KEYS[1], 0, -1)) do
   local request = string.match(slot, '^%S+')
   if not seen[request] then seen[request], count = true, count + 1 end
@@ -26,9 +25,8 @@ redis.call('ZREM', KEYS[1], ARGV[3])
 return 0
 """
 # It also adds the slots that Redis has missed or lost.
-_RENEW = """
-local time = redis.call('TIME')
-local now, lease = time[1] * 1000 + math.floor(time[2] / 1000), tonumber(ARGV[1])
+_RENEW = f"""{NOW_MS}
+local lease = tonumber(ARGV[1])
 for index = 2, #ARGV do redis.call('ZADD', KEYS[1], now + lease, ARGV[index]) end
 redis.call('PEXPIRE', KEYS[1], lease)
 """

@@ -12,21 +12,15 @@ for _, key in ipairs(KEYS) do
   if found then return found end
 end
 """
-_SAVE = (
-    CONTENT_LEDGER
-    + """
+_SAVE = f"""{CONTENT_LEDGER}
 redis.call('SET', KEYS[2], ARGV[1], 'EX', ARGV[2])
 charge(KEYS[1], KEYS[2], #ARGV[1], ARGV[2], ARGV[3])
 """
-)
-_DELETE = (
-    CONTENT_LEDGER
-    + """
+_DELETE = f"""{CONTENT_LEDGER}
 local deleted = redis.call('DEL', unpack(KEYS, 2))
 if redis.call('HGET', KEYS[1] .. ':sizes', KEYS[2]) then release(KEYS[1], KEYS[2]) end
 return deleted
 """
-)
 
 
 class Responses:

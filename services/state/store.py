@@ -23,7 +23,7 @@ _CALL_SECONDS = 2.0
 _SENTINEL_SECONDS = 0.4  # so that a call outlasts several silent ones
 _CONNECTIONS = 64
 _OPTIONS: dict[str, Any] = {
-    "socket_timeout": _CALL_SECONDS,
+    "socket_timeout": None,  # `Store.run` has the deadline, and this one would cost a task for each write
     "socket_connect_timeout": _CALL_SECONDS,
     # For a pooled connection that Redis has closed; every script is idempotent.
     "retry": Retry(NoBackoff(), 1, (exceptions.ConnectionError,)),
@@ -34,6 +34,8 @@ _MISCONF = re.compile(r"MISCONF.*?(?= script:|\. |$)")
 _OFF = "not configured"
 _FLUSH_POLL_SECONDS = 0.002
 
+# The start of a script that needs the time. Expiry goes by Redis's clock, so the services' clocks need not agree.
+NOW_MS = "local time = redis.call('TIME') local now = time[1] * 1000 + math.floor(time[2] / 1000)\n"
 # Once a write to disk has failed, Redis refuses even a DEL of nothing, and says why.
 _FILE_STATE = """
 redis.call('DEL', KEYS[1])

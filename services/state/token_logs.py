@@ -23,9 +23,7 @@ _LOST = "Redis has lost this request's token log, or the caller's newer ones hav
 
 _FIND = "for _, key in ipairs(KEYS) do if redis.call('EXISTS', key) == 1 then return key end end"
 # The keys are the head, the entries and the ledger. Redis may evict one without the others.
-_OPEN = (
-    CONTENT_LEDGER
-    + """
+_OPEN = f"""{CONTENT_LEDGER}
 local head = redis.call('HGET', KEYS[1], 'head')
 local is_cut = redis.call('LLEN', KEYS[2]) < (tonumber(redis.call('HGET', KEYS[1], 'length')) or 0)
 if not head or is_cut then
@@ -40,14 +38,11 @@ redis.call('HSET', KEYS[1], 'owner', ARGV[3])
 redis.call('EXPIRE', KEYS[1], ARGV[4])
 redis.call('EXPIRE', KEYS[2], ARGV[4])
 charge(KEYS[3], KEYS[1], redis.call('HGET', KEYS[1], 'size') or 0, ARGV[4], ARGV[6])
-return {head, redis.call('HINCRBY', KEYS[1], 'epoch', 1), redis.call('LLEN', KEYS[2])}
+return {{head, redis.call('HINCRBY', KEYS[1], 'epoch', 1), redis.call('LLEN', KEYS[2])}}
 """
-)
 _READ = "return redis.call('LRANGE', KEYS[2], ARGV[1], ARGV[2])"
 # ARGV[3] is where the entries belong, so sending them twice adds them once.
-_APPEND = (
-    CONTENT_LEDGER
-    + f"""
+_APPEND = f"""{CONTENT_LEDGER}
 local owner, size = unpack(redis.call('HMGET', KEYS[1], 'owner', 'size'))
 if not owner then return 'missing' end
 if owner ~= ARGV[1] then return 'taken' end
@@ -62,16 +57,12 @@ redis.call('EXPIRE', KEYS[1], ARGV[2])
 redis.call('EXPIRE', KEYS[2], ARGV[2])
 charge(KEYS[3], KEYS[1], size, ARGV[2], ARGV[4])
 """
-)
-_DISCARD = (
-    CONTENT_LEDGER
-    + """
+_DISCARD = f"""{CONTENT_LEDGER}
 if redis.call('HGET', KEYS[1], 'owner') == ARGV[1] and (ARGV[2] == '1' or redis.call('EXISTS', KEYS[2]) == 0) then
   drop(KEYS[1])
   release(KEYS[3], KEYS[1])
 end
 """
-)
 
 
 class Head(msgspec.Struct, frozen=True):

@@ -17,9 +17,11 @@ from baton.common.settings import ServiceSettings
 from baton.common.token_log import PROTOCOL_VERSION
 from baton.v1.types_pb2 import Fingerprint
 from baton.vllm_forms.flag_support import IMAGES_TRAVEL, OWN_SETTINGS, REFUSED, REFUSED_IF_GIVEN
+from baton.vllm_forms.patching import override
 
 
 class _Parser(FlexibleArgumentParser):
+    @override(FlexibleArgumentParser)
     def error(self, message: str) -> NoReturn:
         raise StartError(message)
 

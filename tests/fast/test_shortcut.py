@@ -11,7 +11,7 @@ import pytest
 from baton.common.budget import Budget
 from baton.common.http import WRITE_NOW
 from baton.common.settings import Limits
-from baton.frontend.interface import BODY, Body, current_request
+from baton.frontend.interface import BODY, Body, Weight, current_request
 from baton.router.request.delivery import Mailbox
 from baton.v1.types_pb2 import Output, Usage
 from tests.support.stack import api_layer
@@ -64,7 +64,7 @@ async def streamed(fields, steps, is_ready=None, pause=lambda: True):
     fields = fields | {"stream": True, "max_tokens": 500}
     scope = {"type": "http", "method": "POST", "headers": [(b"content-type", b"application/json")]}
     scope |= {"path": "/v1/chat/completions" if "messages" in fields else "/v1/completions"}
-    scope |= {BODY: Body(fields, "", False), WRITE_NOW: is_ready and call.write_now}
+    scope |= {BODY: Body(fields, "", Weight.TINY), WRITE_NOW: is_ready and call.write_now}
     inbox = asyncio.Queue()
     inbox.put_nowait({"body": msgspec.json.encode(fields)})
     current_request.set(call)

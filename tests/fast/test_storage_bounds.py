@@ -68,12 +68,11 @@ async def test_records_and_their_ids_displace_only_their_callers_own(store):
     records, responses = Records(store, quota, int), Responses(store, quota, FormerKeys(store))
     await responses.save(ANN, "response", b"kept")
     for number, caller in enumerate(["bob", *["ann"] * 100]):
-        records.save(Record(f"req_{number}", caller, "router", 0.0))
-        records.index.name("shared" if number < 2 else f"own {number}", caller, f"req_{number}")
+        records.save(Record(f"req_{number}", caller, "router", 0.0), "shared" if number < 2 else f"own {number}")
         await records.flush()
     assert [bool(await records.load(f"req_{number}")) for number in (0, 1, 100)] == [True, False, True]
-    assert [await records.index.find("shared", [caller]) for caller in ("bob", "ann")] == ["req_0", None]
-    assert await records.index.find("own 100", ["ann"]) == "req_100"
+    assert [await records.find_id("shared", [caller]) for caller in ("bob", "ann")] == ["req_0", None]
+    assert await records.find_id("own 100", ["ann"]) == "req_100"
     assert len(await store._redis.keys(store.key("request*"))) < 10_000 / KEY_BYTES
     assert await responses.load(ANN, "response") == b"kept"
 

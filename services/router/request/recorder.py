@@ -1,4 +1,4 @@
-"""Tells one request's story: in its record, the metrics, the trace and the log."""
+"""Notes what happens to one request, in its record, the metrics, the trace and the log."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ _TIMINGS = ("queue_seconds", "transfer_seconds", "prefill_seconds", "decode_seco
 
 @dataclass(slots=True)
 class Telemetry:
-    """What the accounts of one router share."""
+    """What the recorders of one router share."""
 
     metrics: RouterMetrics
     records: Records
@@ -171,16 +171,16 @@ class Recorder:
         for kind, tokens in (("prompt", prompt_tokens), ("output", output_tokens)):
             self._metrics.key_tokens.labels(self.record.caller_name, self.record.model, kind).inc(tokens)
 
-    def name(self, *, response_id: str | None = None, client_request_id: str | None = None) -> None:
-        """Lets the record be found by the ids that the client knows."""
-        record = self.record
-        if record.state in FINAL_STATES:  # a replay
-            return
-        record.response_id = response_id or record.response_id
-        record.client_request_id = client_request_id or record.client_request_id
-        for other_id in filter(None, (response_id, client_request_id)):
-            self._telemetry.records.index.name(other_id, record.caller, record.id)
-        self._telemetry.records.save(record)
+    def note_response_id(self, response_id: str) -> None:
+        """Lets the record be found by the id in the reply's body."""
+        if self.record.state not in FINAL_STATES:  # otherwise it is a replay
+            self.record.response_id = response_id
+            self._telemetry.records.save(self.record, alias=response_id)
+
+    def note_client_id(self, client_request_id: str) -> None:
+        if self.record.state not in FINAL_STATES:
+            self.record.client_request_id = client_request_id
+            self._telemetry.records.save(self.record, alias=client_request_id)
 
     def close(self, error: RequestError | None) -> None:
         """Gives the request its one final state, unless it is the replay of a finished one."""
@@ -193,7 +193,6 @@ class Recorder:
         record.timings |= {"total_seconds": time.monotonic() - self._began, "longest_gap_seconds": self._longest_gap}
         self._step(outcome)
         self._telemetry.requests += 1
-        self._telemetry.records.index.note_end(record.id, time.time(), failed=outcome == "failed")
         self._publish("rejected" if error and error.status < 499 else outcome, phase)
 
     @never_fails

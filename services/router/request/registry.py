@@ -40,7 +40,7 @@ class Registry:
         record = await self._visible_record(request_id, caller)
         if record is None and self._shared.store.is_configured:
             names = None if caller.sees_all else [caller.name, *await self._former_keys.of(caller)]
-            found = await self._records.index.find(request_id, names)
+            found = await self._records.find_id(request_id, names)
             record = await self._visible_record(found, caller) if found else None
         if record is None:
             raise RequestError(404, "no request has this id, or its record has expired")

@@ -5,7 +5,7 @@ import functools
 import logging
 import random
 import time
-from collections.abc import AsyncGenerator, Awaitable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,6 +72,7 @@ class Request:
         self.meter = shared.limiter.meter(call.caller)
         self.error: RequestError | None = None
         self.ended = asyncio.Event()
+        self.on_end: Callable[[], None] | None = None
         self.recorder: Recorder | None = None  # from the first prompt on: a call that generates nothing has no record
         self._shared = shared
         self._call = call
@@ -120,6 +121,8 @@ class Request:
             return
         self.error = error
         self.ended.set()
+        if self.on_end:
+            self.on_end()
         for task in self._tasks:
             task.cancel()
         if self.recorder:
@@ -169,26 +172,19 @@ class Request:
             self.meter.settle(prompt_tokens + output_tokens)
 
     def _open_record(self) -> Recorder:
-        shared = self._shared
-        record = Record(
-            self.id,
-            self._call.caller.name,
-            shared.router_id,
-            time.time(),
-            self.owned_log.epoch if self.owned_log else 0,
-        )
+        shared, call = self._shared, self._call
+        epoch = self.owned_log.epoch if self.owned_log else 0
         if self._earlier:
-            record = self._earlier.resumed(shared.router_id, record.epoch)
-        call = self._call
-        record.model, record.adapters, record.caller_name = (
-            call.pool.name,
-            dict(call.adapters.scales),
-            call.caller.label,
-        )
+            record = self._earlier.resumed(shared.router_id, epoch)
+        else:
+            record = Record(self.id, call.caller.name, shared.router_id, time.time(), epoch)
+        record.model, record.caller_name = call.pool.name, call.caller.label
+        record.adapters = dict(call.adapters.scales)
         self.recorder = Recorder(
             shared.telemetry, record, call.pool.series, call.traceparent, self._arrived, call.own_targets
         )
-        self.recorder.name(client_request_id=self._call.client_request_id)
+        if call.client_request_id:
+            self.recorder.note_client_id(call.client_request_id)
         shared.live[self.id] = self
         if self._journal:
             self.spawn(self._journal.keep_storing())

@@ -12,12 +12,13 @@ from starlette.types import Receive
 from baton.common.budget import past_limit
 from baton.common.errors import RequestError
 from baton.common.settings import Limits
-from baton.frontend.interface import POOLING_PATHS, Body
+from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS, Body, Weight
 
 _HANDLE_FIELDS = ("kv_transfer_params", "ec_transfer_params", "disaggregated_params")
 _SCHEMA_FIELDS = ("response_format", "structured_outputs", "tools", "text", "output_config")
 _IMAGE_TYPES = ("image_url", "input_image", "image")
 _MEDIA_FIELDS = ("image_url", "audio_url", "video_url", "input_audio", "source")
+_TEXT_FIELDS = frozenset(("role", "name", "content", "type", "text"))
 _LOGPROB_FIELDS = ("logprobs", "top_logprobs", "include")
 _PROMPT_FIELDS = ("prompt", "tokens", "messages", "system", "input", "instructions")
 _INPUT_FIELDS = (
@@ -27,6 +28,7 @@ _INPUT_FIELDS = (
 # A call with any of these, or past any of these sizes, may take the API layer more than a few milliseconds.
 _HEAVY_FIELDS = (*_SCHEMA_FIELDS, "echo", "prompt_logprobs", "previous_response_id", "bad_words", "chat_template")
 _LIGHT_BYTES, _LIGHT_CONTAINERS, _LIGHT_SEQUENCES = 32 << 10, 64, 8
+_TINY_BYTES = 4 << 10  # of text, which takes the tokenizer about 2 ms
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 
 
@@ -47,34 +49,40 @@ async def read_body(receive: Receive, headers: Mapping[bytes, bytes], limits: Li
 def parse_json(body: bytes, limits: Limits) -> Any:
     """For Baton's own routes."""
     check_shape(body, limits)
-    try:
-        return msgspec.json.decode(body or b"{}")
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(400, f"the body is not JSON: {error}") from None
+    return _decode(body, Any, "JSON")
 
 
 def parse_body(body: bytes, limits: Limits, path: str = "") -> Body:
     """Strict JSON: NaN and lone surrogates are refused here, before they can reach a tokenizer or an engine."""
     containers, values = check_shape(body, limits)
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, Any]) if body else {}
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(400, f"the body is not a JSON object: {error}") from None
+    fields = _decode(body, dict[str, Any], "a JSON object")
     _check_fields(fields, limits)
     is_pooling = path in POOLING_PATHS
     sequences = _check_totals(fields, len(body), values, limits, is_pooling=is_pooling)
     if is_pooling:
         sequences = _check_inputs(fields, limits)
-    has_all_logprobs = not fields.get("stream") and any(_is_set(fields.get(name)) for name in _LOGPROB_FIELDS)
     is_large = len(body) > _LIGHT_BYTES or containers > _LIGHT_CONTAINERS or sequences > _LIGHT_SEQUENCES
-    is_heavy = (
-        is_large or has_all_logprobs or path == "/pooling" or any(_is_set(fields.get(name)) for name in _HEAVY_FIELDS)
-    )
-    return Body(fields, hashlib.sha256(body).hexdigest()[:32], is_heavy)
+    weight = Weight.HEAVY if is_large else _weight_of_small_call(fields, len(body), path)
+    return Body(fields, hashlib.sha256(body).hexdigest()[:32], weight)
 
 
-def _is_set(value: Any) -> bool:
-    return value is not None and value is not False
+def _decode(body: bytes, kind: Any, what: str) -> Any:
+    try:
+        return msgspec.json.decode(body or b"{}", type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RequestError(400, f"the body is not {what}: {error}") from None
+
+
+def _weight_of_small_call(fields: dict[str, Any], size: int, path: str) -> Weight:
+    given = {name for name, value in fields.items() if value is not None and value is not False}
+    has_all_logprobs = not (fields.get("stream") or given.isdisjoint(_LOGPROB_FIELDS))
+    if has_all_logprobs or path == "/pooling" or not given.isdisjoint(_HEAVY_FIELDS):
+        return Weight.HEAVY
+    # A template may loop on its arguments, and some templates decode images.
+    if size > _TINY_BYTES or path not in GENERATING_PATHS or "chat_template_kwargs" in given:
+        return Weight.ORDINARY
+    is_text = all(part.keys() <= _TEXT_FIELDS for part in _content_parts(fields.get("messages") or fields.get("input")))
+    return Weight.TINY if is_text else Weight.ORDINARY
 
 
 def check_shape(body: bytes, limits: Limits) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton.common.errors import RequestError
 from baton.common.http import WRITE_NOW
 from baton.common.logs import holding_vllms_lines
+from baton.common.settings import RouterSettings
 from baton.frontend.interface import current_request
 from baton.router.front.http.errors import error_event, error_response
 from baton.router.front.http.resuming import PastTheEnd, Resuming
@@ -23,10 +24,18 @@ _BODY_ID_WITHIN_BYTES = 1024
 
 
 class Relay:
-    def __init__(self, request: Request, scope: Scope, body: bytes, send: Send, resuming: Resuming | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        settings: RouterSettings,
+        scope: Scope,
+        body: bytes,
+        send: Send,
+        resuming: Resuming | None,
+    ) -> None:
         self._request = request
-        # Below ASGI 2.4, Starlette ends a stream as soon as `receive` tells of a disconnect.
-        scope["asgi"] = {"version": "3.0", "spec_version": "2.3"}
+        self._grace_seconds = settings.resume_grace_seconds if resuming else 0
+        self._keep_alive_seconds = settings.sse_keep_alive_interval
         self._scope = scope
         self._write_to_client: Callable[[bytes], bool] = scope.pop(WRITE_NOW, None)
         if self._write_to_client is not None and not resuming:
@@ -37,15 +46,14 @@ class Relay:
         self._held: list[Message] = []
         self._is_stream = self._has_begun = self._is_complete = self._is_quiet = self._is_named = False
         self._refusal: RequestError | None = None
-        self._keep_alive_seconds = 0.0
 
-    async def serve(self, app: ASGIApp, receive: Receive, grace_seconds: float, keep_alive_seconds: float) -> None:
-        request, self._keep_alive_seconds = self._request, keep_alive_seconds
-        request.spawn(self._watch_client(receive, grace_seconds if request.owned_log else 0))
+    async def serve(self, app: ASGIApp, receive: Receive) -> None:
+        request = self._request
+        request.spawn(self._watch_client(receive))
         token = current_request.set(request)
         with holding_vllms_lines() as lines:
             try:
-                await app(self._scope, self._receive, self._send)
+                await self._run_until_end(app)
             except Exception:
                 if request.error in (None, self._refusal):  # otherwise it only follows from that error
                     logger.exception("A handler failed", extra={"request_id": request.id})
@@ -58,10 +66,24 @@ class Relay:
         if request.error and not self._is_complete:
             await self._send_error(request.error, receive)
 
-    async def _watch_client(self, receive: Receive, grace_seconds: float) -> None:
+    async def _run_until_end(self, app: ASGIApp) -> None:
+        """Cancels the handler when the request ends. If the reply is complete, its last write may still go on."""
+
+        def cancel() -> None:
+            if not self._is_complete:
+                handling.reschedule(0)
+
+        async with asyncio.timeout(None) as handling:
+            self._request.on_end = cancel
+            try:
+                await app(self._scope, self._receive, self._send)
+            finally:
+                self._request.on_end = None
+
+    async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        await asyncio.sleep(grace_seconds)
+        await asyncio.sleep(self._grace_seconds)
         raise RequestError(499, "the client went away")
 
     async def _keep_alive(self) -> None:
@@ -73,15 +95,10 @@ class Relay:
                 await self._client({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
     async def _receive(self) -> Message:
-        """However the request ends, the handler sees a disconnect, and cleans up as it would for one."""
-        if self._body is not None:
-            body, self._body = self._body, None
-            return {"type": "http.request", "body": body}
-        await self._request.ended.wait()
-        if self._is_complete:
-            # A disconnect would cancel the last write to a slow reader. The handler cancels this wait after it.
-            await asyncio.Future()
-        return {"type": "http.disconnect"}
+        if self._body is None:
+            await asyncio.Future()  # the handler is cancelled, and so need not learn of a disconnect
+        body, self._body = self._body, None
+        return {"type": "http.request", "body": body}
 
     def _write_now(self, event: bytes) -> bool:
         self._is_quiet = False
@@ -92,9 +109,9 @@ class Relay:
         if self._is_named and message.get("more_body") and not (request.owned_log or request.error):
             self._is_quiet = False
             return self._client(message)
-        return self._send_with_care(message)
+        return self._inspect_and_send(message)
 
-    async def _send_with_care(self, message: Message) -> None:
+    async def _inspect_and_send(self, message: Message) -> None:
         request = self._request
         if message["type"] == "http.response.start":
             self._is_stream = any(b"text/event-stream" in value for _, value in message["headers"])
@@ -141,7 +158,7 @@ class Relay:
     def _note_body_id(self, messages: list[Message]) -> None:
         first = next((each["body"] for each in messages if each.get("body")), b"")
         if (recorder := self._request.recorder) and (found := _BODY_ID.search(first, 0, _BODY_ID_WITHIN_BYTES)):
-            recorder.name(response_id=msgspec.json.decode(found[1]))
+            recorder.note_response_id(msgspec.json.decode(found[1]))
         self._is_named = bool(first)
 
     async def _send_error(self, error: RequestError, receive: Receive) -> None:

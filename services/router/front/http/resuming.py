@@ -35,6 +35,13 @@ async def open_log(
     return await router.token_logs.open(caller, key, digest, request_id, resuming=resuming)
 
 
+def last_event_id(headers: Mapping[bytes, bytes]) -> int:
+    value = headers.get(b"last-event-id", b"").strip() or b"0"
+    if not (value.isdigit() and len(value) < 20):
+        raise RequestError(400, "Last-Event-ID must be the id of an event")
+    return int(value)
+
+
 class PastTheEnd(RequestError):
     def __init__(self) -> None:
         super().__init__(410, "this stream cannot be resumed: it has no event with that id", retry_after=math.inf)

@@ -21,7 +21,7 @@ def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist
         if not caller.may_use(*model_names(pool), name):
             raise RequestError(403, f"this key may not use the model {name[:256]!r}", param="model")
     elif must_exist or path == "/tokenizer_info" or caller.models is not None or not _any_serves(offered, path):
-        raise RequestError(404, f"The model `{name[:256]}` does not exist.", param="model")
+        raise unknown_model(name)
     else:  # vLLM's handler says so, unless it was told to take any name
         pool = next(pool for pool in offered if _any_serves([pool], path))
     if not (served := pool.served):
@@ -31,6 +31,10 @@ def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist
     if served.api.needs_tasks:
         raise RequestError(503, f"no worker of the model {pool.name!r} has started yet")
     return pool, served
+
+
+def unknown_model(name: str) -> RequestError:
+    return RequestError(404, f"The model `{name[:256]}` does not exist.", param="model")
 
 
 def not_served(pool: Pool) -> RequestError:
@@ -44,20 +48,6 @@ def default_adapter(pools: Pools, pool: Pool, caller: Caller) -> str | None:
     if caller.models is None or caller.may_use(*model_names(pool)):
         return None
     return min(_adapters_of(caller, pool, pools.offered), default=None)
-
-
-async def model_cards(pools: Pools, caller: Caller) -> list[dict[str, Any]]:
-    offered = pools.offered
-    cards: dict[str, dict[str, Any]] = {}
-    for pool in offered:
-        if not (api := pool.api):
-            continue
-        for card in await api.model_cards():
-            if caller.may_use(*api.model_names, card["id"]) and pool in owners(offered, card["id"]):
-                if not caller.may_use(*api.model_names):  # only the model's own card has its length
-                    card["max_model_len"] = api.fingerprint.max_model_len
-                cards.setdefault(card["id"], card)
-    return list(cards.values())
 
 
 def _default(offered: Sequence[Pool], path: str, caller: Caller) -> Pool:

@@ -1,4 +1,4 @@
-"""Threads on which vLLM's handlers do a heavy call's work, so that the loop that carries the streams goes on."""
+"""Runs vLLM's handler for a heavy call on a background event loop, so that the main loop goes on carrying streams."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from baton.frontend.interface import Decoded, Prompt, Request, current_request
 T = TypeVar("T")
 
 # Each takes turns with the main loop at Python's lock, so more of them would slow the streams.
-_LANES = 2
+_BACKGROUND_LOOPS = 2
 _MOST_UNCOLLECTED = 2_000_000
 
 
@@ -43,7 +43,7 @@ class _CollectsWhenIdle(selectors.DefaultSelector):
             self._busy.discard(self)
             if not self._busy:
                 gc.enable()
-        if gc.get_count()[0] > _MOST_UNCOLLECTED:  # the lanes are never idle together
+        if gc.get_count()[0] > _MOST_UNCOLLECTED:  # the loops are never idle together
             gc.collect()
         events = super().select(timeout)
         with self._lock:
@@ -52,41 +52,33 @@ class _CollectsWhenIdle(selectors.DefaultSelector):
         return events
 
 
-class Lanes:
-    def __init__(self) -> None:
-        self._loops = [asyncio.SelectorEventLoop(_CollectsWhenIdle()) for _ in range(_LANES)]
-        for loop in self._loops:
-            threading.Thread(target=loop.run_forever, name="lane", daemon=True).start()
-
-    async def take(self) -> "HeavyCall":
-        return HeavyCall(current_request.get(), await self.first_free())
-
-    async def first_free(self) -> asyncio.AbstractEventLoop:
-        first: Future[asyncio.AbstractEventLoop] = Future()
-
-        def offer(loop: asyncio.AbstractEventLoop) -> None:
-            with contextlib.suppress(Exception):  # another lane was quicker, or the client has left
-                first.set_result(loop)
-
-        for loop in self._loops:
-            loop.call_soon_threadsafe(offer, loop)
-        return await asyncio.wrap_future(first)
-
-
 @functools.cache
-def lanes() -> Lanes:
-    """Every model has the same ones."""
-    return Lanes()
+def _background_loops() -> list[asyncio.AbstractEventLoop]:
+    loops: list[asyncio.AbstractEventLoop] = []
+    for _ in range(_BACKGROUND_LOOPS):
+        loops.append(asyncio.SelectorEventLoop(_CollectsWhenIdle()))
+        threading.Thread(target=loops[-1].run_forever, name="heavy-calls", daemon=True).start()
+    return loops
 
 
-def on_a_lane(app: ASGIApp) -> ASGIApp:
+async def first_free_loop() -> asyncio.AbstractEventLoop:
+    first: Future[asyncio.AbstractEventLoop] = Future()
+
+    def offer(loop: asyncio.AbstractEventLoop) -> None:
+        with contextlib.suppress(Exception):  # another loop was quicker, or the client has left
+            first.set_result(loop)
+
+    for loop in _background_loops():
+        loop.call_soon_threadsafe(offer, loop)
+    return await asyncio.wrap_future(first)
+
+
+def in_background(app: ASGIApp) -> ASGIApp:
     """For a route that reads no body and does not stream, but whose reply may be large."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         reply: asyncio.Queue[Message] = asyncio.Queue()
-        lane, request = await lanes().first_free(), current_request.get(None)
-        run = HeavyCall(request, lane).run if request else functools.partial(_run_on, lane)
-        await run(lambda: app(scope, asyncio.Future, reply.put))
+        await _run_on(await first_free_loop(), lambda: app(scope, asyncio.Future, reply.put))
         while not reply.empty():
             await send(reply.get_nowait())
 
@@ -94,9 +86,9 @@ def on_a_lane(app: ASGIApp) -> ASGIApp:
 
 
 class HeavyCall:
-    """The call's request as a handler on a lane sees it. The real one is only touched on the main loop."""
+    """Stands in for the request on a background loop. The real one is only touched on the main loop."""
 
-    def __init__(self, request: Request, lane: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, request: Request, loop: asyncio.AbstractEventLoop) -> None:
         self.cache = request.cache
         self.budget = request.budget
         self.mix = request.mix
@@ -108,7 +100,7 @@ class HeavyCall:
         self._request = request
         self._main = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
-        self._lane = lane
+        self._background = loop
         self._has_started = self._has_heavy_outputs = False
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
@@ -116,7 +108,7 @@ class HeavyCall:
             current_request.set(self)
             return await work()
 
-        return await _run_on(self._lane, as_this_call)
+        return await _run_on(self._background, as_this_call)
 
     async def stream(self, chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
         """A stream comes back to the main loop once nothing heavy is left of it, so no other call can pause it."""

@@ -1,0 +1,88 @@
+"""The routes that vLLM's handlers answer. Here a call finds its model and becomes a request."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+
+from baton.common.errors import RequestError
+from baton.frontend.interface import BODY, GENERATING_PATHS, POOLING_PATHS
+from baton.router.core import Router
+from baton.router.front.http.limits import parse_body
+from baton.router.front.http.model_choice import default_adapter, find_model
+from baton.router.front.http.relay import Relay
+from baton.router.front.http.resuming import PastTheEnd, Resuming, last_event_id, open_log
+from baton.router.front.http.routes.call import RouteCall
+from baton.router.pool.mixes import NO_ADAPTERS
+from baton.router.request.request import Call, Request
+from baton.router.request.targets import own_targets
+from baton.state.store import RedisAway
+
+_MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_MAX_ID_BYTES = 512
+
+
+async def run_model(call: RouteCall) -> None:
+    """Counts the call against its team's requests a minute and requests at once."""
+    if not (admission := call.router.request_limits.admission(call.caller)):
+        return await pass_to_vllm(call)
+    if admission.bucket:
+        call.reply.buckets["requests"] = admission.bucket
+    call.reply.before_end = admission.leave  # a client that has its reply must find room for its next call
+    try:
+        await admission.enter(call.headers.get(b"idempotency-key") if call.scope["path"] in GENERATING_PATHS else None)
+        return await pass_to_vllm(call)
+    finally:
+        await admission.leave()
+
+
+async def pass_to_vllm(call: RouteCall) -> None:
+    router, caller, headers, path = call.router, call.caller, call.headers, call.scope["path"]
+    targets = own_targets(headers)
+    raw, body = await call.read(functools.partial(parse_body, path=path))
+    scope = {**call.scope, BODY: body}
+
+    model = body.fields.get("model") if scope["method"] == "POST" else call.query.get("model")
+    pool, served = find_model(router.pools, model, path, caller, must_exist=path in POOLING_PATHS)
+    adapters = NO_ADAPTERS
+    if path in GENERATING_PATHS or path in POOLING_PATHS:
+        if not model and (adapter := default_adapter(router.pools, pool, caller)):
+            model = body.fields["model"] = adapter
+        adapters = await served.mixes.select(model, body.fields.get("lora"))
+
+    log = resuming = None
+    if path in GENERATING_PATHS:
+        seen_events = last_event_id(headers)
+        if log := await open_log(router, path, body.fields, headers, caller, call.reply.request_id):
+            # vLLM would name the completion after this header, which a retry may not repeat.
+            scope["headers"] = [header for header in scope["headers"] if header[0] != b"x-request-id"]
+            resuming = Resuming(log.head.created, seen_events, repeats_frame=b"x-stainless-stream-helper" in headers)
+
+    kept = Call(caller, call.reply.request_id, body.digest, pool, adapters, *_tracing_ids(headers), targets)
+    request = await router.requests.open_resumable(kept, log) if log else router.requests.open(kept)
+    call.reply.request_id = request.id
+    if meter := request.meter:
+        meter.has_max_tokens = any(body.fields.get(name) is not None for name in _MAX_TOKENS_FIELDS)
+        call.reply.buckets["tokens"] = meter.bucket
+
+    relay = Relay(request, router.settings, scope, raw, call.reply.send, resuming)
+    del raw, body, scope  # a long stream should not keep them
+    await relay.serve(served.api.app, call.receive)
+    if request.error:
+        await _after_error(router, request, request.error)
+
+
+def _tracing_ids(headers: Mapping[bytes, bytes]) -> tuple[str, str]:
+    traceparent, own_id = (headers.get(name, b"")[:_MAX_ID_BYTES] for name in (b"traceparent", b"x-request-id"))
+    return traceparent.decode("latin-1"), own_id.decode(errors="replace")
+
+
+async def _after_error(router: Router, request: Request, error: RequestError) -> None:
+    """Counts a refusal, and frees an Idempotency-Key whose log must not be continued."""
+    is_refused = error.status < 499 and not (request.recorder and request.recorder.record.placement)
+    if is_refused:
+        router.metrics.rejected.labels(error.status).inc()
+    # With outputs added, the log would fit the client's event id at the next try.
+    is_spliced = isinstance(error, PastTheEnd) and request.has_new_outputs
+    if request.owned_log and (is_refused or is_spliced):
+        with contextlib.suppress(RedisAway):
+            await router.token_logs.discard(request.owned_log, even_if_used=is_spliced)
