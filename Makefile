@@ -29,18 +29,26 @@ check-gpu: install
 check-vllm: install
 	@python -m scripts.check_vllm $(VERSION)
 
+# Tests without an engine share the cores. A real cluster needs them all, so those tests run one at a time.
+IN_PARALLEL = --numprocesses=logical --maxprocesses=8 --dist=worksteal
+
 # `make test ARGS=tests/real/test_sleep.py` runs a part.
 test: test-tools
+ifdef ARGS
 	pytest -m "not (variant or root)" $(ARGS)
+else
+	pytest $(IN_PARALLEL) tests/fast tests/deploy
+	pytest tests/real -m "not (variant or root)"
+endif
 
 test-fast: install
-	pytest tests/fast -m "not thorough" $(ARGS)
+	pytest $(IN_PARALLEL) tests/fast -m "not thorough" $(ARGS)
 
 test-variants: test-tools
-	pytest -m variant $(ARGS)
+	pytest tests/real -m variant $(ARGS)
 
 test-root: test-tools
-	pytest -m root $(ARGS)
+	pytest tests/real -m root $(ARGS)
 
 test-tools: install
 	@scripts/install-tools redis-server redis-sentinel grpcurl prometheus promtool helm kubectl kube-apiserver etcd ip \

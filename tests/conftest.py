@@ -15,7 +15,14 @@ pytest.register_assert_rewrite("harness", "tests.support", "tests.deploy")
 
 import harness.programs  # noqa: E402, F401  It notes the environment before anything imports vLLM.
 from baton.cli.download import fetch_model  # noqa: E402
+from baton.common.processes import long_lived_imports  # noqa: E402
 from baton.common.settings import DEFAULT_MODEL  # noqa: E402
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with long_lived_imports():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

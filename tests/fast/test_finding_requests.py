@@ -48,7 +48,7 @@ async def test_callers_who_use_one_id_each_find_their_own(stack):
 
 async def test_requests_are_listed_and_logged(stack, caplog, capsys):
     caplog.set_level(logging.INFO, "baton")
-    front = await stack.start(max_crashes=1)
+    front = await stack.start(max_crashes=1, disaggregate="always")
     bodies = completion(100), completion(2), completion(prompt=[POISON])
     slow, quick, failed = [(await front.http.post("/v1/completions", json=b)).headers["request-id"] for b in bodies]
     await asyncio.sleep(0.2)

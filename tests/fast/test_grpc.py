@@ -41,9 +41,9 @@ async def test_unary_and_streamed_replies_agree(front):
     assert (await call(front, Client.model_info)).model == MODEL
 
 
-async def test_a_prompt_of_128000_tokens_passes(front):
+async def test_a_prompt_of_128000_tokens_passes(handing_off):
     prompt = [40_000] * 128_000
-    reply = await call(front, lambda client: client.complete(prompt, max_tokens=2))
+    reply = await call(handing_off, lambda client: client.complete(prompt, max_tokens=2))
     assert list(reply.choices[0].token_ids) == expected_tokens(prompt, 2)
 
 
@@ -101,4 +101,4 @@ async def test_the_client_resumes_when_its_router_is_replaced(stack):
         return before + list(messages)
 
     assert tokens_of(await call(front, read)) == expected_tokens(PROMPT, 300)
-    assert stack.workers[0].engine.submitted == 2
+    assert sum(each.engine.submitted for each in stack.workers) == 2

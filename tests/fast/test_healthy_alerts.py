@@ -37,10 +37,11 @@ def assert_firing(series: dict[str, str], *alerts: str) -> None:
 
 
 @pytest.mark.parametrize("roles", [("context", "generation"), ("generation",), ("context",)], ids="+".join)
-async def test_a_cluster_of_either_role_or_both(stack, roles):
+@pytest.mark.parametrize("mode", ["auto", "always"])
+async def test_a_cluster_of_either_role_or_both(stack, roles, mode):
     for role in roles:
         await stack.add_worker(role)
-    front = await stack.add_router()
+    front = await stack.add_router(disaggregate=mode)
     idle = await scrape(stack, front)
     assert (await front.http.post("/v1/completions", json=completion())).status_code == 200
     await stack.wait_until_idle()

@@ -35,18 +35,20 @@ async def test_two_requests_with_one_client_chosen_id_stay_apart(front):
     assert len({each.headers["X-Request-Id"] for each in replies} - {"same"}) == 2
 
 
-async def test_a_record_tells_the_story_without_the_prompt(front):
-    reply = await front.http.post("/v1/completions", json=completion(prompt="a secret"))
-    record = await front.http.get(f"/v1/requests/{reply.headers['X-Request-Id']}")
+async def test_a_record_tells_the_story_without_the_prompt(handing_off):
+    reply = await handing_off.http.post("/v1/completions", json=completion(prompt="a secret"))
+    record = await handing_off.http.get(f"/v1/requests/{reply.headers['X-Request-Id']}")
     assert "secret" not in record.text
     assert record.json().items() >= {"state": "finished", "prompt_tokens": 2, "transferred_tokens": 2}.items()
     assert record.json()["timings"]["first_token_seconds"] > 0
 
 
 @pytest.mark.parametrize("stream", [True, False])
-async def test_a_disconnect_stops_the_work(front, shared_stack, stream):
+@pytest.mark.parametrize("is_handed_off", [True, False])
+async def test_a_disconnect_stops_the_work(front, handing_off, shared_stack, stream, is_handed_off):
+    front, decoders = (handing_off, shared_stack.workers[1:]) if is_handed_off else (front, shared_stack.workers)
     asking = asyncio.create_task(front.http.post("/v1/completions", json=completion(ENDLESS, stream=stream)))
-    await until(lambda: shared_stack.workers[1].engine.jobs)
+    await until(lambda: any(each.engine.jobs for each in decoders))
     (request_id,) = front.router.requests.live
     asking.cancel()
     await shared_stack.wait_until_idle()
@@ -83,7 +85,7 @@ async def test_a_failure_in_metrics_fails_no_request(front, monkeypatch):
 
 
 async def test_each_scrape_counts_every_token_once(stack):
-    front = await stack.start()
+    front = await stack.start(disaggregate="always")
     for total in (8, 16):
         await front.http.post("/v1/completions", json=completion(8))
         assert f"baton_output_tokens_total {total}.0" in (await front.http.get("/metrics")).text
@@ -172,7 +174,7 @@ async def test_keys_guard_routes_and_records(stack):
 
 async def test_workers_refuse_a_router_without_their_token(redis, caplog):
     async with Stack(redis.url, worker_token="right") as stack:
-        front = await stack.start()
+        front = await stack.start(disaggregate="always")  # so that the workers call each other too
         assert (await front.http.post("/v1/completions", json=completion())).status_code == 200
         stranger = await stack.add_router(wait=False, worker_token="wrong")
         await until(lambda: "refuses this router's --worker-token" in caplog.text)

@@ -32,7 +32,7 @@ async def wake(address, authority, certificate):
 async def test_workers_take_only_the_clusters_certificates_which_rotate_without_a_restart(redis, tmp_path, caplog):
     old, new = trustme.CA(), trustme.CA()
     async with Stack(redis.url, cluster_tls=write_cluster_tls(tmp_path, old)) as stack:
-        front = await stack.start()
+        front = await stack.start(disaggregate="always")
         context, generation = stack.workers
         address = f"127.0.0.1:{context.worker.settings.port}"
         assert await handed_off(front)

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import httpx
 
-from baton.cli.router import load_api
+from baton.cli.router import load_api, set_api_environment
 from baton.common.network import free_ports
 from baton.common.settings import RouterSettings, WorkerSettings
 from baton.context.service import ContextService
@@ -24,15 +24,27 @@ from harness.events import Event, EventParser
 from harness.scripted import FINGERPRINT, MODEL, Script, ScriptedEngine
 
 _TRUST = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every root certificate for each client
+_TOKENIZER_POOLS: dict[type, type] = {}
 
 
 @functools.cache
 def api_layer(model=MODEL, worker_flags=None, flags=()):
     """Blocks, and runs an event loop of its own."""
+    settings = RouterSettings(vllm_args=(f"--max-model-len={FINGERPRINT.max_model_len}", *flags))
     with patch.dict(os.environ, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"):
-        return load_api(
-            RouterSettings(vllm_args=(f"--max-model-len={FINGERPRINT.max_model_len}", *flags)), model, worker_flags
-        )
+        set_api_environment(settings)  # before the next line imports vLLM
+        with patch("vllm.renderers.hf.maybe_make_thread_pool", _share_tokenizer_pool):
+            return load_api(settings, model, worker_flags)
+
+
+def _share_tokenizer_pool(tokenizer, copies):
+    """Copies of a tokenizer take seconds to make, so all API layers of one tokenizer borrow from the same two."""
+    from vllm.tokenizers.hf import maybe_make_thread_pool
+
+    kind = type(tokenizer)  # vLLM makes a class for each tokenizer, and keeps the pool in a subclass of that
+    if kind not in _TOKENIZER_POOLS:
+        _TOKENIZER_POOLS[kind] = type(maybe_make_thread_pool(tokenizer, min(copies, 2)))
+    tokenizer.__class__ = _TOKENIZER_POOLS[kind]
 
 
 async def until(condition: Callable[[], object], seconds: float = 30) -> None:
@@ -98,18 +110,14 @@ class Stack(contextlib.AsyncExitStack):
         return running
 
     async def add_router(self, wait: bool = True, **settings) -> Front:
-        flags, (port, grpc_port) = settings.pop("vllm_args", ()), free_ports(2)
+        flags = settings.pop("vllm_args", ())
         await asyncio.to_thread(api_layer, MODEL, None, flags)
 
         def load_api(model, worker_flags):
             return api_layer(model, None, flags) if worker_flags is None else api_layer(model, tuple(worker_flags))
 
-        defaults = {
-            "port": port,
-            "grpc_port": grpc_port,
-            "disaggregate": "always",
-            "min_workers": len(self.workers) or 1,
-        }
+        port, grpc_port = free_ports(2)
+        defaults = {"port": port, "grpc_port": grpc_port, "min_workers": len(self.workers) or 1}
         router, stop = Router(RouterSettings(**defaults | self._shared | settings), load_api), asyncio.Event()
         life = asyncio.create_task(serve_router(router, stop))
         self._lives.append(life)
