@@ -1,0 +1,77 @@
+"""Faster kernels for an eager CPU engine in float32, which agree with those of vLLM up to rounding."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm import ir
+from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm as choose_vllms_matmul
+
+Linear = Callable[[Any, Any, Any], Any]  # of the input, the weight and the bias
+
+_VECTOR_VALUES = 16  # the widest vector of vLLM's CPU kernels
+
+
+def choose_matmul(layer: Any, remove_weight: bool) -> None:
+    """Takes the place of vLLM's choice, which it makes for each layer once its weights are loaded."""
+    if not _fits_float16(layer.weight):
+        choose_vllms_matmul(layer, remove_weight)
+        if hasattr(layer, "cpu_linear"):
+            layer.cpu_linear = _for_any_thread_count(layer.cpu_linear)
+        return
+    packed = torch.ops.quantized.linear_prepack_fp16(layer.weight.detach(), None)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.op
+    layer.cpu_linear = lambda x, weight, bias: multiply(x, packed) if bias is None else multiply(x, packed).add_(bias)
+    if remove_weight:
+        layer.weight = torch.nn.Parameter(torch.empty(0, dtype=layer.weight.dtype), requires_grad=False)
+
+
+def _fits_float16(weight: Any) -> bool:
+    """A small step is bound by reading the weights. FBGEMM keeps them in 16 bits, and computes in float32.
+
+    That suits weights which were saved in 16 bits: no row may change by more than float32's own rounding.
+    """
+    is_matrix = weight.ndim == 2 and weight.dtype == torch.float32 and not weight.is_meta
+    if not is_matrix or torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return False
+    error = weight.half().float().sub_(weight).norm(dim=1)
+    return bool((error <= torch.finfo(torch.float32).eps * weight.norm(dim=1)).all())
+
+
+def _for_any_thread_count(linear: Linear) -> Linear:
+    """vLLM keeps a oneDNN kernel for each shape and stride of the input, with the threads of its first use.
+
+    So a step on borrowed cores would gain nothing. With another stride for each thread count, it gets its own kernel.
+    """
+    own_threads = torch.get_num_threads()
+
+    def multiply(x: Any, weight: Any, bias: Any) -> Any:
+        if borrowed := torch.get_num_threads() - own_threads:
+            x = torch.nn.functional.pad(x, (0, _VECTOR_VALUES * abs(borrowed)))[..., : x.shape[-1]]
+        return linear(x, weight, bias)
+
+    return multiply
+
+
+def use_norm_kernel() -> None:
+    """vLLM has this kernel for CPUs, but uses it only on GPUs. Its eager way takes ten times as long."""
+    norm = ir.ops.fused_add_rms_norm
+    norm.register_impl("baton_cpu", supports_args=_suits_norm_kernel, inplace=True)(_fused_add_rms_norm)
+    norm.set_default(["baton_cpu", "native"])
+
+
+def _suits_norm_kernel(x: Any, x_residual: Any, weight: Any, epsilon: float, variance_size: int | None = None) -> bool:
+    is_plain = weight is not None and variance_size is None and x.is_contiguous() and x_residual.is_contiguous()
+    is_float32 = is_plain and x.dtype == x_residual.dtype == weight.dtype == torch.float32
+    return is_float32 and not x.shape[-1] % _VECTOR_VALUES
+
+
+def _fused_add_rms_norm(
+    x: torch.Tensor,
+    x_residual: torch.Tensor,
+    weight: torch.Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    torch.ops._C.fused_add_rms_norm(x, x_residual, weight, epsilon)
+    return x, x_residual

@@ -1,0 +1,93 @@
+import os
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from baton.engine.platform import core_table
+from baton.engine.platform.core_table import CoreTable
+from baton.engine.platform.cpu_kernels import choose_matmul
+from baton.scheduling.borrowing import BorrowingGain
+from baton.scheduling.fit import StepWork
+
+PREFILL, DECODE = StepWork(prefill_tokens=200), StepWork(streams=1)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    clock.monotonic = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(core_table, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def engines(tmp_path, clock):
+    tables = [CoreTable(str(tmp_path / "cores"), [core]) for core in (0, 1)]
+    clock.sleep(0.01)
+    return tables
+
+
+def test_only_the_core_of_an_idle_engine_is_offered(engines, clock):
+    first, second = engines
+    assert (first.idle_cores(), second.idle_cores()) == ([1], [0])
+    second.keep_own(1.0)
+    assert first.idle_cores() == []
+    clock.sleep(1.1)  # it has died in its step
+    assert first.idle_cores() == [1]
+    first.borrow([1], 1.0)
+    assert first.idle_cores() == []
+    first.give_back([1])
+    assert first.idle_cores() == [1]
+
+
+def test_a_core_that_no_engine_has_is_not_offered(tmp_path, clock):
+    assert os.cpu_count() > 1
+    assert CoreTable(str(tmp_path / "cores"), [0]).idle_cores() == []
+
+
+@pytest.mark.parametrize(("lent", "waited"), [(0.0, 0.0), (0.3, 0.3), (3600.0, 0.7)])
+def test_an_owner_waits_for_the_borrowers_step_but_not_for_a_frozen_one(engines, clock, lent, waited):
+    borrower, owner = engines
+    borrower.borrow([1], lent)
+    began = clock.now
+    owner.wait_for_own(0.7)
+    assert clock.now - began == pytest.approx(waited, abs=0.002)
+
+
+def share_borrowed(gain, work, ratio, rng, steps=1000):
+    count = 0
+    for _ in range(steps):
+        count += (borrowed := gain.should_borrow(work, 1))
+        gain.add_step(work, 1, (ratio if borrowed else 1.0) * rng.uniform(0.9, 1.1), borrowed=borrowed)
+    return count / steps
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_size_of_step_borrows_only_while_that_gains(seed):
+    gain, rng = BorrowingGain(), random.Random(seed)
+    assert share_borrowed(gain, PREFILL, 0.6, rng) > 0.97
+    assert share_borrowed(gain, DECODE, 1.6, rng) < 0.03
+    assert share_borrowed(gain, PREFILL, 1.6, rng) < 0.03
+    assert share_borrowed(gain, DECODE, 0.6, rng) > 0.85
+
+
+@pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("scale", [1e-7, 0.05, 1e6])
+@pytest.mark.parametrize("more_threads", [0, 1])
+def test_a_matmul_is_exact_to_float32_whatever_the_weights_and_threads(saved_in, scale, more_threads):
+    torch.manual_seed(0)
+    weight = (torch.randn(96, 64).to(saved_in).float() * 2.0 ** round(torch.tensor(scale).log2().item())).contiguous()
+    x, bias, threads = torch.randn(2, 3, 64), torch.randn(96) * scale, torch.get_num_threads()
+    layer = torch.nn.Module()
+    layer.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
+    choose_matmul(layer, remove_weight=True)
+    torch._C.set_num_threads(threads + more_threads)
+    try:
+        result = layer.cpu_linear(x, layer.weight, bias)
+    finally:
+        torch._C.set_num_threads(threads)
+    expected = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
+    assert (result - expected).abs().max() < 1e-6 * expected.abs().max()
