@@ -166,20 +166,14 @@ def load(folder, load_format="auto", then=lambda loader: None, value=0.0):
     )
     with naming_weights(config, lambda: [model]) as weights:
         loader = get_model_loader(load_config)
-        loader.download_model(SimpleNamespace(model=str(folder), revision=None))
+        model_config = SimpleNamespace(model=str(folder), model_weights="", revision=None)
+        if isinstance(loader, ShardedStateLoader):  # it finds its files only as it loads them, for which it needs ranks
+            with patch.object(ShardedStateLoader, "load_weights"):
+                loader.load_weights(model, model_config)
+        else:
+            loader.download_model(model_config)
         then(loader)
     return weights
-
-
-def test_shards_are_named_though_their_loader_finds_them_by_itself(folder, monkeypatch):
-    monkeypatch.setattr(ShardedStateLoader, "load_weights", lambda *_: None)  # the real one needs ranks
-    model = SimpleNamespace(model=str(folder), model_weights="", revision=None)
-    config = SimpleNamespace(
-        model_config=model, load_config=LoadConfig(load_format="sharded_state"), speculative_config=None
-    )
-    with naming_weights(config, list) as weights:
-        get_model_loader(config.load_config).load_weights(None, model)
-    assert (len(weights.own_files), weights.tensors) == (1, "")
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,6 @@ def test_a_store_ends_before_the_v2_runner_writes_to_its_freed_block():
         connector.handle_preemptions(step.kv_connector_metadata)
 
     worker = object.__new__(model_worker.ContinuingWorker)
-    worker.use_v2_model_runner = True
     with (
         patch.object(Worker, "execute_model", as_the_runner_does),
         patch.object(model_worker, "get_kv_transfer_group", lambda: connector),

@@ -1,31 +1,19 @@
 """Names the weights that one rank loads, by the files that vLLM's loaders choose."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 import torch
 from blake3 import blake3
-from vllm.model_executor.model_loader import (
-    DefaultModelLoader,
-    RunaiModelStreamerLoader,
-    ShardedStateLoader,
-    get_model_loader,
-)
+from vllm.model_executor import model_loader
+from vllm.model_executor.model_loader import DefaultModelLoader, RunaiModelStreamerLoader, ShardedStateLoader
 from vllm.model_executor.model_loader.weight_checksum import _tensors
 
 from baton.common.file_digests import Snapshot, digest_of
-
-# The files, from what each loader's `_prepare_weights` returns.
-_FILES_OF: dict[Any, Callable[[Any], Iterable[Any]]] = {
-    DefaultModelLoader: lambda prepared: prepared[1],
-    RunaiModelStreamerLoader: lambda files: files,
-    ShardedStateLoader: lambda folder: Path(folder).glob("*.safetensors"),
-}
+from baton.vllm_forms.patching import override
 
 
 @dataclass
@@ -37,49 +25,70 @@ class LoadedWeights:
     tensors: str = ""  # of those in memory, where files do not tell what they are
 
 
+class _Source(NamedTuple):
+    model: str  # a folder or a repository
+    files: Snapshot
+    is_local: bool
+
+
+# vLLM makes the loaders itself, so they have no other place for what they find.
+_sources: list[_Source] = []
+
+
+def _note(model: str, files: Iterable[str | Path]) -> None:
+    paths = list(map(Path, files))
+    _sources.append(_Source(model, Snapshot(paths), bool(paths) and all(map(Path.is_file, paths))))
+
+
+class _DefaultLoader(DefaultModelLoader):
+    @override(DefaultModelLoader)
+    def _prepare_weights(self, model_name_or_path: str, *arguments: Any, **options: Any) -> Any:
+        prepared = super()._prepare_weights(model_name_or_path, *arguments, **options)
+        _note(model_name_or_path, prepared[1])
+        return prepared
+
+
+class _RunaiLoader(RunaiModelStreamerLoader):
+    @override(RunaiModelStreamerLoader)
+    def _prepare_weights(self, model_name_or_path: str, revision: str | None) -> Any:
+        files = super()._prepare_weights(model_name_or_path, revision)
+        _note(model_name_or_path, files)
+        return files
+
+
+class _ShardLoader(ShardedStateLoader):
+    @override(ShardedStateLoader)
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        folder = model_config.model_weights or model_config.model
+        _note(folder, Path(folder).glob("*.safetensors"))
+        super().load_weights(model, model_config)
+
+
+_LOADERS = {loader.__base__: loader for loader in (_DefaultLoader, _RunaiLoader, _ShardLoader)}
+
+
 @contextlib.contextmanager
 def naming_weights(config: Any, models: Callable[[], Iterable[Any]]) -> Iterator[LoadedWeights]:
     """Around a load, after which `models` gives what it made, and the result is filled in."""
-    weights, snapshots = LoadedWeights(), []
-    are_local = True
-
-    def noting_files(loader: Any) -> Callable[..., Any]:
-        prepare = loader._prepare_weights
-
-        def prepare_and_note(self: Any, model_name_or_path: str, *arguments: Any, **options: Any) -> Any:
-            nonlocal are_local
-            prepared = prepare(self, model_name_or_path, *arguments, **options)
-            files = list(_FILES_OF[loader](prepared))
-            are_local &= bool(files) and all(map(os.path.isfile, files))
-            snapshots.append(snapshot := Snapshot(map(Path, files)))
-            weights.all_files.append(digest := digest_of(snapshot.digests))
-            if model_name_or_path == config.model_config.model:
-                weights.own_files.append(digest)
-            return prepared
-
-        return prepare_and_note
-
-    def load_shards(self: Any, model: Any, model_config: Any) -> None:
-        """This loader finds its files without `_prepare_weights`."""
-        self._prepare_weights(model_config.model_weights or model_config.model, model_config.revision)
-        load(self, model, model_config)
-
-    load = ShardedStateLoader.load_weights
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(patch.object(ShardedStateLoader, "load_weights", load_shards))
-        for loader in _FILES_OF:
-            patches.enter_context(patch.object(loader, "_prepare_weights", noting_files(loader)))
-        yield weights
-    for snapshot in snapshots:
-        snapshot.require_unchanged()
+    for load_format, loader in model_loader._LOAD_FORMAT_TO_MODEL_LOADER.items():
+        if loader in _LOADERS:
+            model_loader.register_model_loader(load_format)(_LOADERS[loader])
+    _sources.clear()
+    yield (weights := LoadedWeights())
+    for source in _sources:
+        source.files.require_unchanged()
+        weights.all_files.append(digest := digest_of(source.files.digests))
+        if source.model == config.model_config.model:
+            weights.own_files.append(digest)
     loads = config.load_config, config.speculative_config and config.speculative_config.draft_load_config
-    if not (snapshots and are_local and all(map(_reads_its_files, filter(None, loads)))):
+    are_local = _sources and all(source.is_local for source in _sources)
+    if not (are_local and all(map(_reads_its_files, filter(None, loads)))):
         weights.tensors = _digest_of_tensors(models())
 
 
 def _reads_its_files(load: Any) -> bool:
     """`npcache` reads copies that it made at some earlier start."""
-    return type(get_model_loader(load)) in _FILES_OF and load.load_format != "npcache"
+    return type(model_loader.get_model_loader(load)) in _LOADERS.values() and load.load_format != "npcache"
 
 
 def _digest_of_tensors(models: Iterable[Any]) -> str:

@@ -1,7 +1,7 @@
 """Makes one LoRA adapter out of several, each with a scale, on a thread beside the steps."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -28,11 +28,11 @@ class _Mix(NamedTuple):
 
 
 class Mixer:
-    """Answers vLLM when it would read a mix from the disk, as it does again after each eviction."""
+    """Loads every adapter for vLLM: a mix from memory, and any other with `read`, which is vLLM's own reader."""
 
-    def __init__(self, manager: Any, device: Any) -> None:
-        self._max_rank = manager.lora_config.max_lora_rank
-        self._read, manager._load_adapter = manager._load_adapter, self._load
+    def __init__(self, read: Callable[[Any], LoRAModel], max_rank: int, device: Any) -> None:
+        self._read_mapped = read
+        self._max_rank = max_rank
         # On a GPU the weights are pinned, which would otherwise open the first device.
         self._thread = ThreadPoolExecutor(1, "mix-adapters", current_platform.set_device, (device,))
         self._mixes: dict[int, Future[_Mix]] = {}
@@ -52,13 +52,16 @@ class Mixer:
     def drop(self, engine_id: int) -> None:
         self._mixes.pop(engine_id).cancel()
 
-    def _load(self, request: Any) -> LoRAModel:
-        if request.lora_int_id not in self._mixes:
-            return self._read(request)
-        mix = self._mixes[request.lora_int_id].result().weights
-        return LoRAModel(
-            mix.id, mix.rank, {name: copy.copy(each) for name, each in mix.loras.items()}
-        )  # vLLM packs them
+    def load(self, lora_request: Any) -> LoRAModel:
+        if lora_request.lora_int_id not in self._mixes:
+            return self._read(lora_request)
+        mix = self._mixes[lora_request.lora_int_id].result().weights
+        layers = {name: copy.copy(layer) for name, layer in mix.loras.items()}  # vLLM packs them in place
+        return LoRAModel(mix.id, mix.rank, layers)
+
+    def _read(self, request: Any) -> LoRAModel:
+        """On a CPU its tensors would stay mapped from the file, and change with it."""
+        return copy.deepcopy(self._read_mapped(request))
 
     def _build(self, mix: pb.Adapter) -> _Mix:
         parts, digests = [], []

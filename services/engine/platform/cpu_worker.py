@@ -4,17 +4,14 @@ import contextlib
 import mmap
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch.overrides import TorchFunctionMode
 from vllm.v1.kv_cache_interface import MambaSpec
-from vllm.v1.sample import rejection_sampler
-from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from baton.engine.kv.dynamic_cache import DynamicMemory
 from baton.engine.model.worker import ContinuingWorker, MixingWorker
+from baton.engine.platform import patches
 from baton.engine.platform.hooks import hook
 
 
@@ -24,16 +21,16 @@ class _OnCpu(CPUWorker):
         if self.model_config.enforce_eager:
             # Even then vLLM compiles a few helpers at their first use, in a step that would stall for many seconds.
             torch.compiler.set_stance("force_eager")
-        rejection_sampler.expand_batch_to_tokens = _for_each_draft
-        rejection_sampler.apply_top_k_top_p = _cut_drafts
-        with _one_process_group() if self.parallel_config.world_size == 1 else contextlib.nullcontext():
+        if self.speculative_config and not self.use_v2_model_runner:
+            patches.repair_v1_speculation_on_cpus()
+        with patches.one_process_group() if self.parallel_config.world_size == 1 else contextlib.nullcontext():
             super().init_device()
 
     @hook
     def compile_or_warm_up_model(self) -> Any:
         runner = self.model_runner
         if self.parallel_config.pipeline_parallel_size > 1 and runner.intermediate_tensors is None:
-            # A pipeline stage gets its input buffers in a warm-up, which an eager CPU engine skips.
+            # The V1 runner gets a pipeline stage's input buffers in a warm-up, which an eager CPU engine skips.
             shape = {"batch_size": runner.max_num_tokens, "dtype": self.model_config.dtype, "device": self.device}
             runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(**shape)
         return super().compile_or_warm_up_model()
@@ -52,7 +49,8 @@ class CpuPoolingWorker(MixingWorker, _OnCpu):
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """A decoder's cache takes memory only as it is written. An encoder has none."""
         tensors = kv_cache_config.kv_cache_tensors
-        with _ZerosFrom(mmap.mmap(-1, tensors[0].size, mmap.MAP_PRIVATE)) if tensors else contextlib.nullcontext():
+        buffer = mmap.mmap(-1, tensors[0].size, mmap.MAP_PRIVATE) if tensors else None
+        with patches.kv_cache_in(buffer) if buffer else contextlib.nullcontext():
             super().initialize_from_config(kv_cache_config)
 
 
@@ -71,7 +69,7 @@ class CpuWorker(ContinuingWorker, _OnCpu):
             for layer in range(len(tensor.layers) if tensor.layer_stride > tensor.block_stride else 1)
         ]
         self._memory = DynamicMemory(tensors[0].size, regions)
-        with _ZerosFrom(self._memory.buffer):
+        with patches.kv_cache_in(self._memory.buffer):
             super().initialize_from_config(kv_cache_config)
 
     @hook
@@ -79,32 +77,3 @@ class CpuWorker(ContinuingWorker, _OnCpu):
         if self._memory:
             self._memory.commit(scheduler_output.committed_blocks)
         return super().execute_model(scheduler_output)
-
-
-def _one_process_group() -> contextlib.AbstractContextManager[Any]:
-    """vLLM makes a dozen even for a single rank, and the thread of each wakes a hundred times a second."""
-    return patch.object(torch.distributed, "new_group", lambda *args, **kwargs: torch.distributed.group.WORLD)
-
-
-def _for_each_draft(values: Any, ends: Any, num_tokens: int, replace_from: int = 0, replace_to: int = 0) -> Any:
-    """Repeats each request's temperature, top-k or top-p. vLLM's CPU kernel leaves its result unwritten."""
-    values = values.masked_fill(values == replace_from, replace_to)
-    return values.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=num_tokens)
-
-
-def _cut_drafts(logits: Any, top_k: Any, top_p: Any) -> Any:
-    """vLLM's own dies of a step that has no drafts."""
-    return apply_top_k_top_p(logits, top_k, top_p) if len(logits) else logits
-
-
-class _ZerosFrom(TorchFunctionMode):
-    """Gives the cache's one `torch.zeros` this buffer."""
-
-    def __init__(self, buffer: mmap.mmap) -> None:
-        super().__init__()
-        self._buffer = buffer
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.zeros and args == (len(self._buffer),):
-            return torch.frombuffer(self._buffer, dtype=kwargs["dtype"])
-        return func(*args, **(kwargs or {}))

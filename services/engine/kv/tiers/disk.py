@@ -1,9 +1,13 @@
-"""vLLM's file system tier, with checksums, a size, and no wait for the disk in any step."""
+"""The disk, as a secondary tier of vLLM's.
+
+vLLM's own file system tier has no checksums and no limit on its size, and a slow disk would fill the RAM tier.
+"""
 
 import errno
 import functools
 import logging
 import os
+import tempfile
 import threading
 import time
 from collections import deque
@@ -13,12 +17,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blake3 import blake3
-from vllm.v1.kv_offload.base import LookupResult
-from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block
-from vllm.v1.kv_offload.tiering.fs.manager import FileSystemTierManager
+from vllm.v1.kv_offload.base import LookupResult, Medium, RequestOffloadingContext
+from vllm.v1.kv_offload.file_mapper import FileMapper
+from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
+from vllm.v1.kv_offload.tiering.fs.io import batch_load_block, batch_store_block, probe_o_direct
+from vllm.v1.kv_offload.tiering.fs.thread_pool import DualQueueThreadPool
 
 from baton.common.errors import StartError
 from baton.engine.kv.tiers.disk_folder import FORMAT, DiskFolder
+from baton.vllm_forms.patching import override
 
 logger = logging.getLogger(__name__)
 
@@ -34,31 +41,39 @@ class AdapterRevision(NamedTuple):
     digest: str
 
 
-class DiskTier(FileSystemTierManager):
+class DiskTier(SecondaryTierManager):
     """A file is one row of the RAM tier, which ends in a checksum of the rest and of what it is the KV of."""
 
+    medium = Medium.STORAGE
     folder: DiskFolder
 
-    def __init__(self, root_dir: str, most_bytes: int, **options: Any) -> None:
+    def __init__(
+        self, offloading_spec: Any, primary_kv_view: memoryview, root_dir: str, most_bytes: int, **options: Any
+    ) -> None:
+        super().__init__(offloading_spec, primary_kv_view, **options)
         self._root, self._most_bytes = Path(root_dir).expanduser().absolute() / FORMAT, most_bytes
         try:
             self._root.mkdir(0o700, parents=True, exist_ok=True)
-            super().__init__(root_dir=str(self._root), n_read_threads=_THREADS, n_write_threads=_THREADS, **options)
-            os.chmod(self.file_mapper.get_config_file_path(), 0o600)
+            tempfile.TemporaryFile(dir=self._root).close()  # the folder may be there, but read-only
         except OSError as error:
             raise StartError(f"--kv-disk {root_dir} cannot be used: {error.strerror}") from None
-        if most_bytes < 2 * _THREADS * self._block_size:
-            raise StartError(f"--kv-disk-size is too small: one block takes {self._block_size} bytes")
+        if most_bytes < 2 * _THREADS * self.block_size_bytes:
+            raise StartError(f"--kv-disk-size is too small: one block takes {self.block_size_bytes} bytes")
         self.read_seconds: deque[float] = deque(maxlen=1024)
-        self._rows = self._primary_kv_view.cast("B")
-        self._writing: dict[int, int] = {}  # rows by job
+        self._spec, self._ram, self._bytes = offloading_spec, primary_kv_view, primary_kv_view.cast("B")
+        self._is_direct = probe_o_direct(str(self._root))
+        self._pool = DualQueueThreadPool(_THREADS, _THREADS, "kv-disk")
+        self._rows_to_write: dict[int, int] = {}  # by job
+        self._keys_read: dict[int, list[bytes]] = {}  # by job; vLLM keeps them even if a later file is bad
+        self._skipped: list[JobResult] = []
         self._finder = ThreadPoolExecutor(1, "find-blocks")
         self._finds: deque[float] = deque()  # when each one that is not done was asked for
         self._warned_at = -_WARNING_SECONDS
 
     def open(self, model: bytes) -> None:
         """`model` names all that shapes KV, but for its division among ranks."""
-        shape = self.file_mapper.get_run_config(), self._offloading_spec.config.parallel.world_size, self._block_size
+        layout = FileMapper.from_offloading_spec("", self._spec, self._spec.blocks_per_chunk, parallel_agnostic=True)
+        shape = layout.get_run_config(), self._spec.config.parallel.world_size, self.block_size_bytes
         self._namespace = blake3(model + repr(shape).encode()).hexdigest(8)
         self.folder = DiskFolder(self._root, self._namespace, self._most_bytes)
         threading.Thread(target=self.folder.keep_scanning, name="scan-blocks", daemon=True).start()
@@ -73,28 +88,40 @@ class DiskTier(FileSystemTierManager):
             self._finder.submit(self._find, keys, found)
         return found
 
+    @override(SecondaryTierManager)
+    def on_new_request(self, req_context: Any) -> Any:
+        return RequestOffloadingContext()
+
+    @override(SecondaryTierManager)
     def lookup(self, key: bytes, req_context: Any) -> Any:
         return LookupResult.HIT if self.folder.holds(key) else LookupResult.MISS
 
+    @override(SecondaryTierManager)
     def submit_store(self, job_metadata: Any) -> None:
         """A row cannot be evicted until it is written, so a slow disk may hold only half of them."""
-        is_behind = 2 * sum(self._writing.values()) > len(self._primary_kv_view)
-        if is_behind:
+        if 2 * sum(self._rows_to_write.values()) > len(self._ram):
             self._warn("it is slower than the engine, so some blocks are not written")
-            self._pool._finished_q.append((job_metadata.job_id, False, 0.0))
+            self._skipped.append(JobResult(job_metadata.job_id, success=False))
         else:
-            self._writing[job_metadata.job_id] = len(job_metadata.keys)
+            self._rows_to_write[job_metadata.job_id] = len(job_metadata.keys)
             self._pool.enqueue_store(job_metadata.job_id, 1, [functools.partial(self._write, job_metadata)])
 
+    @override(SecondaryTierManager)
     def submit_load(self, job_metadata: Any) -> None:
-        self._load_job_keys[job_metadata.job_id] = list(job_metadata.keys)
+        self._keys_read[job_metadata.job_id] = []
         self._pool.enqueue_load(job_metadata.job_id, 1, [functools.partial(self._read, job_metadata)])
 
-    def get_finished_jobs(self) -> Iterable[Any]:
-        results: list[Any] = super().get_finished_jobs()
-        for result in results:
-            self._writing.pop(result.job_id, None)
+    @override(SecondaryTierManager)
+    def get_finished_jobs(self) -> Iterable[JobResult]:
+        results, self._skipped = self._skipped, []
+        for job_id, success, seconds in self._pool.get_finished():
+            self._rows_to_write.pop(job_id, None)
+            results.append(JobResult(job_id, success, self._keys_read.pop(job_id, None), seconds))
         return results
+
+    @override(SecondaryTierManager)
+    def drain_jobs(self) -> None:
+        self._pool.wait_idle()
 
     def _find(self, keys: Sequence[bytes], found: Future[None]) -> None:
         for key in keys:
@@ -105,16 +132,15 @@ class DiskTier(FileSystemTierManager):
         self._finds.popleft()
 
     def _write(self, job: Any) -> None:
-        size = self._block_size
+        size = self.block_size_bytes
         for key, row in zip(job.keys, job.chunk_ids.tolist(), strict=True):
             if self.folder.check(key):
                 continue
-            self._rows[(row + 1) * size - _CHECKSUM_BYTES : (row + 1) * size] = self._checksum(job, key, row)
+            kv, checksum = self._parts_of(row)
+            checksum[:] = self._checksum(job, key, kv)
             self.folder.make_room(_THREADS * size)
             try:
-                batch_store_block(
-                    [self.folder.path(key)], self._primary_kv_view, [row * size], size, self._use_o_direct
-                )
+                batch_store_block([self.folder.path(key)], self._ram, [row * size], size, self._is_direct)
                 os.chmod(self.folder.path(key), 0o600)
             except OSError as error:
                 self._warn(f"a block could not be written: {error}")
@@ -123,22 +149,27 @@ class DiskTier(FileSystemTierManager):
             self.folder.check(key)
 
     def _read(self, job: Any) -> None:
-        size, began = self._block_size, time.monotonic()
-        for count, (key, row) in enumerate(zip(job.keys, job.chunk_ids.tolist(), strict=True)):
-            self._load_progress[job.job_id] = count
+        size, began = self.block_size_bytes, time.monotonic()
+        for key, row in zip(job.keys, job.chunk_ids.tolist(), strict=True):
+            kv, checksum = self._parts_of(row)
             try:
-                batch_load_block([self.folder.path(key)], self._primary_kv_view, [row * size], size, self._use_o_direct)
-                if self._rows[(row + 1) * size - _CHECKSUM_BYTES : (row + 1) * size] != self._checksum(job, key, row):
+                batch_load_block([self.folder.path(key)], self._ram, [row * size], size, self._is_direct)
+                if checksum != self._checksum(job, key, kv):
                     raise OSError(f"{self.folder.path(key)} does not match its checksum, so its tokens are computed")
             except OSError:
                 self.folder.remove(key)
                 raise
+            self._keys_read[job.job_id].append(key)
         self.read_seconds.append(time.monotonic() - began)
 
-    def _checksum(self, job: Any, key: bytes, row: int) -> bytes:
+    def _parts_of(self, row: int) -> tuple[memoryview, memoryview]:
+        """Its KV and its checksum."""
+        whole = self._bytes[row * self.block_size_bytes : (row + 1) * self.block_size_bytes]
+        return whole[:-_CHECKSUM_BYTES], whole[-_CHECKSUM_BYTES:]
+
+    def _checksum(self, job: Any, key: bytes, kv: memoryview) -> bytes:
         checksum = blake3(repr((self._namespace, key, job.req_context.get_state(AdapterRevision))).encode())
-        checksum.update(self._rows[row * self._block_size : (row + 1) * self._block_size - _CHECKSUM_BYTES])
-        return bytes(checksum.digest(_CHECKSUM_BYTES))
+        return bytes(checksum.update(kv).digest(_CHECKSUM_BYTES))
 
     def _warn(self, problem: str) -> None:
         if time.monotonic() - self._warned_at > _WARNING_SECONDS:

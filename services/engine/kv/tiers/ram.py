@@ -13,6 +13,7 @@ from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
 from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
 from baton.common.errors import StartError
+from baton.vllm_forms.patching import override
 
 
 class RamTierSpec(TieringOffloadingSpec):
@@ -30,18 +31,20 @@ class RamTierSpec(TieringOffloadingSpec):
         if self.num_chunks < 2 * len(self.tokens_per_block):
             raise StartError(f"--kv-ram is too small: one block takes {self.kv_bytes_per_chunk} bytes")
 
+    @override(TieringOffloadingSpec)
     def get_manager(self) -> Any:
         manager = super().get_manager()
         # The ranks have mapped it by now. Without a name, it is freed however the engine ends.
         os.unlink(self._scheduler_mmap.mmap_path)
         return manager
 
+    @override(TieringOffloadingSpec)
     def get_worker(self, kv_caches: Any) -> Any:
         if not current_platform.is_cpu():
             return super().get_worker(kv_caches)
         rank = 0 if self.replicated_layout else self.config.parallel.rank
         sizes = self.kv_bytes_per_chunk, self.cpu_page_size_per_worker
-        return _Copier(kv_caches, SharedOffloadRegion(self._engine_id, self.num_chunks, rank, *sizes))
+        return _Copier(kv_caches, SharedOffloadRegion(self.config.engine_id, self.num_chunks, rank, *sizes))
 
 
 class _Copier(OffloadingWorker):
@@ -57,17 +60,21 @@ class _Copier(OffloadingWorker):
         self._thread = futures.ThreadPoolExecutor(1, "copy-blocks")
         self._jobs: dict[int, futures.Future[TransferResult]] = {}
 
+    @override(OffloadingWorker)
     def submit_store(self, job_id: int, src_spec: Any, dst_spec: Any) -> bool:
         self._jobs[job_id] = self._thread.submit(self._copy, job_id, src_spec, dst_spec, is_store=True)
         return True
 
+    @override(OffloadingWorker)
     def submit_load(self, job_id: int, src_spec: Any, dst_spec: Any) -> bool:
         self._jobs[job_id] = self._thread.submit(self._copy, job_id, dst_spec, src_spec, is_store=False)
         return True
 
+    @override(OffloadingWorker)
     def get_finished(self) -> list[TransferResult]:
         return [self._jobs.pop(job_id).result() for job_id, job in list(self._jobs.items()) if job.done()]
 
+    @override(OffloadingWorker)
     def wait(self, job_ids: set[int]) -> None:
         futures.wait([self._jobs[job_id] for job_id in job_ids & self._jobs.keys()])  # under the watchdog's deadline
 

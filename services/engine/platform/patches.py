@@ -1,0 +1,121 @@
+"""Every patch of vLLM in an engine, each with its reason. A patch whose target has changed stops the start."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from vllm.distributed import GroupCoordinator, nixl_utils
+
+from baton.vllm_forms.patching import patch, patched, refuse_this_vllm
+
+_NIXL_PROGRESS_DELAY_MICROSECONDS = 100_000
+
+
+# On any device.
+
+
+def load_adapters_with(lora_manager: Any, load: Callable[[Any], Any]) -> None:
+    """vLLM can take a LoRA adapter only from files, and a mix of adapters has none."""
+    patch(lora_manager, "_load_adapter", load, used_by=lora_manager.add_adapter)
+
+
+def use_every_grammar_backend(core: Any) -> None:
+    """vLLM compiles all grammars with the first one's back end, though `auto` has chosen one for each.
+
+    Each back end gets a manager of its own. Their masks are alike, so the engine's manager can still apply them all.
+    """
+    manager, compilers = core.structured_output_manager, {}
+
+    def grammar_init(request: Any) -> None:
+        if request.structured_output_request is None:
+            return
+        backend = request.sampling_params.structured_outputs._backend
+        if backend not in compilers:
+            compilers[backend] = type(manager)(manager.vllm_config)
+        compilers[backend].grammar_init(request)
+        manager.backend = manager.backend or compilers[backend].backend  # only to allocate masks
+
+    patch(manager, "grammar_init", grammar_init, used_by=core.preprocess_add_request)
+
+
+# On CPUs.
+
+
+def one_process_group() -> contextlib.AbstractContextManager[None]:
+    """vLLM makes a dozen even for a single rank, and the thread of each wakes a hundred times a second."""
+
+    def new_group(*arguments: Any, **options: Any) -> Any:
+        return torch.distributed.group.WORLD
+
+    return patched(torch.distributed, "new_group", new_group, used_by=GroupCoordinator.__init__)
+
+
+@contextlib.contextmanager
+def nixl_agent_without_spinning() -> Iterator[None]:
+    """NIXL's progress thread spins a core unless it has a delay, for which its Python API has no option.
+
+    vLLM also pins the worker to its last core when it makes the agent, which this undoes.
+    """
+    make_wrapper = nixl_utils.NixlWrapper.__init__
+    bindings = make_wrapper.__globals__["nixlBind"]
+    make_agent, cpus = bindings.nixlAgent, os.sched_getaffinity(0)
+
+    def make_agent_with_delay(name: str, config: Any) -> Any:
+        config.pthrDelay = _NIXL_PROGRESS_DELAY_MICROSECONDS
+        return make_agent(name, config)
+
+    with patched(bindings, "nixlAgent", make_agent_with_delay, used_by=make_wrapper):
+        yield
+    os.sched_setaffinity(0, cpus)
+
+
+@contextlib.contextmanager
+def kv_cache_in(buffer: mmap.mmap) -> Iterator[None]:
+    """vLLM makes the cache with one `torch.zeros`, which takes all its memory at once. A new mapping takes none."""
+    with _ZerosFrom(buffer) as mode:
+        yield
+    if not mode.was_used:
+        refuse_this_vllm("does not allocate its KV cache with one torch.zeros")
+
+
+class _ZerosFrom(TorchFunctionMode):
+    def __init__(self, buffer: mmap.mmap) -> None:
+        super().__init__()
+        self._buffer = buffer
+        self.was_used = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.zeros and args == (len(self._buffer),):
+            self.was_used = True
+            return torch.frombuffer(self._buffer, dtype=kwargs["dtype"])
+        return func(*args, **(kwargs or {}))
+
+
+# On the V1 model runner.
+
+
+def keep_v1_requests_in(runner: Any, requests: dict[str, Any]) -> None:
+    """The runner takes a new request to have no output yet, and has no hook between making its state and using it."""
+    patch(runner, "requests", requests, used_by=runner._update_states)
+
+
+def repair_v1_speculation_on_cpus() -> None:
+    """One CPU kernel leaves each draft's temperature, top-k and top-p unwritten. Another fails without drafts."""
+    from vllm.v1.sample import rejection_sampler
+
+    cut = rejection_sampler.apply_top_k_top_p
+
+    def expand(x: Any, cu_num_tokens: Any, num_tokens: int, replace_from: int = 0, replace_to: int = 0) -> Any:
+        counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
+        return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
+
+    def cut_if_any(logits: Any, *limits: Any) -> Any:
+        return cut(logits, *limits) if len(logits) else logits
+
+    user = rejection_sampler.apply_sampling_constraints
+    patch(rejection_sampler, "expand_batch_to_tokens", expand, used_by=user)
+    patch(rejection_sampler, "apply_top_k_top_p", cut_if_any, used_by=user)
