@@ -1,11 +1,14 @@
 """What Baton relies on in vLLM and NIXL, beyond what the step-level bench and the same-answers tests would show."""
 
 import dataclasses
+import importlib
 import inspect
+import mmap
 import os
 from unittest.mock import patch
 
 import pytest
+import torch
 from vllm import SamplingParams
 from vllm.distributed import nixl_utils
 from vllm.entrypoints.serve.utils.api_utils import validate_json_request
@@ -13,31 +16,46 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from baton.common.errors import StartError
 from baton.common.network import free_ports
-from baton.engine.kv.cache_events import CacheEventCollector
-from baton.engine.kv.connector import NixlConnector, _quiet_agent
-from baton.engine.model.worker import ContinuingWorker
-from baton.engine.platform.cpu_worker import CpuWorker
 from baton.engine.platform.hooks import hook, hooks_by_call, require_hooks
-from baton.engine.stepping.scheduler import BatonScheduler
+from baton.engine.platform.patches import kv_cache_in, nixl_agent_without_spinning
 from baton.frontend.direct import ENDPOINTS
 from baton.vllm_forms import params
-from harness.programs import ENVIRONMENT, ProgramFailed, run
+from harness.programs import ENVIRONMENT, ROOT, ProgramFailed, run
 from tests.support.step_bench import model_folder
 
-PLUGINS = (BatonScheduler, NixlConnector, ContinuingWorker, CpuWorker, CacheEventCollector)
 
-
-@pytest.mark.parametrize("ours", PLUGINS)
-def test_every_override_is_a_hook_and_takes_what_vllms_method_takes(ours):
-    theirs = next(each for each in ours.__mro__ if each.__module__.startswith("vllm."))
-    methods = {name: each for name, each in vars(ours).items() if inspect.isfunction(each) and name != "__init__"}
-    hooks = {name for name, method in methods.items() if hasattr(method, "was_called")}
-    overrides = {name for name in methods if hasattr(theirs, name)}
-    assert hooks == overrides - {"wait_for_layer_load"}  # without which no prefill is shared, and nothing is wrong
-    for name in overrides:
-        assert list(inspect.signature(methods[name]).parameters) == list(
-            inspect.signature(getattr(theirs, name)).parameters
+def overrides_of_vllm():
+    """Each method of Baton's that replaces one of vLLM's, with that one."""
+    for path in (ROOT / "services").rglob("*.py"):
+        if "from vllm" not in path.read_text():
+            continue
+        module = importlib.import_module(
+            ".".join(("baton", *path.relative_to(ROOT / "services").with_suffix("").parts))
         )
+        for ours in (each for each in vars(module).values() if inspect.isclass(each)):
+            parents = [each for each in ours.__mro__ if each.__module__.startswith("vllm.")]
+            for name, method in vars(ours).items() if ours.__module__ == module.__name__ else ():
+                theirs = next((vars(each)[name] for each in parents if name in vars(each)), None)
+                if theirs and inspect.isfunction(method) and name != "__init__":
+                    yield method, theirs
+
+
+def test_every_override_is_checked_at_the_start():
+    overrides = dict(overrides_of_vllm())
+    hooks = {ours for ours in overrides if hasattr(ours, "was_called")}
+    assert len(hooks) > 20
+    assert [ours.__qualname__ for ours in overrides.keys() - hooks if not hasattr(ours, "overrides")] == []
+    for ours in hooks:
+        assert list(inspect.signature(ours).parameters) == list(inspect.signature(overrides[ours]).parameters)
+
+
+def test_a_cache_that_vllm_allocates_in_another_way_stops_the_start():
+    buffer = mmap.mmap(-1, 4096)
+    with kv_cache_in(buffer):
+        torch.zeros(4096, dtype=torch.int8)[7] = 1
+    assert buffer[7] == 1
+    with pytest.raises(StartError, match="does not allocate its KV cache"), kv_cache_in(buffer):
+        torch.empty(4096, dtype=torch.int8)
 
 
 def test_a_hook_counts_as_called_if_any_process_has_called_it():
@@ -118,7 +136,7 @@ def test_nixls_agent_takes_the_delay_of_its_progress_thread():
     with (
         patch.dict(os.environ, UCX_NET_DEVICES="lo"),
         patch.object(bindings, "nixlAgent", noting_the_delay),
-        _quiet_agent(),
+        nixl_agent_without_spinning(),
     ):
         nixl_utils.NixlWrapper("quiet", nixl_utils.nixl_agent_config(num_threads=0))
     assert delays == [100_000]

@@ -1,14 +1,11 @@
 """vLLM's NIXL connector, taught to continue token logs and to leave the life of blocks to Baton's pins."""
 
 import contextlib
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import msgspec
-from vllm.distributed import nixl_utils
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlPullConnector
 from vllm.platforms import current_platform
@@ -20,8 +17,8 @@ from baton.engine.kv.cache_layout import keeps_every_token
 from baton.engine.kv.fetches import has_unread_handle
 from baton.engine.kv.read_clock import ReadClock, ReadTimes
 from baton.engine.platform.hooks import hook
+from baton.engine.platform.patches import nixl_agent_without_spinning
 
-_PROGRESS_DELAY_MICROSECONDS = 100_000
 # A reader sends the holder a notice that starts with the handle's request id, and vLLM reports an id that it does not
 # know as a read of expired blocks. It knows no pin, but takes this for a heartbeat, for which that is no fault.
 _HEARTBEAT_PREFIX = "HB:"
@@ -31,8 +28,9 @@ class NixlConnector(NixlPullConnector):
     """Keeps its parent's public name, as vLLM configures itself by it."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        # A GPU's worker has cores to spare, so there NIXL runs as vLLM ships it.
         has_cpu_agent = role == KVConnectorRole.WORKER and current_platform.is_cpu()
-        with _quiet_agent() if has_cpu_agent else contextlib.nullcontext():
+        with nixl_agent_without_spinning() if has_cpu_agent else contextlib.nullcontext():
             super().__init__(vllm_config, role, kv_cache_config)
         self._clock = ReadClock()
         self.before_free: Callable[[Request, tuple[list[int], ...]], None] | None = None
@@ -117,21 +115,3 @@ class NixlConnector(NixlPullConnector):
     @hook
     def build_connector_worker_meta(self) -> ReadTimes | None:
         return self._clock.take()
-
-
-@contextlib.contextmanager
-def _quiet_agent() -> Iterator[None]:
-    """NIXL's progress thread spins a core unless it has a delay, and vLLM pins a CPU worker to the last core.
-
-    A GPU's worker has cores to spare, so there NIXL runs as vLLM ships it.
-    """
-    bindings = nixl_utils.NixlWrapper.__init__.__globals__["nixlBind"]
-    create, cpus = bindings.nixlAgent, os.sched_getaffinity(0)
-
-    def create_with_delay(name: str, config: Any) -> Any:
-        config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
-        return create(name, config)
-
-    with patch.object(bindings, "nixlAgent", create_with_delay):
-        yield
-    os.sched_setaffinity(0, cpus)

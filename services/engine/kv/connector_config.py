@@ -8,8 +8,6 @@ from vllm.platforms import current_platform
 from baton.common.settings import DEFAULT_KV_DISK_SIZE, WorkerSettings
 
 _KV = "baton.engine.kv"
-# The worker's own leases decide when held blocks go, so the connector's must never run out first.
-_ENDLESS_LEASE_SECONDS = 10**8
 
 
 def transfer_config(settings: WorkerSettings, *, dynamic_cache: bool) -> KVTransferConfig:
@@ -20,10 +18,7 @@ def transfer_config(settings: WorkerSettings, *, dynamic_cache: bool) -> KVTrans
     config: dict[str, Any] = {
         "kv_connector": "NixlConnector",
         "kv_connector_module_path": f"{_KV}.connector",
-        "kv_connector_extra_config": {
-            "kv_lease_duration": _ENDLESS_LEASE_SECONDS,
-            **({"num_threads": 0} if current_platform.is_cpu() else {}),
-        },
+        "kv_connector_extra_config": {"num_threads": 0} if current_platform.is_cpu() else {},
     }
     if settings.has_tiers:
         connectors = [each | common | {"kv_role": "kv_both"} for each in (config, _tiers(settings))]

@@ -34,7 +34,8 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         # Files pass through RAM, where a longer restore would evict its own start.
         longest = max(group.tokens_per_block for group in groups)
         rows_of_longest = sum(longest // group.tokens_per_block for group in groups)
-        self._longest_restore: int = self._ram._num_chunks // (2 if self._disk else 1) // rows_of_longest * longest
+        self._rows, self._row_bytes = self._ram.get_kv_memoryview().shape
+        self._longest_restore: int = self._rows // (2 if self._disk else 1) // rows_of_longest * longest
         self._is_open = False
         self._finding: dict[str, futures.Future[None]] = {}
         self._loaded_tokens, self._load_seconds = 0, 0.0
@@ -70,10 +71,8 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         return self._blocks.take()
 
     def use(self) -> list[TierUse]:
-        row, rows = self._ram.get_kv_memoryview().strides[0], self._ram._num_chunks
-        tiers = [
-            TierUse(name="ram", used_bytes=row * (rows - self._ram._get_num_free_chunks()), total_bytes=row * rows)
-        ]
+        used_rows = self._rows - self._ram._get_num_free_chunks()
+        tiers = [TierUse(name="ram", used_bytes=used_rows * self._row_bytes, total_bytes=self._rows * self._row_bytes)]
         if self._disk:
             folder = self._disk.folder
             tiers.append(TierUse(name="disk", used_bytes=folder.used_bytes, total_bytes=folder.most_bytes))
