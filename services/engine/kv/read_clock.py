@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorWorkerMetadata
 
+from baton.vllm_forms.patching import override
+
 
 @dataclass
 class ReadTimes(KVConnectorWorkerMetadata):
@@ -13,6 +15,7 @@ class ReadTimes(KVConnectorWorkerMetadata):
 
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
 
+    @override(KVConnectorWorkerMetadata)
     def aggregate(self, other: "ReadTimes") -> "ReadTimes":
         """A read ends with its slowest rank."""
         for name, (least, most) in other.bounds.items():
