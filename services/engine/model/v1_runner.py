@@ -52,7 +52,7 @@ class V1Requests(dict[str, Any]):
             if output_tokens:
                 self._skip_draws(state.generator, output_tokens)
 
-    def _skip_draws(self, generator: Any, count: int) -> None:
+    def _skip_draws(self, generator: torch.Generator, count: int) -> None:
         sampler, device = self._runner.sampler.topk_topp_sampler, self._runner.device
         if sampler.forward == sampler.forward_cpu and not sampler.use_fp64_gumbel:
             torch.randint(0, 2**31, (count,), generator=generator)  # one such seed is all that it draws for a token
