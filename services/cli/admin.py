@@ -14,9 +14,13 @@ from baton.common.errors import StartError
 KEY_HELP = "the admin key (default: BATON_ADMIN_KEY, that of your own `baton up` at this URL, or BATON_API_KEY)"
 
 
-def add_router_arguments(parser: argparse.ArgumentParser) -> None:
+def add_url_argument(parser: argparse.ArgumentParser) -> None:
     url = os.environ.get("BATON_URL", "http://127.0.0.1:8000")
     parser.add_argument("--url", default=url, help="a router (default: BATON_URL, else http://127.0.0.1:8000)")
+
+
+def add_router_arguments(parser: argparse.ArgumentParser) -> None:
+    add_url_argument(parser)
     parser.add_argument("--api-key", help=KEY_HELP)
 
 

@@ -1,6 +1,6 @@
 """How a user's commands talk to their running `baton up`, on a socket that no other user may use.
 
-It greets with one line. `baton scale` then sends an order, and gets an answer.
+Each message is a line of JSON. `baton up` first sends its `ClusterInfo`, and then answers one `ScaleRequest`.
 """
 
 import contextlib
@@ -18,22 +18,22 @@ from baton.common.fork_proxy import is_own_user
 from baton.common.network import join_address
 from baton.common.settings import Role
 
-_GREETING_SECONDS = 5
+_INFO_SECONDS = 5
 
 
-class Greeting(msgspec.Struct):
+class ClusterInfo(msgspec.Struct):
     scheme: str
     host: str | None  # the IP address on which its routers listen, or None with --uds
     admin_key: str | None
 
 
-class Order(msgspec.Struct):
+class ScaleRequest(msgspec.Struct):
     model: str | None  # the first, if None
     counts: dict[Role, int]
     add_model: str | None = None
 
 
-class Answer(msgspec.Struct):
+class ScaleReply(msgspec.Struct):
     error: str | None = None
     workers: list[str] = []
 
@@ -47,28 +47,28 @@ def split_url(url: str) -> SplitResult:
 
 
 @contextlib.contextmanager
-def own_cluster(url: SplitResult, seconds: float = _GREETING_SECONDS) -> Iterator[tuple[Greeting, BufferedRWPair]]:
+def own_cluster(url: SplitResult, seconds: float = _INFO_SECONDS) -> Iterator[tuple[ClusterInfo, BufferedRWPair]]:
     """This user's `baton up` with the URL's port, if the URL is of this machine. Raises OSError or ValueError."""
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rwb") as lines:
-        connection.settimeout(_GREETING_SECONDS)
+        connection.settimeout(_INFO_SECONDS)
         connection.connect(control_address(_port(url)))
         if not (is_own_user(connection) and all(map(_is_of_this_machine, _addresses(url)))):
             raise PermissionError
-        greeting = msgspec.json.decode(lines.readline(), type=Greeting)
+        info = msgspec.json.decode(lines.readline(), type=ClusterInfo)
         connection.settimeout(seconds)
-        yield greeting, lines
+        yield info, lines
 
 
 def own_admin_key(url: SplitResult) -> tuple[SplitResult, str] | None:
     """If the URL leads to a router of this user's `baton up`: where to send its admin key, and the key."""
-    with contextlib.suppress(OSError, ValueError), own_cluster(url) as (greeting, _):
-        if not (greeting.admin_key and greeting.host and greeting.scheme == url.scheme):
+    with contextlib.suppress(OSError, ValueError), own_cluster(url) as (info, _):
+        if not (info.admin_key and info.host and info.scheme == url.scheme):
             return None
         for address in _addresses(url):
-            if greeting.host in (address, "::") or (greeting.host == "0.0.0.0" and ":" not in address):
+            if info.host in (address, "::") or (info.host == "0.0.0.0" and ":" not in address):
                 # `localhost` is two addresses, and another user may listen on the other. With TLS the name is checked.
                 netloc = url.netloc if url.scheme == "https" else join_address(address, _port(url))
-                return url._replace(netloc=netloc), greeting.admin_key
+                return url._replace(netloc=netloc), info.admin_key
     return None
 
 

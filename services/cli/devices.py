@@ -1,21 +1,19 @@
-"""How many workers `baton up` runs, and which GPUs each of them gets."""
+"""How many workers `baton up` runs, and which GPUs or cores each of them gets."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 
+from baton.cli import machine
+from baton.cli.worker_spec import WorkerSpec
 from baton.common.errors import StartError
+from baton.common.processes import share
 from baton.common.settings import Role
 
-ROLES: tuple[Role, Role] = ("context", "generation")
+MEMORY_FLAG = "--gpu-memory-utilization"
+_SHARED_GPU_MEMORY = 0.85  # below vLLM's default, since each worker has a CUDA context too
 # By default a context worker for every three GPUs that decode. `baton simulate` sizes the roles for real traffic.
 _GPUS_FOR_EACH_THAT_PREFILLS = 4
-
-
-@dataclass(frozen=True)
-class Seat:
-    gpus: Sequence[str]
-    tenants: int  # workers on the fullest of its GPUs
 
 
 def worker_counts(
@@ -36,22 +34,56 @@ def worker_counts(
     return {"context": context, "generation": generation if context else fitting("generation", gpus)}
 
 
-def seats(gpus: Sequence[str], ranks: Sequence[int]) -> list[Seat]:
-    """One for each worker, given its ranks. The largest choose first, so that their GPUs are aligned neighbours."""
-    if max(ranks) > len(gpus):
-        raise StartError(
-            f"a worker's tensor and pipeline parallel sizes need {max(ranks)} GPUs, and {len(gpus)} are visible"
-        )
-    own: dict[int, list[str]] = {}
+def assign_cores(workers: Sequence[WorkerSpec], cores: Sequence[str]) -> None:
+    for index, worker in enumerate(workers):
+        worker.devices = share(cores, len(workers), max(worker.ranks, len(cores) // len(workers)))[index]
+
+
+def assign_gpus(workers: Sequence[WorkerSpec], gpus: Sequence[str]) -> None:
+    """The largest workers choose first, so that their GPUs are aligned neighbours. With too few GPUs, they share."""
     taken = 0
-    for worker in sorted(range(len(ranks)), key=lambda worker: -ranks[worker]):
-        own[worker] = [gpus[(taken + offset) % len(gpus)] for offset in range(ranks[worker])]
-        taken += ranks[worker]
-    tenants = Counter(gpu for each in own.values() for gpu in each)
-    return [Seat(own[worker], max(tenants[gpu] for gpu in own[worker])) for worker in range(len(ranks))]
+    for worker in sorted(workers, key=lambda worker: -worker.ranks):
+        if worker.ranks > len(gpus):
+            raise StartError(
+                f"a worker's tensor and pipeline parallel sizes need {worker.ranks} GPUs, and {len(gpus)} are visible"
+            )
+        worker.devices = [gpus[(taken + offset) % len(gpus)] for offset in range(worker.ranks)]
+        taken += worker.ranks
 
 
-def memory_shares(whole: float, weights: Sequence[int], memory: int | None) -> list[float]:
-    """Of one GPU, for each worker on it: room for its weights, and an equal part of what is left of `whole`."""
+def assign_beside(running: Sequence[WorkerSpec], new: Sequence[WorkerSpec], gpus: Sequence[str]) -> None:
+    """The running workers keep their devices. New ones get free GPUs, or the cores that are used least."""
+    users = Counter(dict.fromkeys(gpus or machine.usable_cores(), 0))
+    users.update(device for worker in running for device in worker.devices)
+    for worker in new:
+        wanted = worker.ranks if gpus else max(worker.ranks, len(users) // (len(running) + len(new)))
+        worker.devices = sorted(users, key=users.__getitem__)[:wanted]
+        if gpus and (len(worker.devices) < wanted or any(users[gpu] for gpu in worker.devices)):
+            raise StartError(f"too few GPUs are free for {worker.name}, which needs {wanted}")
+        users.update(worker.devices)
+
+
+def divide_shared_gpus(workers: Sequence[WorkerSpec], gpus: Sequence[str], total: str | None, folder: Path) -> None:
+    """Workers on one GPU load in turn and divide `total`, the cluster's --gpu-memory-utilization.
+
+    A role's or a further model's own value of that flag stands.
+    """
+    users = {gpu: [worker for worker in workers if gpu in worker.devices] for gpu in gpus}
+    sharing = [worker for worker in workers if any(len(users[gpu]) > 1 for gpu in worker.devices)]
+    memory = machine.gpu_memory() if sharing else {}
+    for worker in sharing:
+        worker.settings["load_locks"] = tuple(str(folder / f"gpu-{gpus.index(gpu)}.lock") for gpu in worker.devices)
+        if worker.model.is_first or not worker.model.option(MEMORY_FLAG):
+            own = min(_memory_shares(users[gpu], total, memory.get(gpu))[worker] for gpu in worker.devices)
+            worker.flags.append(f"{MEMORY_FLAG}={own:.3f}")
+
+
+def _memory_shares(users: Sequence[WorkerSpec], total: str | None, memory: int | None) -> dict[WorkerSpec, float]:
+    """Of one GPU, for each worker on it: room for its weights, and an equal part of what is left."""
+    try:
+        whole = float(total or _SHARED_GPU_MEMORY)
+    except ValueError:
+        raise StartError(f"{MEMORY_FLAG} must be a number, not {total!r}") from None
+    weights = [worker.weight_bytes // worker.ranks for worker in users]
     needs = [each / memory if memory and sum(weights) < whole * memory else 0 for each in weights]
-    return [need + (whole - sum(needs)) / len(needs) for need in needs]
+    return {worker: need + (whole - sum(needs)) / len(needs) for worker, need in zip(users, needs, strict=True)}

@@ -15,6 +15,7 @@ from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defin
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 
 from baton.cli.checkpoint import Checkpoint, read_config
+from baton.cli.models import Model
 from baton.common.errors import StartError, one_line
 from baton.common.weights import CONFIGS, cached_folder, weight_files
 
@@ -25,8 +26,9 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _WEIGHTS = (("*.safetensors", "consolidated*"), ("*.safetensors", ""), ("*.bin", ""))  # wanted and not, in turn
 
 
-def inspect_model(model: str, revision: str | None, token: str | None = None, cache: str | None = None) -> Checkpoint:
+def inspect_model(wanted: Model) -> Checkpoint:
     """Adds nothing to the cache, and asks the hub only about a model that is not there."""
+    model, (revision, token, cache) = wanted.name, wanted.hub_options
     with _naming_failures(model):
         if folder := _local_folder(model, revision, cache):
             return Checkpoint(read_config(folder), _weight_bytes(model, folder), is_downloaded=True)
@@ -34,7 +36,7 @@ def inspect_model(model: str, revision: str | None, token: str | None = None, ca
         names = hub.list_repo_files(model, revision=revision)
         if not set(CONFIGS) & set(names):
             raise _no_config(model)
-        weights = next(filter(None, (_chosen(names, [wanted], unwanted) for wanted, unwanted in _WEIGHTS)), None)
+        weights = next(filter(None, (_chosen(names, [kind], unwanted) for kind, unwanted in _WEIGHTS)), None)
         if not weights:
             raise StartError(f"the model {model!r} has no weights")
 

@@ -2,14 +2,14 @@
 
 import argparse
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from baton.cli.checkpoint import Checkpoint
-from baton.cli.control import Greeting
-from baton.cli.crew import Crew
+from baton.cli.control import ClusterInfo
 from baton.cli.data_dir import DataDir
 from baton.cli.flags import read_settings
+from baton.cli.local_workers import LocalWorkers
 from baton.cli.models import Model
 from baton.cli.private_redis import private_redis
 from baton.cli.services import LOOPBACK, service_of
@@ -22,14 +22,13 @@ from baton.common.settings import RouterSettings
 @dataclass(frozen=True)
 class Layout:
     services: Sequence[Service]
-    crew: Crew
+    workers: LocalWorkers
     routers: Sequence[Service]
     http_ports: Sequence[int]
     urls: Sequence[str]
     grpc_addresses: Sequence[str]
     probe_sockets: Sequence[str]
-    greeting: Greeting
-    summary: str
+    info: ClusterInfo
 
 
 def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], Checkpoint]) -> Layout:
@@ -42,37 +41,37 @@ def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], 
     for port in () if args.uds or args.dry_run else http_ports:
         listen(args.host, port).close()
     read_settings(RouterSettings, args)  # its mistakes show before any download
-    taken = {*http_ports, *range(args.grpc_port, args.grpc_port + args.routers)} if args.grpc_port else {*http_ports}
-
-    def ports(count: int) -> Iterator[int]:
-        return iter([port for port in free_ports(count + len(taken)) if port not in taken][:count])
+    given_grpc_ports = range(args.grpc_port, args.grpc_port + args.routers) if args.grpc_port else ()
+    reserved = {*http_ports, *given_grpc_ports}
+    grpc_ports = given_grpc_ports or free_ports(args.routers, reserved)
 
     services: list[Service] = []
     redis = args.redis
-    if not redis and (private := private_redis(data, next(ports(1)))):
+    if not redis and (private := private_redis(data, *free_ports(1, reserved))):
         services, redis = [private[0]], private[1]
     shared = {"redis": redis, "worker_token": args.worker_token or secrets.token_hex(16)}
-    crew = Crew(args, data.run, shared, inspect)
-    summary = crew.start([Model.of(args.model, args.vllm_args, args, is_first=True), *args.add_model], ports)
+    workers = LocalWorkers(args, data.run, shared, inspect, reserved)
+    for model in (Model.of(args.model, args.vllm_args, args, is_first=True), *args.add_model):
+        workers.add_model(model)
+    workers.plan_start()
 
-    grpc_ports = list(range(args.grpc_port, args.grpc_port + args.routers) if args.grpc_port else ports(args.routers))
     # An admin key would close the admin routes of a cluster that is meant to be open.
     admin_key = args.admin_key or (data.admin_key() if args.api_key or args.keys else None)
-    of_routers = shared | {"admin_key": admin_key}
+    of_routers = shared | {"admin_key": admin_key, "worker_flags": "any"}
+    of_routers |= {"workers_file": str(workers.addresses_file), "min_workers": len(workers.services)}
     routers: list[Service] = []
     probe_sockets: list[str] = []
     for index, (port, grpc_port) in enumerate(zip(http_ports, grpc_ports, strict=True)):
         probes = f"baton-{secrets.token_hex(8)}-"
         own = {"id": f"router-{index}", "port": port, "grpc_port": grpc_port, "probe_socket": probes}
-        workers = {"workers_file": str(crew.addresses_file), "min_workers": len(crew.members), "worker_flags": "any"}
-        routers.append(service_of("router", read_settings(RouterSettings, args, **of_routers, **own, **workers)))
+        routers.append(service_of("router", read_settings(RouterSettings, args, **of_routers, **own)))
         probe_sockets += (f"\0{probes}{process}" for process in range(args.processes))
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(args.host, args.host)
     places = ["localhost"] if args.uds else [join_address(host, port) for port in http_ports]
-    greeting = Greeting(
+    info = ClusterInfo(
         "https" if args.ssl_certfile else "http", None if args.uds else str(resolve(args.host)), admin_key
     )
-    urls = [f"{greeting.scheme}://{place}" for place in places]
+    urls = [f"{info.scheme}://{place}" for place in places]
     grpc_addresses = [join_address(host, port) for port in grpc_ports]
-    services += (*crew.members.values(), *routers)
-    return Layout(services, crew, routers, http_ports, urls, grpc_addresses, probe_sockets, greeting, summary)
+    services += (*workers.services.values(), *routers)
+    return Layout(services, workers, routers, http_ports, urls, grpc_addresses, probe_sockets, info)

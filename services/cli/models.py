@@ -6,11 +6,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from baton.cli.devices import ROLES
 from baton.cli.flags import flags_of, join_role_flags, number, worker_flags
 from baton.common.environment import variable_name
 from baton.common.errors import StartError
-from baton.common.settings import Role, RouterSettings, WorkerSettings
+from baton.common.settings import ROLES, Role, RouterSettings, WorkerSettings
 
 _PARALLEL_SIZES = {
     "--tensor-parallel-size": "-tp",
@@ -42,6 +41,10 @@ class Model:
         flags = [*self.flags, *(self.role_flags[role] if role else ())]
         value = flag_value(flags, flag, _SHORT_FLAGS.get(flag, flag))
         return value or (os.environ.get(variable_name(flag)) if self.is_first else None)
+
+    @property
+    def hub_options(self) -> list[str | None]:
+        return [self.option(flag) for flag in ("--revision", "--hf-token", "--download-dir")]
 
     def dtype(self, role: Role) -> str | None:
         """None if it is left to the engine."""

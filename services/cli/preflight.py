@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from baton.cli.crew import Member
 from baton.cli.download import fetch_model
 from baton.cli.layout import Layout
-from baton.cli.models import Model
+from baton.cli.worker_spec import WorkerSpec
 from baton.common.errors import StartError
 from baton.common.forking import fork_environment, forked_command
 from baton.common.processes import dies_with_parent, kill_group
@@ -19,26 +18,21 @@ logger = logging.getLogger(__name__)
 _CHECK_SECONDS = 600
 
 
-def hub_options(model: Model) -> list[str | None]:
-    return [model.option(flag) for flag in ("--revision", "--hf-token", "--download-dir")]
-
-
-def fetch_once_checked(layout: Layout, members: Sequence[Member]) -> None:
+def fetch_once_checked(layout: Layout, workers: Sequence[WorkerSpec]) -> None:
     """With nothing to download there is no check, since the services find the same mistakes as soon."""
-    models = {member.model.name: member.model for member in members}.values()
-    missing = [model for model in models if not layout.crew.checkpoint(model).is_downloaded]
+    missing = {worker.model.name: worker for worker in workers if not worker.checkpoint.is_downloaded}
     if missing:
-        asyncio.run(check_with_vllm(layout, members))
-    for model in missing:
-        fetch_model(model.name, *hub_options(model))
-        layout.crew.checkpoint(model).is_downloaded = True
+        asyncio.run(check_with_vllm(layout, workers))
+    for name, worker in missing.items():
+        fetch_model(name, *worker.model.hub_options)
+        worker.checkpoint.is_downloaded = True
 
 
-async def check_with_vllm(layout: Layout, members: Sequence[Member]) -> None:
+async def check_with_vllm(layout: Layout, workers: Sequence[WorkerSpec]) -> None:
     """In two processes, as a router and an engine import vLLM for different devices."""
     logger.info("Checking the flags with vLLM")
-    workers = {(member.model.name, member.role): layout.crew.members[member] for member in members}.values()
-    services = msgspec.json.encode([(each.command[3:], each.environment) for each in (layout.routers[0], *workers)])
+    distinct = {(worker.model.name, worker.role): layout.workers.services[worker] for worker in workers}.values()
+    services = msgspec.json.encode([(each.command[3:], each.environment) for each in (layout.routers[0], *distinct)])
     for_engines = fork_environment(layout.routers[0].environment["BATON_LOG_LEVEL"])
     environments = {"engines": for_engines, "router": for_engines | {"VLLM_TARGET_DEVICE": "cpu"}}
     checks = [asyncio.create_task(_check(part, services, each)) for part, each in environments.items()]

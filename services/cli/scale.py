@@ -2,24 +2,23 @@
 
 import argparse
 import contextlib
-import os
 
 import msgspec
 
-from baton.cli.control import Answer, Order, own_cluster, split_url
-from baton.cli.devices import ROLES
+from baton.cli.admin import add_url_argument
+from baton.cli.control import ScaleReply, ScaleRequest, own_cluster, split_url
 from baton.cli.models import add_count_arguments
 from baton.common.errors import StartError
+from baton.common.settings import ROLES
 
-_ANSWER_SECONDS = 2 * 3600  # a download, and a worker's longest start
+_REPLY_SECONDS = 2 * 3600  # a download, and a worker's longest start
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="as it was given to `baton up` (default: the first)")
     add_count_arguments(parser, "as many as now")
     parser.add_argument("--add-model", metavar='"NAME [FLAGS]"', help="one more model, as for `baton up`")
-    url = os.environ.get("BATON_URL", "http://127.0.0.1:8000")
-    parser.add_argument("--url", default=url, help="a router (default: BATON_URL, else http://127.0.0.1:8000)")
+    add_url_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -28,16 +27,16 @@ def run(args: argparse.Namespace) -> int:
         raise StartError("give --context or --generation, or else --add-model alone")
     with contextlib.ExitStack() as stack:
         try:
-            _, lines = stack.enter_context(own_cluster(split_url(args.url), _ANSWER_SECONDS))
+            _, lines = stack.enter_context(own_cluster(split_url(args.url), _REPLY_SECONDS))
         except (OSError, ValueError):
             raise StartError(f"no `baton up` of this user runs at {args.url}. Start one, or give --url") from None
         try:
-            lines.write(msgspec.json.encode(Order(args.model, counts, args.add_model)) + b"\n")
+            lines.write(msgspec.json.encode(ScaleRequest(args.model, counts, args.add_model)) + b"\n")
             lines.flush()
-            answer = msgspec.json.decode(lines.readline(), type=Answer)
+            reply = msgspec.json.decode(lines.readline(), type=ScaleReply)
         except (OSError, msgspec.DecodeError):
             raise StartError("`baton up` did not answer; its log has the cause") from None
-    if answer.error:
-        raise StartError(answer.error)
-    print(f"The workers are now: {', '.join(answer.workers)}")
+    if reply.error:
+        raise StartError(reply.error)
+    print(f"The workers are now: {', '.join(reply.workers)}")
     return 0

@@ -8,26 +8,26 @@ from collections.abc import AsyncIterator, Mapping
 import aiohttp
 import msgspec
 
-from baton.cli.control import Answer, Order, control_address
-from baton.cli.crew import Member
+from baton.cli.control import ScaleReply, ScaleRequest, control_address
 from baton.cli.layout import Layout
 from baton.cli.models import Model, added_model
 from baton.cli.preflight import fetch_once_checked
 from baton.cli.services import LOOPBACK
 from baton.cli.supervisor import Supervisor
+from baton.cli.worker_spec import WorkerSpec
 from baton.common.errors import StartError
 from baton.common.fork_proxy import is_own_user
 from baton.common.network import listen_unix
 from baton.common.settings import Role
 from baton.common.tasks import in_daemon_thread
 
-_ORDER_SECONDS = 10
+_REQUEST_SECONDS = 10
 
 
 class Scaling:
     def __init__(self, layout: Layout, supervisor: Supervisor) -> None:
         self._layout = layout
-        self._crew = layout.crew
+        self._workers = layout.workers
         self._supervisor = supervisor
         self._one_at_a_time = asyncio.Lock()
 
@@ -39,9 +39,9 @@ class Scaling:
                 servers.callback(server.close)
             yield
 
-    def excuse_further_models(self) -> None:
+    def lower_min_workers(self) -> None:
         """A router that restarts waits only for as many workers as the first model has."""
-        needed = max(1, len(self._crew.of(next(iter(self._crew.models)))))
+        needed = max(1, len(self._workers.of(self._workers.first_model)))
         for router in self._layout.routers:
             router.environment = {**router.environment, "BATON_MIN_WORKERS": str(needed)}
 
@@ -49,64 +49,65 @@ class Scaling:
         with contextlib.closing(writer), contextlib.suppress(TimeoutError, ValueError, OSError):
             if not is_own_user(writer.get_extra_info("socket")):
                 return
-            writer.write(msgspec.json.encode(self._layout.greeting) + b"\n")
-            order = msgspec.json.decode(await asyncio.wait_for(reader.readline(), _ORDER_SECONDS), type=Order)
+            writer.write(msgspec.json.encode(self._layout.info) + b"\n")
+            line = await asyncio.wait_for(reader.readline(), _REQUEST_SECONDS)
+            request = msgspec.json.decode(line, type=ScaleRequest)
             try:
                 async with self._one_at_a_time:
-                    await self._obey(order)
-                answer = Answer(workers=[member.name for member in self._crew.members])
+                    await self._apply(request)
+                reply = ScaleReply(workers=[spec.name for spec in self._workers.services])
             except (StartError, argparse.ArgumentTypeError) as error:
-                answer = Answer(str(error))
-            writer.write(msgspec.json.encode(answer) + b"\n")
+                reply = ScaleReply(str(error))
+            writer.write(msgspec.json.encode(reply) + b"\n")
 
-    async def _obey(self, order: Order) -> None:
-        crew, counts = self._crew, order.counts
+    async def _apply(self, request: ScaleRequest) -> None:
+        workers, counts = self._workers, request.counts
         if not self._supervisor.has_started():
             raise StartError("`baton up` is still starting")
-        if order.add_model:
-            crew.add_model(model := added_model(order.add_model))
+        if request.add_model:
+            workers.add_model(model := added_model(request.add_model))
             counts = {role: count or 0 for role, count in model.counts.items()}
-        elif (name := order.model or next(iter(crew.models))) in crew.models:
-            model = crew.models[name]
+        elif (name := request.model or workers.first_model.name) in workers.models:
+            model = workers.models[name]
         else:
-            raise StartError(f"no model is named {name!r}; there are: {', '.join(crew.models)}")
-        leaving = [member for role, count in counts.items() for member in crew.of(model.name, role)[count:]]
-        missing = {role: max(0, count - len(crew.of(model.name, role))) for role, count in counts.items()}
-        if len(leaving) == len(crew.members) and not any(missing.values()):
+            raise StartError(f"no model is named {name!r}; there are: {', '.join(workers.models)}")
+        leaving = [spec for role, count in counts.items() for spec in workers.of(model, role)[count:]]
+        missing = {role: max(0, count - len(workers.of(model, role))) for role, count in counts.items()}
+        if len(leaving) == len(workers.services) and not any(missing.values()):
             raise StartError("a cluster needs at least one worker")
         if any(missing.values()):
-            await self._grow(model, missing)  # first, so that the streams of those that leave have somewhere to go
-        await self._dismiss(leaving)
+            await self._add(model, missing)  # first, so that the streams of those that leave have somewhere to go
+        await self._remove(leaving)
 
-    async def _grow(self, model: Model, counts: Mapping[Role, int]) -> None:
-        members = await asyncio.to_thread(self._crew.grow, model, counts)  # it may ask the hub
+    async def _add(self, model: Model, counts: Mapping[Role, int]) -> None:
+        specs = await asyncio.to_thread(self._workers.plan_more, model, counts)  # it may ask the hub
         try:
-            await in_daemon_thread(lambda: fetch_once_checked(self._layout, members))
-            self._crew.list_addresses()
+            await in_daemon_thread(lambda: fetch_once_checked(self._layout, specs))
+            self._workers.write_addresses()
         except StartError:
-            self._crew.dismiss(members)
+            self._workers.remove(specs)
             raise
-        for member in members:
-            self._supervisor.add(self._crew.members[member])
+        for spec in specs:
+            self._supervisor.add(self._workers.services[spec])
         try:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
-                for member in members:
-                    await self._until_ready(session, member)
+                for spec in specs:
+                    await self._until_ready(session, spec)
         except StartError:
-            await self._dismiss(members)
+            await self._remove(specs)
             raise
 
-    async def _until_ready(self, session: aiohttp.ClientSession, member: Member) -> None:
+    async def _until_ready(self, session: aiohttp.ClientSession, spec: WorkerSpec) -> None:
         """A worker that takes too long over its start exits by itself."""
-        while not (why := self._crew.members[member].last_exit):
+        while not (why := self._workers.services[spec].last_exit):
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with session.get(f"http://{LOOPBACK}:{member.settings['http_port']}/health") as reply:
-                    if reply.ok:
+                async with session.get(f"http://{LOOPBACK}:{spec.settings['http_port']}/health") as health:
+                    if health.ok:
                         return
             await asyncio.sleep(0.25)
-        raise StartError(f"{member.name} did not start: {why}")
+        raise StartError(f"{spec.name} did not start: {why}")
 
-    async def _dismiss(self, members: list[Member]) -> None:
-        await asyncio.gather(*(self._supervisor.remove(self._crew.members[member]) for member in members))
-        self._crew.dismiss(members)
-        self.excuse_further_models()
+    async def _remove(self, specs: list[WorkerSpec]) -> None:
+        await asyncio.gather(*(self._supervisor.remove(self._workers.services[spec]) for spec in specs))
+        self._workers.remove(specs)
+        self.lower_min_workers()

@@ -23,7 +23,7 @@ _FIRST_DELAY_SECONDS = 0.5
 _LONGEST_DELAY_SECONDS = 30.0
 _STABLE_SECONDS = 60.0
 _LONGEST_LINE_BYTES = 1 << 20
-_LAST_WORDS_PREFIX = b"baton: "
+_ERROR_PREFIX = b"baton: "
 
 
 @dataclass(eq=False)
@@ -48,62 +48,62 @@ class Supervisor:
         self._inherited = inherited
         self.stopping = asyncio.Event()
         self._drain_seconds = drain_seconds
-        self._keepers: dict[Service, asyncio.Task[None]] = {}
+        self._runners: dict[Service, asyncio.Task[None]] = {}
         self._began = time.monotonic()
         self._failure: StartError | None = None
         # Until this holds, an exit is a mistake in the set-up, which a restart would only repeat.
         self.has_started: Callable[[], bool] = lambda: time.monotonic() - self._began > _STABLE_SECONDS
 
     def add(self, service: Service) -> None:
-        def stop_if_failed(keeper: asyncio.Task[None]) -> None:
-            if not keeper.cancelled() and (error := keeper.exception()):
+        def stop_if_failed(runner: asyncio.Task[None]) -> None:
+            if not runner.cancelled() and (error := runner.exception()):
                 self._failure = StartError(f"cannot run {service.name}: {one_line(error)}")
                 self.stopping.set()
 
-        self._keepers[service] = asyncio.create_task(self._keep(service))
-        self._keepers[service].add_done_callback(stop_if_failed)
+        self._runners[service] = asyncio.create_task(self._keep_running(service))
+        self._runners[service].add_done_callback(stop_if_failed)
 
     async def remove(self, service: Service) -> None:
         """Returns once it has drained."""
         service.is_wanted = False
         await self._stop(service)
-        (keeper := self._keepers.pop(service)).cancel()
-        await asyncio.wait([keeper])
+        (runner := self._runners.pop(service)).cancel()
+        await asyncio.wait([runner])
 
     async def run(self) -> None:
         """Returns after a stop signal. A second one cuts the drain short."""
         on_stop_signal(self._on_signal)
         try:
             await self.stopping.wait()
-            for order in [] if self._failure else sorted({service.stop_order for service in self._keepers}):
-                await asyncio.gather(*(self._stop(each) for each in self._keepers if each.stop_order == order))
+            for order in [] if self._failure else sorted({service.stop_order for service in self._runners}):
+                await asyncio.gather(*(self._stop(each) for each in self._runners if each.stop_order == order))
         finally:
-            for keeper in (keepers := list(self._keepers.values())):
-                keeper.cancel()
-            await asyncio.gather(*keepers, return_exceptions=True)
+            for runner in (runners := list(self._runners.values())):
+                runner.cancel()
+            await asyncio.gather(*runners, return_exceptions=True)
         if self._failure:
             raise self._failure
 
     def _on_signal(self) -> None:
         if self.stopping.is_set():
-            for service in self._keepers:
+            for service in self._runners:
                 _signal(service, signal.SIGKILL)
         self.stopping.set()
 
-    async def _keep(self, service: Service) -> None:
+    async def _keep_running(self, service: Service) -> None:
         delay = _FIRST_DELAY_SECONDS
         while service.is_wanted and not self.stopping.is_set():
             began = time.monotonic()
-            status, last_words = await self._run_once(service)
+            status, error_line = await self._run_once(service)
             if self.stopping.is_set() or not service.is_wanted:
                 return
             if status > 0 and not self.has_started():
-                self._failure = StartError(last_words or f"{service.name} exited with status {status}")
+                self._failure = StartError(error_line or f"{service.name} exited with status {status}")
                 self.stopping.set()
                 return
             if time.monotonic() - began > _STABLE_SECONDS:
                 delay = _FIRST_DELAY_SECONDS
-            why = service.last_exit = last_words or (f"signal {-status}" if status < 0 else f"status {status}")
+            why = service.last_exit = error_line or (f"signal {-status}" if status < 0 else f"status {status}")
             logger.warning("%s exited (%s); restarting it in %g s", service.name, why, delay)
             await wait_at_most(self.stopping, delay)
             delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
@@ -125,9 +125,9 @@ class Supervisor:
         )
         try:
             assert process.stderr
-            last_words = await (_last_lines(service, process.stderr) if service.is_quiet else _relay(process.stderr))
+            error_line = await (_last_lines(service, process.stderr) if service.is_quiet else _relay(process.stderr))
             status = await process.wait()
-            return status, last_words if status > 0 else ""
+            return status, error_line if status > 0 else ""
         finally:
             await kill_group(process)
 
@@ -140,14 +140,14 @@ class Supervisor:
 
 async def _relay(log: asyncio.StreamReader) -> str:
     """Passes whole lines on, so that those of two services never mix. Keeps back why the service could not start."""
-    last_words = ""
+    error_line = ""
     async for line in lines_of(log):
-        if line.startswith(_LAST_WORDS_PREFIX):
-            last_words = line.removeprefix(_LAST_WORDS_PREFIX).decode(errors="replace").strip()
+        if line.startswith(_ERROR_PREFIX):
+            error_line = line.removeprefix(_ERROR_PREFIX).decode(errors="replace").strip()
         else:
             with contextlib.suppress(OSError):
                 os.write(2, line)
-    return last_words
+    return error_line
 
 
 async def _last_lines(service: Service, log: asyncio.StreamReader) -> str:

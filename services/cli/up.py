@@ -16,15 +16,14 @@ import aiohttp
 from rich.console import Console
 from rich.text import Text
 
-from baton.cli.checkpoint import Checkpoint
 from baton.cli.data_dir import DataDir, check_data_dir, data_dir_path, open_data_dir
 from baton.cli.download import inspect_model
 from baton.cli.flags import add_settings, not_blank, number, start_logging
 from baton.cli.layout import Layout, lay_out
 from baton.cli.machine import installed_vllm
-from baton.cli.models import Model, add_role_arguments, added_model
+from baton.cli.models import add_role_arguments, added_model
 from baton.cli.plan import describe_plan
-from baton.cli.preflight import check_with_vllm, fetch_once_checked, hub_options
+from baton.cli.preflight import check_with_vllm, fetch_once_checked
 from baton.cli.scaling import Scaling
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
@@ -99,8 +98,8 @@ def run(args: argparse.Namespace) -> int:
             _print_plan(args)
             return 0
         with open_data_dir(data_dir_path(args)) as data:
-            layout = lay_out(args, data, _inspect)
-            fetch_once_checked(layout, list(layout.crew.members))
+            layout = lay_out(args, data, inspect_model)
+            fetch_once_checked(layout, list(layout.workers.services))
             asyncio.run(_run_cluster(args, layout, data, fork_server, began))  # uvloop lacks abstract sockets
     return 0
 
@@ -108,35 +107,32 @@ def run(args: argparse.Namespace) -> int:
 def _print_plan(args: argparse.Namespace) -> None:
     check_data_dir(path := data_dir_path(args))
     with tempfile.TemporaryDirectory(prefix="baton-") as scratch, open_data_dir(Path(scratch)) as data:
-        layout = lay_out(args, data, _inspect)
-        asyncio.run(check_with_vllm(layout, list(layout.crew.members)))
+        layout = lay_out(args, data, inspect_model)
+        asyncio.run(check_with_vllm(layout, list(layout.workers.services)))
         print(describe_plan(args, layout, path))
-
-
-def _inspect(model: Model) -> Checkpoint:
-    return inspect_model(model.name, *hub_options(model))
 
 
 async def _run_cluster(
     args: argparse.Namespace, layout: Layout, data: DataDir, fork_server: ForkServer, began: float
 ) -> None:
-    layout.crew.list_addresses()
-    logger.info("Loading %s on %s. State is kept in %s", ", ".join(layout.crew.models), layout.summary, data.path)
+    layout.workers.write_addresses()
+    models, summary = ", ".join(layout.workers.models), layout.workers.summary()
+    logger.info("Loading %s on %s. State is kept in %s", models, summary, data.path)
     supervisor = Supervisor(args.drain_seconds, [data.children_lock], before_each_start=fork_server.ensure_running)
     scaling = Scaling(layout, supervisor)
     async with scaling.listening():
         for service in layout.services:
             supervisor.add(service)
-        greeting = asyncio.create_task(_greet_when_ready(args, layout, began))
-        greeting.add_done_callback(lambda _: scaling.excuse_further_models())
-        supervisor.has_started = greeting.done
+        announcing = asyncio.create_task(_announce_when_ready(args, layout, began))
+        announcing.add_done_callback(lambda _: scaling.lower_min_workers())
+        supervisor.has_started = announcing.done
         try:
             await supervisor.run()
         finally:
-            greeting.cancel()
+            announcing.cancel()
 
 
-async def _greet_when_ready(args: argparse.Namespace, layout: Layout, began: float) -> None:
+async def _announce_when_ready(args: argparse.Namespace, layout: Layout, began: float) -> None:
     with Console(stderr=True).status("Starting") as status:
         for probes in layout.probe_sockets:
             while reason := (health := await _probe(probes)).get("reason"):

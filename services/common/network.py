@@ -6,6 +6,7 @@ import ipaddress
 import itertools
 import random
 import socket
+from collections.abc import Container
 from pathlib import Path
 
 from baton.common.errors import StartError
@@ -67,12 +68,13 @@ def listen_unix(path: str) -> socket.socket:
     return listener
 
 
-def free_ports(count: int) -> list[int]:
+def free_ports(count: int, reserved: Container[int] = ()) -> list[int]:
     """Ports that are free now. Calls take them in turn, as an earlier caller may not be listening yet."""
     ports: list[int] = []
     for port in itertools.islice(_ports_in_turn, min(count + _MOST_TAKEN_PORTS, len(_SPARE_PORTS))):
         if len(ports) == count:
             return ports
-        with contextlib.suppress(StartError), listen("127.0.0.1", port):
-            ports.append(port)
+        if port not in reserved:
+            with contextlib.suppress(StartError), listen("127.0.0.1", port):
+                ports.append(port)
     raise StartError(f"cannot find {count} free ports from {_SPARE_PORTS[0]} to {_SPARE_PORTS[-1]}")

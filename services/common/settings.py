@@ -6,6 +6,7 @@ from typing import Any, Literal
 from baton.common.errors import StartError
 
 Role = Literal["context", "generation"]
+ROLES: tuple[Role, Role] = ("context", "generation")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_KV_DISK_SIZE = 20 << 30

@@ -172,12 +172,12 @@ def test_a_model_cannot_be_given_twice(lay):
 def test_a_running_cluster_grows_onto_free_gpus_only(data, monkeypatch):
     monkeypatch.setattr(machine, "visible_gpus", lambda: list("012"))
     args, layout = layout_of(data, "--context=1", "--generation=1")
-    crew = layout.crew
-    (new,) = crew.grow(crew.models[args.model], {"generation": 1})
-    crew.list_addresses()
-    assert (new.name, new.devices, len(crew.addresses_file.read_text().split())) == ("generation-1", ["2"], 3)
+    workers = layout.workers
+    (new,) = workers.plan_more(workers.models[args.model], {"generation": 1})
+    workers.write_addresses()
+    assert (new.name, new.devices, len(workers.addresses_file.read_text().split())) == ("generation-1", ["2"], 3)
     with pytest.raises(StartError, match="too few GPUs are free"):
-        crew.grow(crew.models[args.model], {"context": 1})
+        workers.plan_more(workers.models[args.model], {"context": 1})
 
 
 def test_one_worker_has_its_gpu_to_itself_and_the_router_waits_for_it_alone(lay):
@@ -209,7 +209,7 @@ def test_a_large_and_a_small_model_both_fit_one_gpu(data, monkeypatch):
     monkeypatch.setattr(machine, "gpu_memory", lambda: {"0": 20 * GB})
     args = parse(["up", "large", "--add-model=small", "--dry-run"])
     layout = lay_out(args, data, lambda model: Checkpoint({}, {"large": 14, "small": 1}[model.name] * GB, True))
-    shares = [flag_value(each.command, "--gpu-memory-utilization") for each in layout.crew.members.values()]
+    shares = [flag_value(each.command, "--gpu-memory-utilization") for each in layout.workers.services.values()]
     assert shares == ["0.750", "0.100"]
 
 
@@ -271,14 +271,14 @@ def test_a_later_worker_gets_the_dtype_of_those_that_run(data, monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 16 * GB)
     args, layout = layout_of(data, config=BFLOAT16, weights=10 * GB)
     monkeypatch.setattr(machine, "free_memory", lambda: 64 * GB)
-    (new,) = layout.crew.grow(layout.crew.models[args.model], {"context": 1})
-    assert layout.crew.members[new].command[-1] == "--dtype=bfloat16"
+    (new,) = layout.workers.plan_more(layout.workers.models[args.model], {"context": 1})
+    assert layout.workers.services[new].command[-1] == "--dtype=bfloat16"
 
 
 @pytest.mark.parametrize("flags", [[], ["--api-key=k"], ["--keys=file"], ["--api-key=k", "--admin-key=mine"]])
 def test_only_a_cluster_with_keys_gets_an_admin_key_and_only_its_routers_know_it(data, flags):
     layout = layout_of(data, *flags)[1]
     key = "mine" if len(flags) == 2 else (data.path / "admin-key").read_text().strip() if flags else ""
-    assert (layout.routers[0].environment["BATON_ADMIN_KEY"], layout.greeting.admin_key or "") == (key, key)
-    others = [each.environment for each in layout.crew.members.values()], [each.command for each in layout.services]
+    assert (layout.routers[0].environment["BATON_ADMIN_KEY"], layout.info.admin_key or "") == (key, key)
+    others = [each.environment for each in layout.workers.services.values()], [each.command for each in layout.services]
     assert not key or key not in str(others)
