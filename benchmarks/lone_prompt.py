@@ -1,4 +1,4 @@
-"""`python -m benchmarks.lone_prompt`: the first token of one long prompt, with and without a split prefill."""
+"""`python -m benchmarks.lone_prompt`: the first token of one long prompt, with and without borrowed cores."""
 
 import argparse
 import contextlib
@@ -25,8 +25,7 @@ from harness.cluster import baton_up
 from harness.requests import complete, random_tokens
 
 LENGTHS, TURNS = (1200, 2100), 3
-SYSTEMS = {"baton": Settings(), "baton-lone-prefill": Settings(), "vllm": Settings(in_process=True)}
-H100_STEP_TOKENS = 8192  # vLLM's default there
+SYSTEMS = {"baton": Settings(), "baton-own-cores": Settings(), "vllm": Settings(in_process=True)}
 
 
 def first_token_seconds(url: str, setup: Setup, tokens: int) -> float:
@@ -57,39 +56,8 @@ def measure(setup: Setup) -> None:
         print(f"| {tokens} | {ours:.2f} s | {' | '.join(cells)} |")
 
 
-def hand_off_gaps(setup: Setup) -> None:
-    """The first gap of a stream holds its hand-off."""
-    print("\n| --split-prefill | first gap | other gaps | ratio |\n| --- | --- | --- | --- |")
-    for mode in ("auto", "off"):
-        flags = "--disaggregate=always", f"--split-prefill={mode}", f"--dtype={setup.dtype}"
-        with tempfile.TemporaryDirectory() as folder, baton_up(Path(folder), setup.model, *flags) as cluster:
-            streams = [gaps(cluster) for _ in range(2 * TURNS + 1)]
-        first, other = statistics.median(each[0] for each in streams), statistics.median(each[-1] for each in streams)
-        print(f"| {mode} | {first * 1000:.0f} ms | {other * 1000:.0f} ms | {first / other:.2f} |", flush=True)
-
-
-def gaps(cluster: RealCluster) -> tuple[float, float]:
-    """The first, and the median of the rest."""
-    with cluster.stream(complete(random_tokens(LENGTHS[0]), max_tokens=12, ignore_eos=True)) as (_, events):
-        first, *rest = (after - before for before, after in itertools.pairwise(time.monotonic() for _ in events))
-    return first, statistics.median(rest)
-
-
-def predict() -> None:
-    profile = h100_estimate()
-    worker = replace(profile.generation, split_tokens=H100_STEP_TOKENS)
-    print("\nA prediction for 100,000 tokens on H100s, where the split is not built:")
-    for workers in (1, 2, 4, 8):
-        cluster = Cluster(replace(profile, generation=worker), 0, workers, Policy(), block_size=worker.block_size)
-        (job,) = cluster.replay([Request(0, 100_000, 1)])
-        print(f"  {workers} workers: {job.first_token_seconds:.1f} s, on {1 + len(job.plan.helpers)} of them")
-
-
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # only an orderly exit stops the servers
     parser = argparse.ArgumentParser(description=__doc__)
     add_setup_arguments(parser)
-    setup = setup_from(parser.parse_args())
-    measure(setup)
-    hand_off_gaps(setup)
-    predict()
+    measure(setup_from(parser.parse_args()))

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from baton.v1.types_pb2 import EngineInfo
 
+# Only whole blocks are reused, so each turn of a chat computes half a block again. vLLM's default on CPUs is 128, and
+# its kernels are as fast with 32.
+CPU_BLOCK_SIZE = 32
+
 
 class Part(NamedTuple):
     """`CachePart` in types.proto. A window has a `most_tokens`, and a recurrent state has both limits."""

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.optimize import nnls
 
 from baton.scheduling.cost import CostModel
 
@@ -105,12 +106,5 @@ class CostFit:
         targets = np.concatenate([np.ones(len(rows)), np.zeros(len(doubt))])
         rows = np.vstack([rows, doubt])
         scale = np.maximum(rows.max(axis=0), 1e-12)
-        terms, free = np.zeros(rows.shape[1]), np.ones(rows.shape[1], dtype=bool)
-        while True:
-            terms[free] = np.linalg.lstsq((rows / scale)[:, free], targets)[0]
-            if terms.min() >= 0:
-                break
-            free[terms.argmin()] = False
-            terms[~free] = 0
-        fitted: list[float] = (terms / scale).tolist()
+        fitted: list[float] = (nnls(rows / scale, targets)[0] / scale).tolist()
         self.model = CostModel(*[*fitted, self.model.transfer_token, self.model.restore_token])
