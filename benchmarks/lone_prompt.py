@@ -2,27 +2,16 @@
 
 import argparse
 import contextlib
-import itertools
 import random
 import signal
 import statistics
-import tempfile
 import time
-from dataclasses import replace
-from pathlib import Path
 
 import httpx
 
-from baton.scheduling.views import Policy
-from baton.simulate.cluster import Cluster
-from baton.simulate.profile import h100_estimate
-from baton.simulate.request import Request
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import Setup, add_setup_arguments, setup_from
 from benchmarks.goodput.systems import running
-from harness.cluster import Cluster as RealCluster
-from harness.cluster import baton_up
-from harness.requests import complete, random_tokens
 
 LENGTHS, TURNS = (1200, 2100), 3
 SYSTEMS = {"baton": Settings(), "baton-own-cores": Settings(), "vllm": Settings(in_process=True)}

@@ -2,17 +2,21 @@
 
 import argparse
 import contextlib
+import secrets
 import signal
 import statistics
 from typing import NamedTuple
 
 from baton.bench.arguments import positive_int
+from baton.common.fork_proxy import SERVER_VARIABLE
+from baton.common.forking import ForkServer, fork_environment
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import Setup, add_setup_arguments, setup_from
-from benchmarks.goodput.systems import running
+from benchmarks.goodput.systems import SYSTEMS, running
 from harness.vllm_bench import vllm_bench
 
-SYSTEMS = {"baton": Settings(), "vllm": Settings(in_process=True)}
+# The client has a fork server of its own, since a system's processes must all pause between its turns.
+CLIENT_ENVIRONMENT = fork_environment("info") | {SERVER_VARIABLE: secrets.token_hex()}
 FIGURES = {"output_throughput": "tokens/s", "median_ttft_ms": "median first token, ms", "p99_itl_ms": "p99 gap, ms"}
 
 
@@ -32,16 +36,19 @@ def parse_case(text: str) -> Case:
 
 def bench(url: str, setup: Setup, case: Case, seed: int) -> dict[str, float]:
     flags = f"--max-concurrency={case.concurrency}", f"--seed={seed}"
-    return vllm_bench(url, setup.model, case.input_tokens, case.output_tokens, case.requests, *flags)
+    return vllm_bench(
+        url, setup.model, case.input_tokens, case.output_tokens, case.requests, *flags, environment=CLIENT_ENVIRONMENT
+    )
 
 
-def compare(setup: Setup, cases: list[Case], turns: int) -> None:
-    """Each system is paused during the other's turn. Every turn has new prompts, so that none is cached."""
-    print(f"| in, out, at once | {' | '.join(FIGURES.values())} | failed |\n{'| --- ' * (2 + len(FIGURES))}|")
+def compare(setup: Setup, names: list[str], cases: list[Case], turns: int) -> None:
+    """Each system is paused during the others' turns. Every turn has new prompts, so that none is cached."""
+    print(f"| in, out, at once | system | {' | '.join(FIGURES.values())} | failed |\n{'| --- ' * (3 + len(FIGURES))}|")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.closing(ForkServer(CLIENT_ENVIRONMENT))).ensure_running()
         systems = {}
-        for name, settings in SYSTEMS.items():
-            systems[name] = stack.enter_context(running(name, settings, setup))
+        for name in names:
+            systems[name] = stack.enter_context(running(name, Settings(in_process=True), setup))
             systems[name].pause()
         for number, case in enumerate(cases):
             results = {name: [] for name in systems}
@@ -49,19 +56,26 @@ def compare(setup: Setup, cases: list[Case], turns: int) -> None:
                 for name, system in systems.items():
                     with system.resumed():
                         results[name].append(bench(system.url, setup, case, seed=number * turns + turn))
-            cells = [", ".join(map(str, case[:3]))]
-            for figure in FIGURES:
-                ours, theirs = (statistics.median(each[figure] for each in results[name]) for name in SYSTEMS)
-                cells.append(f"{ours:,.1f} / {theirs:,.1f} = {ours / theirs:.2f}")
-            cells.append(" / ".join(str(sum(each["failed"] for each in results[name])) for name in SYSTEMS))
-            print(f"| {' | '.join(cells)} |", flush=True)
+            for name in names:
+                print(row(case, name, results[name], results[names[-1]]), flush=True)
+
+
+def row(case: Case, name: str, results: list[dict], peers: list[dict]) -> str:
+    """Medians of the turns. A ratio is to the peer's next turn, as the host drifts."""
+    cells = [", ".join(map(str, case[:3])), name]
+    for figure in FIGURES:
+        value = statistics.median(each[figure] for each in results)
+        ratio = statistics.median(ours[figure] / theirs[figure] for ours, theirs in zip(results, peers, strict=True))
+        cells.append(f"{value:,.1f} ({ratio:.2f})")
+    return f"| {' | '.join(cells)} | {sum(each['failed'] for each in results)} |"
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # only an orderly exit stops the servers
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--systems", choices=SYSTEMS, nargs="+", default=["baton", "vllm"], help="the last is the peer")
     parser.add_argument("--cases", type=parse_case, nargs="+", default=CASES, metavar="IN,OUT,AT_ONCE,REQUESTS")
     parser.add_argument("--turns", type=positive_int, default=3, help="for each system (default: %(default)s)")
     add_setup_arguments(parser)
     arguments = parser.parse_args()
-    compare(setup_from(arguments), arguments.cases, arguments.turns)
+    compare(setup_from(arguments), arguments.systems, arguments.cases, arguments.turns)

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from baton.common.forking import MALLOC_TUNABLES
 from baton.common.network import free_ports
 from baton.common.settings import DEFAULT_MODEL
-from baton.worker.engine_process import MALLOC_TUNABLES
 from benchmarks.goodput.processes import Server, serving
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import DEFAULT_DTYPE, Setup
@@ -131,7 +131,7 @@ SYSTEMS: Systems = {
     "baton": partial(baton, flags=[]),
     "baton-static": partial(baton, flags=[f"--kv-cache-size={Setup.cache_bytes_per_core}"]),
     "baton-unsplit": partial(baton, flags=["--context=0", "--generation=2"]),
-    "baton-lone-prefill": partial(baton, flags=["--split-prefill=off"]),
+    "baton-own-cores": partial(baton, flags=["--split-prefill=off"]),
     "baton-disk": _baton_with_disk,
     "baton-always": partial(baton, flags=["--disaggregate", "always"]),
 }
