@@ -21,6 +21,8 @@ from baton.common.errors import StartError
 from baton.common.network import free_ports
 from tests.support.stack import until
 
+pytestmark = pytest.mark.thorough
+
 
 @contextlib.asynccontextmanager
 async def running_redis(folder):

@@ -15,6 +15,8 @@ from baton.common.network import free_ports
 from baton.router.front.http import auth
 from tests.support.stack import Stack, completion, until
 
+pytestmark = pytest.mark.thorough
+
 KEYS = "- {name: mergers, key: m}\n- {name: layoffs, key: l}\n- {name: ops, key: o, admin: true}\n"
 CODES = grpc.StatusCode
 

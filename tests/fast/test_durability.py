@@ -14,6 +14,8 @@ from harness.events import parse_events
 from harness.redis_server import RedisServer
 from tests.support.stack import Stack, completion, until
 
+pytestmark = pytest.mark.thorough
+
 HELLO = {"input": "Hello", "max_output_tokens": 4}
 RESUMABLE = {"Idempotency-Key": "key"}
 

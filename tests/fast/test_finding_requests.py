@@ -10,6 +10,8 @@ from harness.events import parse_events
 from harness.scripted import MODEL, POISON
 from tests.support.stack import completion
 
+pytestmark = pytest.mark.thorough
+
 HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {
     "/v1/completions": completion(),

@@ -7,6 +7,8 @@ from harness.scripted import Script
 from tests.deploy.queries import JOB, assert_results
 from tests.support.stack import Stack, completion, until
 
+pytestmark = pytest.mark.thorough
+
 FIRING = 'count by (alertname) (ALERTS{alertstate="firing"})'
 MINUTES = 90
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.stack import completion, until
 
+pytestmark = pytest.mark.thorough
+
 HELLO = {"input": "Hello", "max_output_tokens": 4}
 
 

@@ -9,6 +9,8 @@ from baton.router.pool.adapters import _ids
 from baton.state.adapters import AdapterChange
 from tests.support.stack import Stack, completion, until
 
+pytestmark = pytest.mark.thorough
+
 RANKS = {"a": 8, "b": 4, "c": 8}
 
 

@@ -10,6 +10,8 @@ from harness.scripted import MODEL, ScriptedEngine
 from tests.fast.test_models import EMBEDDER, SMALL, add_embedder, add_small, script_of
 from tests.support.stack import PROMPT, Stack, api_layer, completion, until
 
+pytestmark = pytest.mark.thorough
+
 FIRST_FLAGS = ("--enable-lora", "--lora-modules", "small=/taken", "both=/first")
 SMALL_FLAGS = (
     *("--served-model-name=small", "--enable-tokenizer-info-endpoint"),

@@ -12,6 +12,8 @@ from baton.v1.types_pb2 import Fingerprint
 from harness.scripted import FINGERPRINT, MODEL, Script, expected_pooled, expected_tokens
 from tests.support.stack import PROMPT, Stack, completion, until
 
+pytestmark = pytest.mark.thorough
+
 SMALL, EMBEDDER = "distilbert/distilgpt2", "intfloat/e5-small-v2"
 
 

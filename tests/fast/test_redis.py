@@ -23,6 +23,8 @@ from harness.redis_server import RedisServer
 from harness.scripted import expected_tokens
 from tests.support.stack import PROMPT, Stack, completion, until
 
+pytestmark = pytest.mark.thorough
+
 
 async def test_only_resumable_requests_and_look_ups_need_redis():
     with RedisServer() as redis:

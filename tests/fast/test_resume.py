@@ -10,6 +10,8 @@ from harness.events import parse_events, token_ids
 from harness.scripted import expected_tokens
 from tests.support.stack import PROMPT, completion, until
 
+pytestmark = pytest.mark.thorough
+
 HELLO = [{"role": "user", "content": "Hello"}]
 REQUESTS = {
     "/v1/completions": completion(40, prompt=[PROMPT, [2000]], n=2, stream_options={"include_usage": True}),

@@ -1,9 +1,13 @@
 """A rolling update that changes a model's flags within one cluster, as the chart makes it."""
 
+import pytest
+
 from baton.router.fleet import connections
 from harness.scripted import MODEL, Script, expected_tokens
 from tests.fast.test_models import SMALL, script_of
 from tests.support.stack import PROMPT, completion, until
+
+pytestmark = pytest.mark.thorough
 
 
 def reshaped() -> Script:

@@ -9,6 +9,8 @@ from harness.scripted import MODEL
 from tests.fast.test_models import add_embedder
 from tests.support.stack import PROMPT, Stack, completion
 
+pytestmark = pytest.mark.thorough
+
 KEYS = """
 - {name: a, key: [a, a-rotated]}
 - {name: b, key: b}

@@ -18,6 +18,8 @@ from harness.events import token_ids
 from harness.scripted import MODEL, Script, expected_tokens
 from tests.support.stack import PROMPT, Stack, completion, until
 
+pytestmark = pytest.mark.thorough
+
 HELLO = [{"role": "user", "content": "Hello"}]
 
 

@@ -9,6 +9,8 @@ from harness.scripted import MODEL
 from tests.support.stack import Stack, completion, until
 from tests.support.world import simulate
 
+pytestmark = pytest.mark.thorough
+
 KEYS = f"""
 - {{name: search, key: secret-1, tokens_per_minute: 600}}
 - {{name: support, key: [secret-2, secret-3], models: [{MODEL}], admin: yes}}

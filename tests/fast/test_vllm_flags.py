@@ -20,6 +20,8 @@ from baton.vllm_forms.flag_support import ALWAYS_SO, NEED_TRUST, OWN_SETTINGS, R
 from harness.scripted import MODEL
 from tests.support.stack import api_layer, completion, until
 
+pytestmark = pytest.mark.thorough
+
 # These are read only while serving, or with another flag.
 READ_LATER = {"max_log_len", "sse_keep_alive_interval", "enable_tokenizer_info_endpoint"}
 
