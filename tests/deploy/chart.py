@@ -19,7 +19,8 @@ class Release:
     """The objects of a release named baton."""
 
     def __init__(self, manifests: str | list[dict]) -> None:
-        self.objects = list(filter(None, yaml.safe_load_all(manifests) if isinstance(manifests, str) else manifests))
+        objects = yaml.load_all(manifests, yaml.CSafeLoader) if isinstance(manifests, str) else manifests
+        self.objects = list(filter(None, objects))
 
     def all(self, kind: str) -> list[dict]:
         return [item for item in self.objects if item["kind"] == kind]

@@ -101,7 +101,7 @@ def _disturbed(cluster: Cluster, requests: dict[str, dict], fault: Callable[[str
     """The cluster's one generation worker runs only in short spells, so that the fault finds every stream under way."""
     cluster.wait_until_whole()
     (worker,) = (each for each in cluster.workers().values() if each["role"] == "generation")
-    engine = psutil.Process(worker["pid"]).children()[0]
+    engine = cluster.engine(worker["id"])
     with contextlib.ExitStack() as stack:
         stack.callback(_resume, engine)
         engine.suspend()

@@ -145,7 +145,7 @@ def test_a_running_cluster_gains_a_model_which_sleeps_and_wakes_and_loses_it(clu
     assert answer != cluster.post(body | {"model": MODEL}).json()["choices"]
 
     worker = psutil.Process(cluster.workers()["distilgpt2-generation-0"]["pid"])
-    cluster.wait_until(lambda: not worker.children(), "its engine has gone", 30)
+    cluster.wait_until(lambda: not cluster.engine("distilgpt2-generation-0"), "its engine has gone", 30)
     assert cluster.post(body).json()["choices"] == answer
 
     assert "distilgpt2" not in baton(cluster, "scale", SMALL, "--generation=0")

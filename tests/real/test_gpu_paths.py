@@ -6,12 +6,12 @@ import shutil
 import signal
 from dataclasses import dataclass
 
-import psutil
 import pytest
 from safetensors.torch import load, save_file
 
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from harness.cluster import baton_up
-from harness.programs import ENVIRONMENT, ROOT
+from harness.programs import ENVIRONMENT, ROOT, fork_server
 from harness.requests import SEEDED
 from tests.device import answers, cache
 from tests.device.answers import long_requests, prompt, request
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.variant
 
 ASYNC = "--async-scheduling"
 NGRAM = '--speculative-config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'
-BLOCK = 128
+BLOCK = 128  # the unit of the prompts' lengths, which is a whole number of blocks with each kind of cache
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Model:
     kind: str
     reference_flags: tuple[str, ...] = ()
     environment: tuple[tuple[str, str], ...] = ()
-    cache_room: int = 12 * 128  # of a stream of 1,410 tokens
+    cache_room: int = 45 * CPU_BLOCK_SIZE  # of a stream of 1,410 tokens
     hits: tuple[int, ...] = (0, 640, 512, 256)  # of `cache.hits`
 
     @property
@@ -41,7 +41,7 @@ class Model:
 
 EXPERTS = Model("experts")
 V2 = Model("dense", environment=(("VLLM_USE_V2_MODEL_RUNNER", "1"), ("TRITON_INTERPRET", "1")))
-WINDOW = Model("window", cache_room=(12 + 2 * 3) * 128, hits=(0, 640, 0, 0))
+WINDOW = Model("window", cache_room=(45 + 2 * 8) * CPU_BLOCK_SIZE, hits=(0, 640, 0, 0))
 # These two flags take `vllm serve` round its faults on CPUs. There it also keeps no prefix cache for MLA.
 MLA = Model("mla", ('-cc={"custom_ops": ["none"]}',), cache_room=89 * 16, hits=(0, 0, 0, 0))
 MAMBA = Model("mamba", ("--no-enable-prefix-caching",), cache_room=(12 + 2 * 2) * 128, hits=(0, 640, 0, 0))
@@ -57,6 +57,12 @@ VARIANTS = {
 }
 WITH_TIERS = ("tensor parallel 2", "sliding window", "Mamba hybrid")
 COMMON = ("--dtype=float32", "--max-model-len=2048", "--max-num-seqs=16")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_import_for_each_environment():
+    with fork_server(EXPERTS.variables), fork_server(V2.variables):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +112,7 @@ def restored_by_another_worker(cluster):
 
 
 def test_asynchronous_scheduling_with_experts_and_preemption(up, judges):
-    with up(EXPERTS, ASYNC, "--generation-args=--num-gpu-blocks-override 24") as cluster:
+    with up(EXPERTS, ASYNC, f"--generation-args=--num-gpu-blocks-override {3072 // CPU_BLOCK_SIZE}") as cluster:
         found = answers.handed_off(cluster, BLOCK)
         found += answers.together(cluster, {size: request(prompt(size), 1000, **SEEDED) for size in range(10, 14)})
         assert not_handed_off(found) == []
@@ -135,15 +141,17 @@ def test_an_idle_worker_restarts_when_a_rank_dies_with_new_draws_and_no_kv_of_th
 
     with baton_up(tmp_path, "--model", model, *COMMON, *flags, env=EXPERTS.variables) as cluster:
         draws, _ = first_answers()
-        cluster.wait_until(lambda: len(list(disk.rglob("*.bin"))) == 2, "the blocks are on the disk")
+        cluster.wait_until(
+            lambda: len(list(disk.rglob("*.bin"))) == 2 * BLOCK // CPU_BLOCK_SIZE, "the blocks are on the disk"
+        )
         weights = load((model / "model.safetensors").read_bytes())
         weights["model.layers.0.self_attn.v_proj.weight"][3, 5] += 1e-6
         save_file(weights, model / "model.safetensors", {"format": "pt"})
 
-        (engine,) = psutil.Process(cluster.workers()["generation-0"]["pid"]).children()
+        engine = cluster.engine("generation-0")
         max(engine.children(), key=lambda child: child.memory_info().rss).kill()
         cluster.wait_until(lambda: not engine.is_running(), "the engine has ended", 30)
-        cluster.wait_until_whole()
+        cluster.wait_until_whole(settle=True)
         later_draws, cached = first_answers()
     assert (later_draws != draws, cached) == (True, 0)
 

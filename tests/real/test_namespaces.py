@@ -133,7 +133,7 @@ class Load:
 
     def _send_requests(self) -> None:
         while not self.stop.is_set():
-            self._finished.append(Completion(self._installation, 24).read())
+            self._finished.append(Completion(self._installation, 8).read())
 
 
 @contextlib.contextmanager
@@ -227,7 +227,7 @@ def test_the_generation_worker_is_replaced_in_the_middle_of_a_stream(installatio
 
 
 def test_the_router_is_replaced_in_the_middle_of_a_stream(installation):
-    stream = Completion(installation, 300)
+    stream = Completion(installation, 150)  # longer than the preStop hook
     with under_load(installation) as load:
         successor = installation.start_successor("router")
         load.begin(stream)

@@ -9,7 +9,7 @@ import pytest
 from harness.cluster import baton_up
 from harness.requests import complete, random_tokens
 
-IDLE_SECONDS = 6
+IDLE_SECONDS = 3
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_sleep_gives_back_memory_and_only_a_request_ends_it_with_a_warm_cache(cl
     long_answer = cluster.post(long).json()["choices"]
     cluster.wait_until(lambda: states(cluster) == {"sleeping"}, "both workers sleep")
     services = [psutil.Process(worker["pid"]) for worker in cluster.workers().values()]
-    cluster.wait_until(lambda: not any(service.children() for service in services), "the engines have gone", 30)
+    cluster.wait_until(lambda: not any(map(cluster.engine, cluster.workers())), "the engines have gone", 30)
     assert max(service.memory_info().rss for service in services) < 200 << 20  # the weights alone are 540 MB
 
     for url in ("/health", "/v1/models", "/metrics", f"{cluster.worker_url('generation-0')}/metrics"):
@@ -55,7 +55,7 @@ def test_sleep_gives_back_memory_and_only_a_request_ends_it_with_a_warm_cache(cl
     assert states(cluster) == {"sleeping"}
 
     with ThreadPoolExecutor(4) as pool:  # the later ones arrive during the wake-up
-        answers = pool.map(lambda delay: time.sleep(delay) or text_of(cluster), (0, 0, 2, 8))
+        answers = pool.map(lambda delay: time.sleep(delay) or text_of(cluster), (0, 0, 1, 2))
         assert list(answers) == [expected] * 4
     warm = cluster.post(long)
     assert (warm.json()["choices"], cluster.record(warm)["restored_tokens"]) == (long_answer, 128)

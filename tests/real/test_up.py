@@ -16,8 +16,9 @@ import pytest
 
 from baton.common.dtypes import emulates_bfloat16
 from baton.common.network import free_ports
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from harness.cluster import MODEL, Api, baton_up
-from harness.programs import ENVIRONMENT, ROOT, find, run, serving
+from harness.programs import ENVIRONMENT, ROOT, engine_of, find, run, serving
 from harness.requests import NAMED_TOOL, chat, complete, random_tokens
 from harness.scripted import expected_tokens
 from tests.support.adapters import make_adapter
@@ -25,13 +26,20 @@ from tests.support.stack import Stack, until
 
 
 def install(folder, extra, wheel=None):
-    """By the README's commands, outside the checkout."""
-    run("uv", "venv", "--python", sys.executable, cwd=folder)
+    """By the README's commands, outside the checkout. Of an earlier install, all but Baton itself stays."""
+    run("uv", "venv", "--allow-existing", "--python", sys.executable, cwd=folder)
+    run("uv", "pip", "uninstall", "--python", folder / ".venv/bin/python", "baton")
     (command,) = re.findall(rf"^uv pip install .*\[{extra}\].*", (ROOT / "README.md").read_text(), re.MULTILINE)
     command = re.sub(r'"baton\[.*?"', '"$0"', command) if wheel else command
     environment = ENVIRONMENT | {"BATON": f"file://{ROOT}", "VIRTUAL_ENV": str(folder / ".venv")}
     run("bash", "-c", command, f"{wheel}[{extra}]", cwd=folder, env=environment, timeout=900)
     return folder / ".venv/bin/baton"
+
+
+@pytest.fixture(scope="module")
+def cpu_install(tmp_path_factory):
+    """Shared, as the first import from a new install has to compile all of vLLM and torch."""
+    return tmp_path_factory.mktemp("install")
 
 
 def assert_serves(cluster):
@@ -52,10 +60,11 @@ def assert_leaves_nothing(cluster, end):
 
 
 @pytest.mark.variant
-def test_a_wheel_serves_and_ctrl_c_leaves_nothing(tmp_path):
+def test_a_wheel_serves_and_ctrl_c_leaves_nothing(tmp_path, cpu_install):
     run("uv", "build", "--wheel", "--out-dir", tmp_path, ROOT, timeout=600)
     (wheel,) = tmp_path.glob("*.whl")
-    with baton_up(tmp_path, program=install(tmp_path, "cpu", wheel), cwd=tmp_path) as cluster:
+    with baton_up(tmp_path, program=install(cpu_install, "cpu", wheel), cwd=tmp_path) as cluster:
+        assert re.search(r"Starting for \d+ s: \w", cluster.server.log.read_text()), "a slow start tells its progress"
         assert cluster.record(assert_serves(cluster))["state"] == "finished"
         assert_leaves_nothing(cluster, lambda pid: os.killpg(pid, signal.SIGINT))
         assert cluster.server.process.wait(30) == 0
@@ -63,8 +72,8 @@ def test_a_wheel_serves_and_ctrl_c_leaves_nothing(tmp_path):
 
 
 @pytest.mark.variant
-def test_a_git_url_serves_without_redis_and_its_death_leaves_nothing(tmp_path):
-    program = install(tmp_path, "cpu")
+def test_a_git_url_serves_without_redis_and_its_death_leaves_nothing(tmp_path, cpu_install):
+    program = install(cpu_install, "cpu")
     (programs := tmp_path / "programs").mkdir()
     for each in os.scandir("/usr/bin"):
         if not each.name.startswith(("redis", "valkey")):
@@ -99,8 +108,8 @@ def test_what_was_stored_outlives_a_kill_of_everything_and_only_its_user_is_admi
     (tmp_path / "keys.yaml").write_text("- {name: ann, key: key-of-ann}")
     data, ann = tmp_path / "data", {"Authorization": "Bearer key-of-ann"}
     flags = "--context=0", "--max-model-len=512", "--enable-lora", f"--keys={tmp_path / 'keys.yaml'}"
-    flags += ("--num-gpu-blocks-override=5",)
-    adapter = {"lora_name": "tuned", "lora_path": str(make_adapter(tmp_path / "adapter", 0))}
+    flags += (f"--num-gpu-blocks-override={512 // CPU_BLOCK_SIZE + 1}",)
+    adapter = {"lora_name": "tuned", "lora_path": make_adapter(MODEL, tmp_path / "adapter", 0)}
     resumable = {"Idempotency-Key": "once"}
 
     with baton_up(tmp_path, *flags, data_dir=data, http={"headers": ann}) as cluster:
@@ -185,7 +194,7 @@ def test_a_kv_port_that_is_taken_while_the_model_loads_ends_the_worker():
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT) as worker:
         try:
             # Its first check is past once it has an engine.
-            asyncio.run(until(lambda: psutil.Process(worker.pid).children()))
+            asyncio.run(until(lambda: engine_of(worker.pid)))
             with socket.create_server(("127.0.0.1", kv_port)):
                 errors = worker.communicate(timeout=300)[1]
         finally:

@@ -1,6 +1,8 @@
-"""Models of each kind of cache, with random weights and a tokenizer of single bytes."""
+"""Models with random weights, for the tests in which it does not matter what a model says."""
 
 from pathlib import Path
+
+from harness.cluster import MODEL
 
 _COMMON = {
     "vocab_size": 320,
@@ -64,13 +66,27 @@ KINDS = {
 
 
 def build_model(kind: str, folder: Path) -> Path:
+    """With a tokenizer of single bytes."""
+    return _build(kind, folder, _byte_tokenizer())
+
+
+def build_chat_model(folder: Path) -> Path:
+    """With the tokenizer and chat template of the default model."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    return _build("dense", folder, tokenizer, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+
+
+def _build(kind: str, folder: Path, tokenizer, **changes) -> Path:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model_type, fields = KINDS[kind]
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **_COMMON | fields)).save_pretrained(folder)
-    _byte_tokenizer().save_pretrained(folder)
+    config = AutoConfig.for_model(model_type, **_COMMON | fields | changes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 

@@ -53,10 +53,10 @@ def test_a_caller_sees_only_its_own_responses(client_of):
         client_of("key-of-bob").responses.create(model=MODEL, input="And?", previous_response_id=stored.id)
 
 
-def test_a_caller_hits_only_its_own_cache(cluster):
+def test_a_caller_hits_only_its_own_cache(handing_off):
     def cached_tokens(key, **fields):
         body, headers = complete(list(range(7000, 7300)), max_tokens=2, **fields), {"Authorization": f"Bearer {key}"}
-        usage = cluster.http.post("/v1/completions", json=body, headers=headers).json()["usage"]
+        usage = handing_off.http.post("/v1/completions", json=body, headers=headers).json()["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached_tokens("key-of-ann"), cached_tokens("key-of-bob")] == [0, 0]
@@ -75,7 +75,8 @@ def test_reasoning_is_told_from_the_answer(client_of):
 
 
 def test_two_processes_share_the_port_and_the_records(cluster, trust):
-    assert len({router["pid"] for router in cluster.get("/admin/cluster")["routers"]}) == 2
+    routers = cluster.get("/admin/cluster")["routers"]
+    assert len({router["pid"] for router in routers if router["url"] == cluster.url}) == 2
     owners = set()
     for _ in range(40):
         with httpx.Client(base_url=cluster.url, verify=trust, trust_env=False, headers=cluster.http.headers) as fresh:
@@ -87,10 +88,10 @@ def test_two_processes_share_the_port_and_the_records(cluster, trust):
 
 
 def test_the_log_is_json_with_a_static_caches_line_and_no_keys(cluster):
-    cluster.post(complete(max_tokens=30, ignore_eos=True))
+    cluster.post(complete(max_tokens=100, ignore_eos=True))
     cluster.http.post("/v1/completions", json=complete(structured_outputs={"regex": "a"}, allowed_token_ids=[5]))
     log = cluster.server.log.read_text()
     lines = (line for line in log.splitlines() if line and not line.startswith(("Baton is ready", "  curl")))
     messages = [json.loads(line)["message"] for line in lines]
-    assert any(re.search(r"Cache usage static \d+\.\d% of 2\d\d\.\d MB$", message) for message in messages)
+    assert any(re.search(r"Cache usage static \d+\.\d% of 2\.\d MB$", message) for message in messages)
     assert "key-of" not in log

@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE as BLOCK
 from harness.cluster import MODEL
 from harness.requests import NAMED_TOOL, PENALTIES, SEEDED, STORY, WEATHER, chat, complete, random_tokens, saying
 from tests.support.answers import comparable, joined, plain
 from tests.support.reference import vllm_serve
 
 EOS = 2
+SIZES = (1, *(blocks * BLOCK + extra for blocks in (1, 4) for extra in (-1, 0, 1)))
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "weather", "schema": WEATHER["function"]["parameters"]}}
 CASES = {
     "greedy": complete(),
@@ -40,7 +42,7 @@ CASES = {
     "several prompts": complete([STORY, "The capital of Italy is", "def add(a, b):"], n=2, **SEEDED),
     "split characters": complete(**saying("🦄漢字é🌍")),
     "to the end of the window": complete(random_tokens(2044, 2), max_tokens=None, ignore_eos=True),
-    **{f"{size} tokens": complete(random_tokens(size, size), logprobs=1) for size in (1, 127, 128, 129, 255, 256, 257)},
+    **{f"{size} tokens": complete(random_tokens(size, size), logprobs=1) for size in SIZES},
 }
 
 
@@ -50,30 +52,57 @@ def vllm(tmp_path_factory, vllm_flags):
         yield api
 
 
+def whole(api, case):
+    return api.post(CASES[case] | {"return_token_ids": True})
+
+
+def streamed(api, case):
+    return joined(api.events(CASES[case] | {"return_token_ids": True, "stream_options": {"include_usage": True}}))
+
+
+def for_all_cases(ask):
+    """At once, since a batch takes little longer than one request."""
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        return dict(zip(CASES, pool.map(ask, CASES), strict=True))
+
+
+@pytest.fixture(scope="module")
+def expected(vllm):
+    return for_all_cases(lambda case: comparable(whole(vllm, case).json()))
+
+
+@pytest.fixture(scope="module")
+def expected_streams(vllm):
+    return for_all_cases(lambda case: comparable(streamed(vllm, case)))
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_the_answer_is_vllms(shared_cluster, vllm, case):
-    cluster, body = shared_cluster, CASES[case] | {"return_token_ids": True}
-    reply = cluster.post(body)
-    assert plain(reply.json()) == comparable(vllm.post(body).json())
-    record = cluster.record(reply)
+def test_the_answer_across_a_hand_off_is_vllms(handing_off, expected, expected_streams, case):
+    reply = whole(handing_off, case)
+    assert plain(reply.json()) == expected[case]
+    record = handing_off.record(reply)
     assert (record["placement"], record["recomputed_tokens"]) == ("disaggregated", 0)
     assert bool(record["transferred_tokens"]) == bool(record["generation_workers"])
+    assert plain(streamed(handing_off, case)) == expected_streams[case]
+    handing_off.wait_until_nothing_is_held(2)
 
-    body |= {"stream_options": {"include_usage": True}}
-    assert plain(joined(cluster.events(body))) == comparable(joined(vllm.events(body)))
+
+def test_the_answers_under_the_default_placement_are_vllms(cluster, expected):
+    assert for_all_cases(lambda case: plain(whole(cluster, case).json())) == expected
     cluster.wait_until_nothing_is_held(2)
 
 
-def test_prompt_logprobs_are_vllms(cluster, vllm):
+def test_prompt_logprobs_are_vllms(handing_off, vllm):
     body = complete(random_tokens(300, 3), prompt_logprobs=1, n=2, **SEEDED)
-    assert plain(cluster.post(body).json()) == comparable(vllm.post(body).json())
+    assert plain(handing_off.post(body).json()) == comparable(vllm.post(body).json())
 
 
-def test_answers_do_not_depend_on_their_neighbours_or_on_chunking(cluster, vllm):
+def test_answers_do_not_depend_on_their_neighbours_or_on_chunking(handing_off, vllm):
     bodies = [complete(random_tokens(size, -size), **SEEDED, n=n) for size in (20, 140, 500) for n in (1, 3)]
     with ThreadPoolExecutor(len(bodies)) as pool:
-        replies = list(pool.map(cluster.post, bodies))
-    assert [plain(reply.json()) for reply in replies] == [comparable(vllm.post(body).json()) for body in bodies]
+        replies = list(pool.map(handing_off.post, bodies))
+        references = list(pool.map(vllm.post, bodies))
+    assert [plain(reply.json()) for reply in replies] == [comparable(reply.json()) for reply in references]
 
 
 @pytest.mark.parametrize(

@@ -95,18 +95,18 @@ def test_concurrent_anthropic_streams_share_no_state(cluster):
     assert messages.count_tokens(model=MODEL, messages=questions[0]["messages"]).input_tokens > 10
 
 
-def test_grpc_answers_as_http_does(cluster):
-    over_http = cluster.post(complete(logprobs=2, return_token_ids=True)).json()["choices"][0]
-    with Client(cluster.grpc_address) as client:
+def test_grpc_answers_as_http_does(handing_off):
+    over_http = handing_off.post(complete(logprobs=2, return_token_ids=True)).json()["choices"][0]
+    with Client(handing_off.grpc_address) as client:
         for prompt in (STORY, over_http["prompt_token_ids"]):
             (choice,) = client.complete(prompt, max_tokens=12, temperature=0, logprobs=2).choices
             assert (choice.text, list(choice.token_ids)) == (over_http["text"], over_http["token_ids"])
             assert [each.logprob for each in choice.logprobs] == pytest.approx(
                 over_http["logprobs"]["token_logprobs"], abs=2e-3
             )
-        assert cluster.get(f"/v1/requests/{client.last_request_id}")["transferred_tokens"]
+        assert handing_off.get(f"/v1/requests/{client.last_request_id}")["transferred_tokens"]
         request = chat("Weather in Oslo?", max_tokens=80, **NAMED_TOOL)
-        (call,) = cluster.post(request).json()["choices"][0]["message"]["tool_calls"]
+        (call,) = handing_off.post(request).json()["choices"][0]["message"]["tool_calls"]
         reply = client.complete(request["messages"], max_tokens=80, temperature=0, **NAMED_TOOL)
     assert [(each.name, each.arguments) for each in reply.choices[0].tool_calls] == [
         ("weather", call["function"]["arguments"])

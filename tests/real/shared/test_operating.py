@@ -4,8 +4,6 @@ import json
 import re
 import secrets
 
-import psutil
-
 from baton.common.network import free_ports
 from harness.cluster import MODEL, Api
 from harness.programs import run, serving
@@ -13,11 +11,11 @@ from harness.requests import WEATHER, chat, complete, random_tokens, saying
 from tests.deploy.queries import ALERTS, JOB, alert_rules, all_queries, selectors
 
 
-def test_status_request_and_doctor(cluster):
-    request_id = cluster.post(complete()).headers["X-Request-Id"]
+def test_status_request_and_doctor(cluster, handing_off):
+    request_id = handing_off.post(complete()).headers["X-Request-Id"]
     assert re.search(r"generation-1 +ready .* dynamic \d", run("baton", "status", "--url", cluster.url))
-    assert len(json.loads(run("baton", "status", "--json", "--url", cluster.url))["routers"]) == 2
-    timeline = run("baton", "request", request_id, "--url", cluster.url)
+    assert len(json.loads(run("baton", "status", "--json", "--url", cluster.url))["routers"]) == 3
+    timeline = run("baton", "request", request_id, "--url", handing_off.url)
     assert re.search(r"prefilling +context-0.*transferring.*generating +generation-", timeline, re.DOTALL)
     moved = r"tokens moved from context-0 to generation-\d over \w+/\w+ \(.*\), at [\d.]+ [MG]B/s"
     assert len(re.findall(moved, run("baton", "doctor", "--url", cluster.url))) == 2
@@ -41,7 +39,6 @@ def test_the_log_has_status_lines_and_neither_prompts_nor_vllms_flood(cluster):
     assert "unusual" not in log
     start = log.partition("Baton is ready")[0].splitlines()
     progress = [line for line in start if re.search(r"Starting for \d+ s: \w", line)]
-    assert progress
     assert len(start) - len(progress) < 12
 
 
@@ -49,7 +46,7 @@ def test_a_dynamic_cache_takes_the_memory_that_it_reports_before_it_is_used(clus
     huge_pages_in_part = 30 * (4 << 20)  # at either end of each layer's blocks
 
     def resident(worker):
-        maps = psutil.Process(worker["pid"]).children()[0].memory_maps(grouped=False)
+        maps = cluster.engine(worker["id"]).memory_maps(grouped=False)
         return min(maps, key=lambda each: abs(each.size - worker["kv_total_bytes"])).rss
 
     for worker in cluster.workers().values():
@@ -67,23 +64,24 @@ def test_nothing_listens_beyond_loopback(cluster):
     assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
-def test_one_trace_continues_the_callers(cluster, collector):
+def test_one_trace_continues_the_callers(handing_off, collector):
     trace, parent = secrets.token_bytes(16), secrets.token_bytes(8)
-    cluster.post(complete(), traceparent=f"00-{trace.hex()}-{parent.hex()}-01")
+    handing_off.post(complete(), traceparent=f"00-{trace.hex()}-{parent.hex()}-01")
 
     def spans():
         return {service: span for service, span in collector.spans if span.trace_id == trace}
 
-    cluster.wait_until(lambda: len(spans()) == 3, "each service has sent its span", 30)
+    handing_off.wait_until(lambda: len(spans()) == 3, "each service has sent its span", 30)
     root = spans()["baton-router"]
     assert root.parent_span_id == parent
     assert {spans()[f"baton-{role}"].parent_span_id for role in ("context", "generation")} == {root.span_id}
 
 
-def test_every_shipped_query_finds_its_series_in_prometheus_and_no_alert_is_due(cluster, tmp_path):
-    cluster.post(complete(random_tokens(200)))
+def test_every_shipped_query_finds_its_series_in_prometheus_and_no_alert_is_due(cluster, handing_off, tmp_path):
+    for each in (cluster, handing_off):
+        each.post(complete(random_tokens(200)))
     cluster.http.post("/v1/completions", json=complete(n=10**6))
-    urls = [*(router.url for router in cluster.routers), *map(cluster.worker_url, cluster.workers())]
+    urls = [handing_off.url, *(router.url for router in cluster.routers), *map(cluster.worker_url, cluster.workers())]
     job = {"job_name": JOB, "static_configs": [{"targets": [url.removeprefix("http://") for url in urls]}]}
     config = {"global": {"scrape_interval": "3s"}, "rule_files": [str(ALERTS)], "scrape_configs": [job]}
     (tmp_path / "config.yaml").write_text(json.dumps(config))

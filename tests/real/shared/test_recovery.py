@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from baton.common.network import free_ports
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE as BLOCK
 from harness.events import token_ids
 from harness.programs import ProgramFailed, run
 from harness.requests import PENALTIES, SEEDED, WEATHER, chat, complete, random_tokens
@@ -31,10 +32,10 @@ REQUESTS = [
 
 
 @pytest.fixture(scope="module")
-def undisturbed(shared_cluster):
-    shared_cluster.wait_until_whole()
+def undisturbed(shared_handing_off):
+    shared_handing_off.wait_until_whole()
     with ThreadPoolExecutor(len(REQUESTS)) as pool:
-        return [comparable(joined(events)) for events in pool.map(shared_cluster.events, REQUESTS)]
+        return [comparable(joined(events)) for events in pool.map(shared_handing_off.events, REQUESTS)]
 
 
 def disturb(cluster, undisturbed, fault):
@@ -51,126 +52,145 @@ def disturb(cluster, undisturbed, fault):
         return records()
 
 
-def test_streams_outlive_every_generation_worker(cluster, undisturbed):
-    services = [psutil.Process(cluster.workers()[f"generation-{index}"]["pid"]) for index in (0, 1)]
-    engine, other_engine = (service.children()[0] for service in services)
+def test_streams_that_are_placed_by_default_outlive_their_worker(cluster, undisturbed):
+    busiest = {}
 
     def fault():
-        other_engine.kill()
-        services[0].kill()
+        busiest.update(max(cluster.workers().values(), key=lambda each: each["running"]))
+        cluster.signal(busiest["id"], signal.SIGKILL)
 
     records = disturb(cluster, undisturbed, fault)
+    assert busiest["id"] in {worker for each in records for worker in each["generation_workers"][:-1]}
+
+
+def test_streams_outlive_every_generation_worker(handing_off, undisturbed):
+    engine = handing_off.engine("generation-0")
+
+    def fault():
+        handing_off.signal("generation-1", signal.SIGKILL, engine=True)
+        handing_off.signal("generation-0", signal.SIGKILL)
+
+    records = disturb(handing_off, undisturbed, fault)
     assert {record["generation_workers"][-1] for record in records} == {"context-0"}
     assert not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE
-    cluster.wait_until_whole()
-    record = cluster.record(cluster.post(complete()))
+    handing_off.wait_until_whole()
+    record = handing_off.record(handing_off.post(complete()))
     assert (record["placement"], record["recomputed_tokens"]) == ("disaggregated", 0)
 
 
 @pytest.mark.parametrize("engine", [False, True], ids=["service", "engine"])
-def test_streams_leave_a_frozen_worker_by_way_of_the_context_worker(cluster, undisturbed, engine):
+def test_streams_leave_a_frozen_worker_by_way_of_the_context_worker(handing_off, undisturbed, engine):
     frozen = {}
 
     def fault():
-        frozen.update(max((each for each in cluster.workers().values()), key=lambda each: each["running"]))
-        cluster.signal(frozen["id"], signal.SIGSTOP, engine=engine)
+        frozen.update(max((each for each in handing_off.workers().values()), key=lambda each: each["running"]))
+        handing_off.signal(frozen["id"], signal.SIGSTOP, engine=engine)
 
     try:
-        moved = [each for each in disturb(cluster, undisturbed, fault) if len(each["generation_workers"]) == 2]
+        moved = [each for each in disturb(handing_off, undisturbed, fault) if len(each["generation_workers"]) == 2]
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.kill(frozen["pid"], signal.SIGCONT)
     assert moved
     for record in moved:
         assert [step["worker"] for step in record["timeline"] if step["state"] == "prefilling"] == ["context-0"] * 2
-    cluster.wait_until_whole()
-    assert (cluster.workers()[frozen["id"]]["pid"] != frozen["pid"]) == engine
-    cluster.wait_until_nothing_is_held()
+    handing_off.wait_until_whole()
+    assert (handing_off.workers()[frozen["id"]]["pid"] != frozen["pid"]) == engine
+    handing_off.wait_until_nothing_is_held()
 
 
-def test_two_prompts_that_go_on_well_outlive_one_loss_after_another(cluster):
+def test_two_prompts_that_go_on_well_outlive_one_loss_after_another(handing_off):
     body = complete([random_tokens(20, seed) for seed in (1, 2)], **LONG) | {"max_tokens": 110}
-    with cluster.stream(body) as (reply, events):
+    with handing_off.stream(body) as (reply, events):
         for lost in (["generation-0", "generation-1"], ["context-0"]):
-            mark = cluster.record(reply)["output_tokens"] + 2 * 25
-            cluster.wait_until(lambda mark=mark: cluster.record(reply)["output_tokens"] > mark, "both go on well")
+            mark = handing_off.record(reply)["output_tokens"] + 2 * 25
+            handing_off.wait_until(
+                lambda mark=mark: handing_off.record(reply)["output_tokens"] > mark, "both go on well"
+            )
             with contextlib.ExitStack() as frozen:  # lost to the router as by a kill, but with no restart to wait for
                 for name in lost:
-                    frozen.callback(os.kill, cluster.workers()[name]["pid"], signal.SIGCONT)
-                    cluster.signal(name, signal.SIGSTOP)
-                cluster.wait_until(
-                    lambda lost=lost: all(cluster.workers()[name]["state"] == "dead" for name in lost), "they are lost"
+                    frozen.callback(os.kill, handing_off.workers()[name]["pid"], signal.SIGCONT)
+                    handing_off.signal(name, signal.SIGSTOP)
+                handing_off.wait_until(
+                    lambda lost=lost: all(handing_off.workers()[name]["state"] == "dead" for name in lost),
+                    "they are lost",
                 )
         whole = list(events)
     assert [len(token_ids(whole, index)) for index in (0, 1)] == [110, 110]
-    assert "context-0" in cluster.record(reply)["generation_workers"][:-1]
+    assert "context-0" in handing_off.record(reply)["generation_workers"][:-1]
 
 
-def test_a_draining_worker_passes_its_streams_on_and_exits(cluster, undisturbed):
-    before = cluster.workers()
+def test_a_draining_worker_passes_its_streams_on_and_exits(handing_off, undisturbed):
+    before = handing_off.workers()
 
     def fault():
-        busiest = max(cluster.workers().values(), key=lambda each: each["running"])
-        cluster.signal(busiest["id"], signal.SIGTERM)
+        busiest = max(handing_off.workers().values(), key=lambda each: each["running"])
+        handing_off.signal(busiest["id"], signal.SIGTERM)
 
-    records = disturb(cluster, undisturbed, fault)
+    records = disturb(handing_off, undisturbed, fault)
     moved = [each for each in records if len(each["generation_workers"]) == 2]
     assert max(each["recomputed_tokens"] for each in moved) < 16, "their KV comes along"
     (drained,) = {each["generation_workers"][0] for each in records if len(each["generation_workers"]) == 2}
-    cluster.wait_until(lambda: f"{drained} exited (status 0)" in cluster.server.log.read_text(), "it has exited", 30)
-    cluster.wait_until_whole()
-    assert cluster.workers()[drained]["pid"] != before[drained]["pid"]
+    handing_off.wait_until(
+        lambda: f"{drained} exited (status 0)" in handing_off.server.log.read_text(), "it has exited", 30
+    )
+    handing_off.wait_until_whole()
+    assert handing_off.workers()[drained]["pid"] != before[drained]["pid"]
 
 
-def test_a_long_prefill_outlives_its_worker_which_comes_back_warm_from_the_disk(cluster, kv_folder):
-    body = complete(random_tokens(1900), **SEEDED, max_tokens=5)
+def test_a_long_prefill_outlives_its_worker_which_comes_back_warm_from_the_disk(handing_off, kv_folder):
+    body = complete(random_tokens(28 * BLOCK + 4), **SEEDED, max_tokens=5)
 
     def post_and_store(tokens, blocks):
         earlier = set(kv_folder.rglob("*.bin"))
-        reply = cluster.post(body | {"prompt": body["prompt"][:tokens], "cache_salt": "undisturbed"})
-        cluster.wait_until(lambda: len(set(kv_folder.rglob("*.bin")) - earlier) == blocks, "its blocks are on disk", 10)
+        reply = handing_off.post(body | {"prompt": body["prompt"][:tokens], "cache_salt": "undisturbed"})
+        handing_off.wait_until(
+            lambda: len(set(kv_folder.rglob("*.bin")) - earlier) == blocks, "its blocks are on disk", 10
+        )
         return reply, set(kv_folder.rglob("*.bin")) - earlier
 
-    post_and_store(1700, 13)
-    expected, (last_block,) = post_and_store(1900, 1)
-    assert len(cluster.record(expected)["timeline"]) == 5
-    with cluster.stream(body) as (reply, events):
-        cluster.wait_until(lambda: cluster.workers()["context-0"]["running"], "the prefill has begun")
-        cluster.signal("context-0", signal.SIGKILL)
+    post_and_store(27 * BLOCK + 4, 27)
+    expected, (last_block,) = post_and_store(28 * BLOCK + 4, 1)
+    assert len(handing_off.record(expected)["timeline"]) == 5
+    with handing_off.stream(body) as (reply, events):
+        handing_off.wait_until(lambda: handing_off.workers()["context-0"]["running"], "the prefill has begun")
+        handing_off.signal("context-0", signal.SIGKILL)
         assert joined(list(events))[0]["text"] == expected.json()["choices"][0]["text"]
-    assert cluster.record(reply)["placement_reason"] == "no_context_worker"
+    assert handing_off.record(reply)["placement_reason"] == "no_context_worker"
 
-    cluster.wait_until_whole()
+    handing_off.wait_until_whole()
     with last_block.open("r+b") as file:
         file.write(b"damaged")
-    cluster.wait_until(lambda: cluster.workers()["context-0"]["kv_tiers"]["disk"]["used_bytes"], "it has looked", 10)
-    again = cluster.post(body | {"cache_salt": "undisturbed"})
-    record = cluster.record(again)
+    handing_off.wait_until(
+        lambda: handing_off.workers()["context-0"]["kv_tiers"]["disk"]["used_bytes"], "it has looked", 10
+    )
+    again = handing_off.post(body | {"cache_salt": "undisturbed"})
+    record = handing_off.record(again)
     assert again.json()["choices"] == expected.json()["choices"]
-    assert record["cached_tokens"] == record["restored_tokens"] + record["pulled_tokens"] >= 13 * 128
+    assert record["cached_tokens"] == record["restored_tokens"] + record["pulled_tokens"] >= 27 * BLOCK
 
 
-def test_a_handle_whose_holder_dies_is_recomputed(cluster):
+def test_a_handle_whose_holder_dies_is_recomputed(handing_off):
     body = complete(random_tokens(200), **SEEDED)
-    expected = cluster.post(body | {"cache_salt": "undisturbed"}).json()["choices"][0]["text"]
-    workers = cluster.workers()
-    engines = [psutil.Process(workers[f"generation-{index}"]["pid"]).children()[0] for index in (0, 1)]
-    with cluster.stream(body) as (reply, events):
+    expected = handing_off.post(body | {"cache_salt": "undisturbed"}).json()["choices"][0]["text"]
+    workers = handing_off.workers()
+    engines = [handing_off.engine(f"generation-{index}") for index in (0, 1)]
+    with handing_off.stream(body) as (reply, events):
         for engine in engines:  # so that the blocks are still unread
             engine.suspend()
         try:
             first = next(events)
             holder = psutil.Process(workers["context-0"]["pid"])
-            doomed = [holder, *holder.children()]
+            doomed = [holder, handing_off.engine("context-0")]
             holder.kill()
             psutil.wait_procs(doomed, 1)
         finally:
             for engine in engines:
                 engine.resume()
         assert joined([first, *events])[0]["text"] == expected
-    assert cluster.record(reply)["recomputed_tokens"] > 0
-    cluster.wait_until_whole()
-    cluster.wait_until_nothing_is_held(10)
+    assert handing_off.record(reply)["recomputed_tokens"] > 0
+    handing_off.wait_until_whole()
+    handing_off.wait_until_nothing_is_held(10)
 
 
 def test_a_request_resumes_on_another_router(cluster, undisturbed):
@@ -209,10 +229,10 @@ def test_serving_goes_on_while_redis_is_restarted(cluster):
     )
 
 
-def test_the_drain_command(cluster):
-    run("baton", "drain", "context-0", "--url", cluster.url)
-    cluster.wait_until(lambda: cluster.workers()["context-0"]["state"] != "ready", "it drains", 10)
-    assert cluster.record(cluster.post(complete()))["placement"] == "local"
+def test_the_drain_command(handing_off):
+    run("baton", "drain", "context-0", "--url", handing_off.url)
+    handing_off.wait_until(lambda: handing_off.workers()["context-0"]["state"] != "ready", "it drains", 10)
+    assert handing_off.record(handing_off.post(complete()))["placement"] == "local"
 
 
 def test_a_worker_of_another_dtype_is_refused(cluster):

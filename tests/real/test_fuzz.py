@@ -5,11 +5,14 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import pytest
 
 from baton.client import Client
 from baton.v1.inference_pb2 import Sampling
-from harness.cluster import MODEL
+from harness.cluster import MODEL, baton_up
 from harness.requests import chat, complete
+from tests.support.second_router import router_that_hands_off
+from tests.support.tiny_models import build_chat_model
 
 NUMBERS = [0, -1, 1, 2, 0.5, 1e-45, 1e-9, 1e38, 1e308, -1e308, 2**31, 2**63, 2**64, -(2**63) - 1, 10**30, float("nan")]
 TOKENS = [[], [0], [-1], [49151], [49152], [2**31], [2**70], [[]], [[1], []], [1.5]]
@@ -52,16 +55,35 @@ BASES = {
 }
 
 
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    model = f"--model={build_chat_model(tmp_path_factory.mktemp('model'))}", f"--served-model-name={MODEL}"
+    return *model, "--dtype=float32", "--max-model-len=2048", "--enable-auto-tool-choice", "--tool-call-parser=hermes"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, flags):
+    folder = tmp_path_factory.mktemp("fuzz")
+    with baton_up(folder, "--kv-cache-cap=64MB", f"--kv-disk={folder / 'kv'}", *flags) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def handing_off(cluster, flags):
+    with router_that_hands_off(cluster, *flags) as handing_off:
+        yield handing_off
+
+
 def changes():
     """Each value alone, then in seeded combinations."""
     singles, rng = [{name: value} for name, values in VALUES.items() for value in values], random.Random(0)
     return singles + [rng.choice(singles) | rng.choice(singles) | rng.choice(singles) for _ in range(150)]
 
 
-def test_odd_requests_get_no_5xx_and_leave_every_worker_alive(cluster):
-    def over_http(path, change):
+def test_odd_requests_get_no_5xx_and_leave_every_worker_alive(cluster, handing_off):
+    def over_http(router, path, change):
         body = json.dumps(BASES[path] | change)
-        reply = cluster.http.post(path, content=body, headers={"content-type": "application/json"})
+        reply = router.http.post(path, content=body, headers={"content-type": "application/json"})
         failed = reply.status_code >= 500 or '"code":5' in reply.text.replace(" ", "")
         return failed and (path, change, reply.text[:200])
 
@@ -78,8 +100,8 @@ def test_odd_requests_get_no_5xx_and_leave_every_worker_alive(cluster):
 
     pids, rng = {worker["pid"] for worker in cluster.workers().values()}, random.Random(1)
     with Client(cluster.grpc_address) as client, ThreadPoolExecutor(16) as pool:
-        calls = [pool.submit(over_http, "/v1/completions", change) for change in changes()]
-        calls += [pool.submit(over_http, rng.choice(list(BASES)[1:]), change) for change in changes()]
+        calls = [pool.submit(over_http, handing_off, "/v1/completions", change) for change in changes()]
+        calls += [pool.submit(over_http, cluster, rng.choice(list(BASES)[1:]), change) for change in changes()]
         calls += [pool.submit(over_grpc, change) for change in rng.sample(changes(), 200)]
     assert [call.result() for call in calls if call.result()] == []
     assert {worker["pid"] for worker in cluster.workers().values() if worker["state"] == "ready"} == pids
