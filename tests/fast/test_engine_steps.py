@@ -243,6 +243,37 @@ def test_held_blocks_are_counted_until_their_release(layers):
 
 
 @pytest.mark.parametrize("mode", ["plain", "async"])
+def test_the_other_choices_of_a_hand_off_copy_the_last_block_from_its_pin(mode):
+    bench, prompt = Bench(mode=mode), prompt_of(2 * BLOCK + 20)
+    job = bench.run(log_of(prompt, n=3), hold=True)
+    assert [bench.tokens(job, each) for each in range(3)] == [continuation(prompt, 1, each) for each in range(3)]
+    assert sum(sum(step.values()) for step in bench.model.steps) == len(prompt) + 2
+
+
+def test_a_prefill_ends_its_choice_only_where_decoding_would_have():
+    bench, prompt = Bench(), prompt_of(9)
+    (token,) = continuation(prompt, 1)
+    repeating = next([each] for each in range(1, 250) if continuation([*prompt, each], 1) == [each])
+    repetition = {"max_pattern_size": 1, "min_pattern_size": 1, "min_count": 2}
+    for log, ending in [
+        (log_of(prompt, 2), ("", 0)),
+        (log_of(prompt, 1), ("length", 0)),
+        (log_of(prompt_of(599), 9), ("length", 0)),
+        (log_of(prompt, 9, stop_token_ids=[token]), ("stop", token)),
+        (log_of(prompt, 9, earlier=[repeating], repetition_detection=repetition), ("repetition", 0)),
+    ]:
+        (output,) = bench.outputs[bench.run(log, hold=True)]
+        assert (output.finish_reason, output.stop_token_id) == ending
+
+
+def test_a_log_without_parameters_or_with_an_unreadable_handle_fails_alone():
+    bench, bare = Bench(), pb.TokenLog(prompt_token_ids=[1, 2], choices=[{}], max_tokens=3)
+    jobs = bench.run(bare), bench.run(log_of([1, 2]), handle=b"\xc1")
+    assert [bench.outputs[job][0].failure.code for job in jobs] == [pb.FAILURE_CODE_INVALID] * 2
+    assert bench.tokens(bench.run(log_of([1, 2]))) == continuation([1, 2], 4)
+
+
+@pytest.mark.parametrize("mode", ["plain", "async"])
 def test_an_engine_that_only_holds_blocks_does_not_spin(mode):
     bench = Bench(mode=mode)
     bench.run(log_of([1, 2]), hold=True)
