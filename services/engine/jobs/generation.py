@@ -14,13 +14,13 @@ from baton.engine.description import describe
 from baton.engine.jobs.base import Jobs
 from baton.engine.jobs.choices import ChoiceState
 from baton.engine.jobs.continuation import continue_log, ends_choice, engine_requests
-from baton.engine.jobs.grammars import use_every_backend
 from baton.engine.jobs.outputs import write_output
 from baton.engine.jobs.statuses import ChoiceStatus, JobStatus, is_final, transition
 from baton.engine.kv.cache_report import report_cache
 from baton.engine.kv.fetches import Fetch, FetchFailed
 from baton.engine.kv.handles import is_of_prefix, transfer_params
 from baton.engine.kv.pins import Pins
+from baton.engine.platform.patches import use_every_grammar_backend
 from baton.engine.refusals import refuse_request
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.scheduling.deadlines import default_gap_target
@@ -49,7 +49,7 @@ class GenerationJobs(Jobs):
         self._fetch_seconds = settings.lease_seconds
         self._jobs: dict[str, _Job] = {}
         self._pins = Pins(core)
-        use_every_backend(core.structured_output_manager)
+        use_every_grammar_backend(core)
         self.event.info.CopyFrom(describe(core, flags))
         scheduler = self._scheduler
         scheduler.nixl.before_free = self._pin_hand_off
