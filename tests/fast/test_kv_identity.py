@@ -24,6 +24,8 @@ from tests.fast.test_engine_tiers import PROMPT, ROW, files, restored
 from tests.support.made_up_model import BLOCK
 from tests.support.step_bench import Bench, log_of
 
+pytestmark = pytest.mark.thorough
+
 RANK = LoadedWeights(["model"], ["model"])
 
 

@@ -21,6 +21,8 @@ class _OnCpu(CPUWorker):
         if self.model_config.enforce_eager:
             # Even then vLLM compiles a few helpers at their first use, in a step that would stall for many seconds.
             torch.compiler.set_stance("force_eager")
+            patches.use_faster_cpu_kernels()
+            patches.pack_embeddings_at_first_use()
         if self.speculative_config and not self.use_v2_model_runner:
             patches.repair_v1_speculation_on_cpus()
         with patches.one_process_group() if self.parallel_config.world_size == 1 else contextlib.nullcontext():

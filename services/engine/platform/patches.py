@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from vllm.distributed import GroupCoordinator, nixl_utils
+from vllm.model_executor.layers import linear, utils, vocab_parallel_embedding
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
+from baton.engine.platform import cpu_kernels
 from baton.vllm_forms.patching import patch, patched, refuse_this_vllm
 
 _NIXL_PROGRESS_DELAY_MICROSECONDS = 100_000
@@ -52,6 +55,31 @@ def one_process_group() -> contextlib.AbstractContextManager[None]:
         return torch.distributed.group.WORLD
 
     return patched(torch.distributed, "new_group", new_group, used_by=GroupCoordinator.__init__)
+
+
+def use_faster_cpu_kernels() -> None:
+    """vLLM has no hook for the matmul of unquantized layers on a CPU."""
+    user = linear.UnquantizedLinearMethod.process_weights_after_loading
+    patch(utils, "dispatch_cpu_unquantized_gemm", cpu_kernels.choose_matmul, used_by=user)
+    cpu_kernels.use_norm_kernel()
+
+
+def pack_embeddings_at_first_use() -> None:
+    """vLLM packs a copy of each embedding table for matmuls, though most models only look rows up in the input's."""
+    method = vocab_parallel_embedding.UnquantizedEmbeddingMethod
+    pack = method.process_weights_after_loading
+
+    def pack_when_needed(self: Any, layer: Any) -> None:
+        def first_matmul(x: Any, weight: Any, bias: Any) -> Any:
+            pack(self, layer)  # which replaces `cpu_linear`
+            return layer.cpu_linear(x, weight, bias)
+
+        if isinstance(layer, vocab_parallel_embedding.ParallelLMHead):
+            pack(self, layer)
+        else:
+            layer.cpu_linear = first_matmul
+
+    patch(method, "process_weights_after_loading", pack_when_needed, used_by=process_weights_after_loading)
 
 
 @contextlib.contextmanager
