@@ -1,131 +1,207 @@
 """Compares what Baton uses of the pinned vLLM with another release."""
 
 import ast
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from scripts.check_vllm.release import Definition, Release, parameters
+from scripts.check_vllm.inference import Inference, Types, inner_scopes
+from scripts.check_vllm.release import FUNCTIONS, Definition, Release, nodes_in
+from scripts.check_vllm.signatures import Signature, fields_of
 
 # Baton carries these, or depends on their defaults. So a new field matters, though no line of Baton names it.
 WATCHED = (
-    ("vllm.sampling_params", "SamplingParams"),
-    ("vllm.sampling_params", "StructuredOutputsParams"),
-    ("vllm.v1.engine", "EngineCoreRequest"),
-    ("vllm.v1.engine", "EngineCoreOutput"),
-    ("vllm.v1.engine", "EngineCoreOutputs"),
-    ("vllm.v1.core.sched.output", "CachedRequestData"),
-    ("vllm.config.cache", "CacheConfig"),
-    ("vllm.config.scheduler", "SchedulerConfig"),
-    ("vllm.config.kv_transfer", "KVTransferConfig"),
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "EngineCoreRequest",
+    "EngineCoreOutput",
+    "EngineCoreOutputs",
+    "CacheConfig",
+    "SchedulerConfig",
+    "KVTransferConfig",
 )
 
 
-@dataclass(frozen=True, order=True)
-class Finding:
-    is_certain: bool  # to break Baton; otherwise it is one to read
-    place: str
+class Finding(NamedTuple):
+    breaks: bool  # otherwise it is a change to read
     text: str
+    module: str = ""  # of Baton's
+    line: int = 0
 
 
 class Comparison:
-    def __init__(self, pinned: Release, other: Release, own_names: Container[str] = ()) -> None:
-        """`own_names` are attributes of Baton's, which may be in vLLM by chance."""
-        self._pinned, self._other, self._own_names = pinned, other, own_names
+    """The first three arguments have the texts of modules. `own_names` are the fields of Baton's messages."""
 
-    def findings(self, files: Iterable[Path], root: Path) -> list[Finding]:
-        found = {each for module, name in WATCHED for each in self._fields(module, name)}
-        for path in files:
-            found.update(
-                Finding(is_certain, f"{path.relative_to(root)}:{node.lineno}", text)
-                for is_certain, node, text in self._of_file(ast.parse(path.read_text()))
-            )
-        return sorted(found)
+    def __init__(
+        self,
+        baton: Mapping[str, str],
+        pinned: Mapping[str, str],
+        other: Mapping[str, str],
+        own_names: Iterable[str] = (),
+    ) -> None:
+        own = Release(baton)
+        self._scopes = [scope for name in own.texts for scope in _all_scopes(own.module(name))]
+        self._own_names = {*own_names, *(name for each in self._scopes if each.is_class for name in each.members)}
+        self._pinned, self._other = (Inference(Release(each, own), self._own_names) for each in (pinned, other))
+        for inference in (self._pinned, self._other):
+            inference.learn_classes_in_use(self._scopes)
 
-    def _of_file(self, tree: ast.Module) -> Iterator[tuple[bool, ast.stmt | ast.expr, str]]:
-        imported: dict[str, tuple[str, str]] = {}
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and (module := node.module or "").partition(".")[0] == "vllm":
-                for alias in node.names:
-                    imported[alias.asname or alias.name] = module, alias.name
-                    if not self._other.has(module, alias.name):
-                        elsewhere = self._other.modules_defining(alias.name)
-                        now = f"has moved to {', '.join(elsewhere)}" if elsewhere else "is gone"
-                        yield True, node, f"{module}.{alias.name} {now}"
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef):
-                bases = [imported[base.id] for base in node.bases if isinstance(base, ast.Name) and base.id in imported]
-                yield from (each for base in bases for each in self._overrides(node, base))
-            elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in imported:
-                yield from self._call(node, imported[node.func.id])
-            elif isinstance(node, ast.Attribute) and self._is_gone(node.attr):
-                yield True, node, f"nothing in vLLM has the attribute {node.attr} any more"
+    def findings(self) -> set[Finding]:
+        watched = (each for each in self._pinned.classes_in_use if each.name in WATCHED)
+        found = {Finding(False, text) for each in watched for text in self._changed_fields(each)}
+        for scope in self._scopes:
+            for node in nodes_in(scope.node):
+                found.update(Finding(*each, scope.module, node.lineno) for each in self._of_node(node, scope))
+        return found
 
-    def _is_gone(self, name: str) -> bool:
-        is_vllms = name in self._pinned.defined_names and name not in self._own_names
-        return is_vllms and name not in self._other.defined_names
+    def _of_node(self, node: ast.AST, scope: Definition) -> Iterator[tuple[bool, str]]:
+        match node:
+            case ast.ImportFrom(str(module), names):
+                yield from (each for alias in names for each in self._import(module, alias.name))
+            case ast.Attribute(ast.Call(ast.Name("super"))):
+                pass  # its override is judged
+            case ast.Attribute():
+                yield from self._attribute(node, scope)
+            case ast.Call():
+                yield from self._call(node, scope)
+                yield from self._new_errors(node)
+                yield from (each for named in _attributes_named_in(node) for each in self._attribute(named, scope))
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if scope.is_class and name != "__init__":
+                yield from self._method(next(each for each in scope.names[name] if each.node is node))
 
-    def _overrides(self, ours: ast.ClassDef, base: tuple[str, str]) -> Iterator[tuple[bool, ast.stmt, str]]:
-        before, after = (each.members(each.find(*base)) for each in (self._pinned, self._other))
-        for method in ours.body:
-            if not (isinstance(method, ast.FunctionDef) and method.name in before and after):
-                continue
-            name, old = f"{base[1]}.{method.name}", parameters(before[method.name])
-            if method.name not in after:
-                heirs = [other for other in sorted(after.keys() - before.keys()) if parameters(after[other]) == old]
-                yield True, method, f"{name} is gone" + (f", and may now be {' or '.join(heirs)}" if heirs else "")
-            elif method.name in self._pinned.called_methods and method.name not in self._other.called_methods:
-                yield True, method, f"{name} is no longer called"
-            elif (new := parameters(after[method.name])) != old:
-                yield not method.args.kwarg, method, f"{name} {_change(old, new)}"
+    def _import(self, module: str, name: str) -> Iterator[tuple[bool, str]]:
+        if self._pinned.release.find(module, name) and not self._other.release.find(module, name):
+            home = self._other.release.new_home(module, name)
+            yield True, f"{module}.{name} " + (f"has moved to {home}" if home else "is gone")
 
-    def _call(self, call: ast.Call, callee: tuple[str, str]) -> Iterator[tuple[bool, ast.expr, str]]:
-        old, new = (_arguments(each, each.find(*callee)) for each in (self._pinned, self._other))
-        if new and old != new:
-            given = {keyword.arg for keyword in call.keywords} | set(old[: len(call.args)])
-            shifts = old[: len(call.args)] != new[: len(call.args)]
-            is_certain = shifts or bool(given & set(old) - set(new))
-            if is_certain or not any(name == callee[1] for _, name in WATCHED):
-                yield is_certain, call, f"{callee[1]} {_change(old, new)}"
-        for keyword in call.keywords:
-            is_setting = callee[1].endswith("Config") and isinstance(keyword.value, ast.Constant)
-            if is_setting and "_" in str(value := keyword.value.value):
-                for refusal in _refusals(self._other, value) - _refusals(self._pinned, value):
-                    yield False, keyword.value, f"vLLM has a new error about {value}: {refusal}"
+    def _attribute(self, node: ast.Attribute, scope: Definition) -> Iterator[tuple[bool, str]]:
+        owners = self._pinned.owners(node, scope)
+        before = _vllms_members(self._pinned, owners.types, node.attr)
+        if not before or (owners.is_guess and node.attr in self._own_names):
+            return
+        heirs = {each for owner in owners.types for each in self._heirs(owner)}
+        now = self._other.of(node.value, scope)
+        if _vllms_members(self._other, heirs | now, node.attr):
+            return
+        if not heirs and (not any(each.is_class for each in owners.types) or self._other.classes_with(node.attr)):
+            return  # its module's import is reported, or its class may only have another name
+        yield True, f"{node.attr} is gone from {' and '.join(sorted(set(map(_owner_of, before))))}"
 
-    def _fields(self, module: str, name: str) -> Iterator[Finding]:
-        before, after = (_fields_of(each, each.find(module, name)) for each in (self._pinned, self._other))
-        for field in before.keys() | after.keys():
-            if field not in after:
-                yield Finding(False, name, f"{field} is gone")
-            elif field not in before:
-                yield Finding(False, name, f"{field}: {after[field]} is new")
-            elif before[field] != after[field]:
-                yield Finding(False, name, f"{field} was {before[field]}, and is {after[field]}")
+    def _heirs(self, found: Definition) -> Types:
+        """What a class or module of the pinned release is in the other one."""
+        release = self._other.release
+        if not found.is_vllms:
+            return {found}
+        if found.scope is None:
+            return set(filter(None, [release.module(found.name)]))
+        same = release.find(found.module, found.name)
+        return self._other.of_definitions(same or release.find(release.new_home(found.module, found.name), found.name))
+
+    def _method(self, ours: Definition) -> Iterator[tuple[bool, str]]:
+        before, after = self._pinned.overridden(ours), self._other.overridden(ours)
+        if before and after:
+            own, old, new = (Signature.of(each, self._pinned) for each in (ours, before, after))
+            if self._pinned.release.calls(ours.name) and not self._other.release.calls(ours.name):
+                yield True, f"{_title(before)} is no longer called"
+            elif own and old and new and (change := old.change_to(new)):
+                yield not own.can_replace(new), f"{_title(before)} {change}"
+        elif before:
+            yield True, f"{_title(before)} is gone{self._hint_at_new_name(ours, before)}"
+        elif after:
+            yield True, f"{_title(after)} is new, and Baton's own method of that name would replace it"
+
+    def _hint_at_new_name(self, ours: Definition, gone: Definition) -> str:
+        """Only if exactly one new method has its parameters and its result."""
+        assert ours.scope
+        methods = (each for owner in self._other.ancestry(ours.scope) for each in inner_scopes(owner))
+        new = (each for each in methods if not self._pinned.member(ours.scope, each.name))
+        alike = {each.name for each in new if _annotations(each) == _annotations(gone)}
+        return f", and may now be {alike.pop()}" if len(alike) == 1 else ""
+
+    def _call(self, call: ast.Call, scope: Definition) -> Iterator[tuple[bool, str]]:
+        before, after = (_callee(each, call, scope) for each in (self._pinned, self._other))
+        old, new = before and Signature.of(before, self._pinned), after and Signature.of(after, self._other)
+        if before and old and new and (change := old.change_to(new)):
+            breaks = old.breaks_call(new, call) and not old.breaks_call(old, call)
+            if breaks or before.name not in WATCHED:
+                yield breaks, f"{_title(before)} {change}"
+
+    def _new_errors(self, call: ast.Call) -> Iterator[tuple[bool, str]]:
+        """About a value, such as `kv_both`, that Baton gives to one of vLLM's configs."""
+        for keyword in call.keywords if ast.unparse(call.func).endswith("Config") else ():
+            if isinstance(keyword.value, ast.Constant) and "_" in (value := str(keyword.value.value)):
+                for error in _errors_naming(self._other, value) - _errors_naming(self._pinned, value):
+                    yield False, f"vLLM has a new error about {value}: {error}"
+
+    def _changed_fields(self, found: Definition) -> Iterator[str]:
+        before = _declarations(found, self._pinned)
+        after = {name: text for heir in self._heirs(found) for name, text in _declarations(heir, self._other).items()}
+        for name in before.keys() | after.keys():
+            if name not in after:
+                yield f"{found.name}.{name} is gone"
+            elif name not in before:
+                yield f"{found.name}.{name} is new: {after[name]}"
+            elif before[name] != after[name]:
+                yield f"{found.name}.{name} was {before[name]}, and is {after[name]}"
 
 
-def _change(old: list[str], new: list[str]) -> str:
-    added, removed = [each for each in new if each not in old], [each for each in old if each not in new]
-    changes = [
-        f"{verb} {', '.join(names)}" for verb, names in (("now takes", added), ("no longer takes", removed)) if names
-    ]
-    return ", and ".join(changes) or "takes its arguments in another order"
+def _all_scopes(scope: Definition | None) -> list[Definition]:
+    return [scope, *(each for inner in inner_scopes(scope) for each in _all_scopes(inner))] if scope else []
 
 
-def _fields_of(release: Release, found: Definition | None) -> dict[str, str]:
-    fields = {name: node for name, node in release.members(found).items() if isinstance(node, ast.AnnAssign)}
-    return {name: ast.unparse(node).partition(": ")[2] for name, node in fields.items()}
+def _attributes_named_in(call: ast.Call) -> list[ast.Attribute]:
+    """By a string or a keyword."""
+    match call:
+        case ast.Call(ast.Name("getattr" | "patch" | "patched"), [owner, ast.Constant(str(name)), *_]):
+            return [ast.Attribute(owner, name)]
+        case ast.Call(ast.Name("replace"), [owner], keywords):
+            return [ast.Attribute(owner, each.arg) for each in keywords if each.arg]
+    return []
 
 
-def _arguments(release: Release, found: Definition | None) -> list[str]:
-    if found and isinstance(found.node, ast.ClassDef):
-        return parameters(release.members(found).get("__init__"))[1:] or list(_fields_of(release, found))
-    return parameters(found.node if found else None)
+def _vllms_members(inference: Inference, owners: Types, name: str) -> list[Definition]:
+    """For each owner, the nearest definition that is vLLM's."""
+    nearest = (next((each for each in inference.member(owner, name) if each.is_vllms), None) for owner in owners)
+    return list(filter(None, nearest))
 
 
-def _refusals(release: Release, value: str) -> set[str]:
-    """The messages of errors that name a setting's value."""
-    trees = (release.tree(module) for module, text in release.texts.items() if value in text)
-    errors = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Raise))
+def _callee(inference: Inference, call: ast.Call, scope: Definition) -> Definition | None:
+    """The function or class of vLLM's that is called, if that is certain."""
+    function = call.func
+    if isinstance(function, ast.Attribute) and ast.unparse(function.value) == "super()":
+        return inference.overridden(Definition(function.attr, function, scope.scope))
+    name = function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", None)
+    callees = [each for each in inference.of(function, scope) if each.name == name]
+    if isinstance(function, ast.Attribute) and inference.owners(function, scope).is_guess:
+        callees = [] if name in inference.own_names or len(callees) > 1 else callees
+    return min(callees, key=_title) if callees and all(each.is_vllms for each in callees) else None
+
+
+def _owner_of(found: Definition) -> str:
+    """Its class, or else its module."""
+    scope = found.scope or found
+    while scope.scope and not scope.is_class:
+        scope = scope.scope
+    return scope.name
+
+
+def _title(found: Definition) -> str:
+    return f"{_owner_of(found)}.{found.name}"
+
+
+def _annotations(method: Definition) -> list[str]:
+    node = method.node
+    return [ast.unparse(each) for each in (node.args, node.returns) if each] if isinstance(node, FUNCTIONS) else []
+
+
+def _declarations(found: Definition, inference: Inference) -> dict[str, str]:
+    return {name: ast.unparse(node).partition(": ")[2] for name, node in fields_of(found, inference).items()}
+
+
+def _errors_naming(inference: Inference, value: str) -> set[str]:
+    """In the modules whose classes Baton uses."""
+    release = inference.release
+    modules = {owner.module for each in inference.classes_in_use for owner in inference.ancestry(each)}
+    trees = filter(None, (release.module(name) for name in modules if value in release.texts[name]))
+    errors = (node for tree in trees for node in ast.walk(tree.node) if isinstance(node, ast.Raise))
     texts = ("".join(str(each.value) for each in ast.walk(error) if isinstance(each, ast.Constant)) for error in errors)
     return {text for text in texts if value in text}
