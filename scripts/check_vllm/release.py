@@ -119,6 +119,8 @@ class Release:
     def _index(self, pattern: re.Pattern[str]) -> dict[str, set[str]]:
         modules = defaultdict(set)
         for module, text in self.texts.items():
+            if ".models." in module:  # much of the text, and nothing that Baton names
+                continue
             for groups in set(pattern.findall(text)):
                 modules["".join(groups)].add(module)
         return dict(modules)

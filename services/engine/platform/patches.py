@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from vllm.distributed import GroupCoordinator, nixl_utils
 from vllm.model_executor.layers import linear, utils, vocab_parallel_embedding
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.platforms import current_platform
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from baton.engine.platform import cpu_kernels
 from baton.vllm_forms.patching import patch, patched, refuse_this_vllm
@@ -55,6 +57,12 @@ def one_process_group() -> contextlib.AbstractContextManager[None]:
         return torch.distributed.group.WORLD
 
     return patched(torch.distributed, "new_group", new_group, used_by=GroupCoordinator.__init__)
+
+
+def register_cpu_kernels_once() -> None:
+    """For a fork server. vLLM does this in each engine by a scan of every module, which unshares their memory."""
+    current_platform.register_triton_kernel_overrides()
+    patch(current_platform, "register_triton_kernel_overrides", lambda: None, used_by=WorkerWrapperBase.init_worker)
 
 
 def use_faster_cpu_kernels() -> None:
