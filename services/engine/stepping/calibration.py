@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm import PoolingParams, SamplingParams
+from vllm.config import VllmConfig
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 
@@ -16,10 +17,15 @@ from baton.scheduling.fit import CostFit
 _LONG_STEP_SECONDS = 0.15
 
 
+def runs_model_in_this_thread(config: VllmConfig) -> bool:
+    is_one_process = config.parallel_config.distributed_executor_backend == "uni"
+    return bool(config.device_config.device_type == "cpu" and is_one_process)
+
+
 def calibrate(core: EngineCore) -> None:
     """Other services start on the same cores, so where this thread runs the model, its own time is what counts."""
     config, clock = core.vllm_config, core.scheduler.step_clock
-    if config.device_config.device_type == "cpu" and config.parallel_config.distributed_executor_backend == "uni":
+    if runs_model_in_this_thread(config):
         clock.go_by(time.thread_time)
     (_calibrate_pooler if config.model_config.runner_type == "pooling" else _calibrate_generator)(core)
     clock.go_by(time.monotonic)
