@@ -23,8 +23,10 @@ from baton.engine.core import BatonCore
 from baton.engine.kv.connector_config import transfer_config
 from baton.engine.kv.identity import KvIdentity
 from baton.engine.platform.hooks import hooks_by_call, require_hooks
+from baton.engine.platform.lending import CoreLending
 from baton.engine.refusals import refuse_what_is_wrong
-from baton.engine.stepping.calibration import calibrate
+from baton.engine.stepping.calibration import calibrate, runs_model_in_this_thread
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from baton.vllm_forms.arguments import given_flags, is_given, parse_vllm_arguments
 
 logger = logging.getLogger(__name__)
@@ -46,6 +48,8 @@ def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) ->
         calibrate(core)
     core.collective_rpc("reseed", args=(sampling_seed(settings, arguments.seed),))
     scheduler = core.scheduler
+    if settings.core_table and settings.split_prefill == "auto" and runs_model_in_this_thread(config):
+        scheduler.step_clock.lending = CoreLending(settings.core_table, scheduler.fit)
     plugins = () if pools else (scheduler.nixl, scheduler.tiers, scheduler.kv_event_publisher)
     require_hooks(
         [hooks_by_call(scheduler, *plugins), *core.collective_rpc("hooks")],
@@ -69,6 +73,7 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
     on_cpu = current_platform.is_cpu()
     if on_cpu:
         _choose_dtype(arguments)
+        arguments.block_size = arguments.block_size or CPU_BLOCK_SIZE
     dynamic = _size_cache(arguments, settings, on_cpu)
     if on_cpu and not any(flag.startswith(("--no-enforce-eager", "-O", "-cc")) for flag in settings.vllm_args):
         arguments.enforce_eager = True  # compiling takes minutes there, for a tenth more speed
