@@ -1,4 +1,4 @@
-"""ContextService: hold blocks for a reader, be they of a prompt that it computes or of one that is cached."""
+"""ContextService: pins KV for another worker to fetch. `Prefill` computes it first, and `Pin` finds it in the cache."""
 
 import asyncio
 from typing import Any
@@ -11,7 +11,6 @@ from baton.v1.context_pb2_grpc import ContextServiceServicer, add_ContextService
 from baton.v1.engine_pb2 import Call, EngineCommand, Submit
 from baton.v1.generation_pb2 import Stop
 from baton.v1.types_pb2 import REQUEST_TYPE_CONTEXT_ONLY, DisaggregatedParams, Job, KvHandle, Output
-from baton.worker.kv.claim import start_from_handle
 from baton.worker.kv.handles import BadHandle, Handles
 from baton.worker.server import Worker
 
@@ -32,16 +31,12 @@ class ContextService(ContextServiceServicer):
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> pb.PrefillResponse:
         job = request.job
         outputs: asyncio.Queue[Output] = asyncio.Queue(len(job.log.choices) + 1)
-        active = self._host.accept(job, "context", outputs.put_nowait)
+        prefix = request.prefix if request.HasField("prefix") else None
+        active = self._worker.start_job(Submit(job=job, hold=True), prefix, outputs.put_nowait)
         if active is None:
             return pb.PrefillResponse(failure=outputs.get_nowait().failure)
-        handed_off, done, worker = False, asyncio.Event(), self._worker
+        is_leased = False
         try:
-            submit = Submit(job=job, hold=True)
-            if request.HasField("prefix"):
-                worker.tasks.spawn(start_from_handle(submit, request.prefix, worker.host, worker.peers, done))
-            else:
-                self._host.submit(submit)
             by_choice: dict[int, Output] = {}
             for _ in job.log.choices:
                 output = await outputs.get()  # the call's deadline and the engine's watchdog both end this wait
@@ -53,12 +48,11 @@ class ContextService(ContextServiceServicer):
                 handle = KvHandle(opaque=active.handle, token_count=leading_tokens(job.log))
                 response.disaggregated_params.CopyFrom(self._lease(job, handle))
                 _add_first_token(response.disaggregated_params, response.results[0])
-                handed_off = True
+                is_leased = True
             return response
         finally:
-            if not handed_off:
+            if not is_leased:
                 self._host.stop(Stop(job_id=job.job_id))
-            done.set()
 
     async def Pin(self, request: pb.PinRequest, context: Context) -> pb.PinResponse:
         job, is_leased = request.job, False

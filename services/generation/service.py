@@ -1,4 +1,4 @@
-"""GenerationService: continue token logs, from a handle where there is one."""
+"""GenerationService: continues token logs, after fetching another worker's pin where there is one."""
 
 import asyncio
 import time
@@ -11,7 +11,6 @@ from baton.v1.engine_pb2 import Submit
 from baton.v1.generation_pb2 import GenerateRequest, GenerateResponse, Start, Stop
 from baton.v1.generation_pb2_grpc import GenerationServiceServicer, add_GenerationServiceServicer_to_server
 from baton.v1.types_pb2 import Output
-from baton.worker.kv.claim import start_from_handle
 from baton.worker.server import Worker
 
 # A message costs a router as much as ten tokens do, so steps that are quicker than this share one.
@@ -56,7 +55,6 @@ class _Call:
         self._worker = worker
         self._host = worker.host
         self._job_ids: set[str] = set()
-        self._claims: dict[str, asyncio.Event] = {}
 
     async def read(self, requests: AsyncIterator[GenerateRequest]) -> None:
         async for request in requests:
@@ -70,31 +68,21 @@ class _Call:
             self._stop(Stop(job_id=job_id))
 
     def _start(self, start: Start) -> None:
-        if not self._host.accept(start.job, "generation", self._on_output):
-            return
-        self._job_ids.add(start.job.job_id)
-        submit, worker = Submit(job=start.job), self._worker
-        if start.HasField("disaggregated_params"):
-            done = self._claims[start.job.job_id] = asyncio.Event()
-            worker.tasks.spawn(start_from_handle(submit, start.disaggregated_params, worker.host, worker.peers, done))
-        else:
-            self._host.submit(submit)
+        params = start.disaggregated_params if start.HasField("disaggregated_params") else None
+        if self._worker.start_job(Submit(job=start.job), params, self._on_output):
+            self._job_ids.add(start.job.job_id)
 
     def _stop(self, stop: Stop) -> None:
         if stop.job_id in self._job_ids:
             self._host.stop(stop)
-            if stop.job_id not in self._host.jobs.active:
-                self._settle(stop.job_id)
+            self._forget_if_ended(stop.job_id)
 
     def _on_output(self, output: Output) -> None:
         self.outputs.append(output)
         self.has_outputs.set()
-        self._settle(output.job_id)
+        self._forget_if_ended(output.job_id)
 
-    def _settle(self, job_id: str) -> None:
-        """The job no longer needs its handle, and may have ended."""
-        if claim := self._claims.pop(job_id, None):
-            claim.set()
+    def _forget_if_ended(self, job_id: str) -> None:
         if job_id not in self._host.jobs.active:
             self._job_ids.discard(job_id)
 

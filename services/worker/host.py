@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from baton.common.errors import StartError
+from baton.common.job_status import JobStatus
 from baton.common.settings import WorkerSettings
 from baton.common.tracing import Tracer
 from baton.v1 import types_pb2 as pb
@@ -38,7 +39,7 @@ class EngineHost:
         self.info: pb.EngineInfo | None = None
         self.stats = pb.EngineStats()
         self.cost = pb.Cost()
-        self.held: set[str] = set()  # jobs whose blocks the engine holds for transfer
+        self.held: set[str] = set()  # the ids of the jobs whose blocks the engine has pinned
         self.listeners: set[asyncio.Event] = set()  # set whenever a router should hear news
         self.draining = asyncio.Event()
         self.loading_phase = ""
@@ -96,7 +97,7 @@ class EngineHost:
         if stop.HasField("choice"):
             self.jobs.close_choice(stop.job_id, stop.choice)
         else:
-            self.jobs.remove(stop.job_id, "cancelled")
+            self.jobs.end(stop.job_id, JobStatus.CANCELLED)
         self.send(EngineCommand(stop=stop))
 
     def send(self, command: EngineCommand) -> None:

@@ -1,9 +1,11 @@
 """The jobs that a worker has taken, and whose they are."""
 
+import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from baton.common.job_status import JobStatus
 from baton.common.tracing import Span, Tracer
 from baton.v1 import types_pb2 as pb
 from baton.worker.metrics import WorkerMetrics
@@ -23,28 +25,37 @@ class ActiveJob:
     is_slow: bool
     caller: str
     priority: int
-    has_moved: bool = False  # since the watchdog last looked
+    status: JobStatus = JobStatus.STARTING
+    past_start: asyncio.Event = field(default_factory=asyncio.Event)  # set once it is no longer STARTING
+    has_progressed: bool = False  # since the watchdog last looked
     stalled_seconds: float = 0.0
-    has_output: bool = False
     output_tokens: int = 0
     prefilled_tokens: int = 0
-    handle: bytes = b""
+    handle: bytes = b""  # of its prefill, if that is pinned
+
+    @property
+    def is_starting(self) -> bool:
+        return self.status is JobStatus.STARTING
 
     @property
     def is_starting_slowly(self) -> bool:
-        return self.is_slow and not self.has_output
+        return self.is_slow and self.is_starting
+
+    def enter(self, status: JobStatus) -> None:
+        self.status = self.status.to(status)
+        self.past_start.set()
 
     def note_prefilled(self, tokens: int) -> None:
-        self.has_moved |= tokens != self.prefilled_tokens
+        self.has_progressed |= tokens != self.prefilled_tokens
         self.prefilled_tokens = tokens
 
     @property
     def prefill_left(self) -> int:
-        return 0 if self.has_output else max(0, self.load.prefill_tokens - self.prefilled_tokens)
+        return max(0, self.load.prefill_tokens - self.prefilled_tokens) if self.is_starting else 0
 
 
 class JobTable:
-    """A job leaves the table exactly once: with its last output, a failure, or `remove`."""
+    """A job leaves the table exactly once: with its last output, a failure, or a stop."""
 
     def __init__(self, metrics: WorkerMetrics, tracer: Tracer) -> None:
         self.active: dict[str, ActiveJob] = {}
@@ -68,29 +79,33 @@ class JobTable:
         job = self.active.get(output.job_id)
         if job is None:
             return
-        job.has_output = job.has_moved = True
+        job.has_progressed = True
         job.output_tokens += len(output.token_ids)
         if output.HasField("failure"):
             level = logging.INFO if output.failure.code == pb.FAILURE_CODE_INVALID else logging.WARNING
             logger.log(level, "A job failed: %s", output.failure.message, extra={"request_id": job.request_id})
-            self.remove(output.job_id, "failed")
-        elif output.HasField("timings"):
-            self.close_choice(output.job_id, output.choice)
+            self.end(output.job_id, JobStatus.FAILED)
+        else:
+            if job.is_starting:
+                job.enter(JobStatus.STREAMING)
+            if output.HasField("timings"):
+                self.close_choice(output.job_id, output.choice)
         job.on_output(output)
 
     def close_choice(self, job_id: str, choice: int) -> None:
         if job := self.active.get(job_id):
             job.open_choices.discard(choice)
             if not job.open_choices:
-                self.remove(job_id, "finished")
+                self.end(job_id, JobStatus.CANCELLED if job.is_starting else JobStatus.FINISHED)
 
     def fail(self, job_id: str, code: pb.FailureCode.ValueType, message: str) -> None:
         self.deliver(pb.Output(job_id=job_id, failure=pb.Failure(code=code, message=message)))
 
-    def remove(self, job_id: str, outcome: str) -> None:
+    def end(self, job_id: str, status: JobStatus) -> None:
         if job := self.active.pop(job_id, None):
-            job.span.end(outcome)
-            self._metrics.count_job(job.phase, outcome)
+            job.enter(status)
+            job.span.end(status.value)
+            self._metrics.count_job(job.phase, status.value)
 
     def load_of_others(self, router_id: str) -> pb.Load:
         others = [job for job in self.active.values() if job.router_id != router_id]
@@ -104,5 +119,5 @@ class JobTable:
         return sum(min(job.output_tokens, job.load.growth_tokens) for job in self.active.values())
 
     def prefilled_for(self, router_id: str) -> int:
-        mine = (job for job in self.active.values() if job.router_id == router_id and not job.has_output)
+        mine = (job for job in self.active.values() if job.router_id == router_id and job.is_starting)
         return sum(job.load.prefill_tokens - job.prefill_left for job in mine)

@@ -19,9 +19,13 @@ from baton.common.tls import Certificates
 from baton.common.tracing import Tracer
 from baton.state.members import HEARTBEAT_SECONDS, Member, Members
 from baton.state.store import RedisAway, Store
+from baton.v1.engine_pb2 import Submit
+from baton.v1.types_pb2 import DisaggregatedParams, Output
 from baton.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from baton.worker.engine import Engine
 from baton.worker.host import EngineHost
+from baton.worker.jobs import ActiveJob
+from baton.worker.kv.fetch import fetch_and_run
 from baton.worker.kv.peers import Peers
 from baton.worker.metrics import WorkerMetrics
 from baton.worker.observe import Observer
@@ -53,6 +57,17 @@ class Worker:
         self._member = Member(worker_id, role, address, os.getpid(), model=settings.model, rollout=settings.rollout)
         self._store = Store(settings.redis, settings.cluster)
         self._observer = Observer(self.host, self.metrics)
+
+    def start_job(
+        self, submit: Submit, params: DisaggregatedParams | None, on_output: Callable[[Output], None]
+    ) -> ActiveJob | None:
+        """`params` name another worker's pin to fetch first. A job that is refused gets its failure as an output."""
+        active = self.host.accept(submit.job, "context" if submit.hold else "generation", on_output)
+        if active and params:
+            self.tasks.spawn(fetch_and_run(submit, active, params, self.host, self.peers))
+        elif active:
+            self.host.submit(submit)
+        return active
 
     async def serve(self, services: Sequence[Service]) -> None:
         """Returns once drained. Raises StartError or EngineFailed."""

@@ -46,10 +46,10 @@ class Watchdog:
         """Call it at every tick."""
         if self._silence > _LONGEST_HEARTBEAT_SECONDS:
             return []
-        line_moves, in_line = any(job.has_moved for job in jobs.values()), _in_line(jobs)
+        line_moves, in_line = any(job.has_progressed for job in jobs.values()), _in_line(jobs)
         for job_id, job in jobs.items():
-            job.stalled_seconds = 0.0 if job.has_moved or job_id in in_line else job.stalled_seconds + TICK_SECONDS
-            job.has_moved = False
+            job.stalled_seconds = 0.0 if job.has_progressed or job_id in in_line else job.stalled_seconds + TICK_SECONDS
+            job.has_progressed = False
         self._standstill = 0.0 if line_moves or not jobs else self._standstill + TICK_SECONDS
         # While other jobs move, this one may only lack room, or be passed by shorter prompts.
         limit = self._standstill_seconds if self._standstill > self._standstill_seconds else self._slow_seconds
@@ -65,13 +65,13 @@ def _in_line(jobs: Mapping[str, ActiveJob]) -> set[str]:
 
     `jobs` are in the order of their arrival.
     """
-    line = dict(itertools.dropwhile(lambda item: not item[1].has_moved, jobs.items()))  # from the first that moves
+    line = dict(itertools.dropwhile(lambda item: not item[1].has_progressed, jobs.items()))  # from the first that moves
     most_urgent: dict[str, int] = {}
     for job in line.values():
-        if job.has_moved or not job.has_output:
+        if job.has_progressed or job.is_starting:
             most_urgent[job.caller] = min(job.priority, most_urgent.get(job.caller, job.priority))
     return {
         job_id
         for job_id, job in jobs.items()
-        if not job.has_output and (job_id in line or job.priority > most_urgent.get(job.caller, job.priority))
+        if job.is_starting and (job_id in line or job.priority > most_urgent.get(job.caller, job.priority))
     }

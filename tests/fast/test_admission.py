@@ -22,7 +22,7 @@ def test_nothing_is_prefilled_without_room_to_decode_it():
         assert (context.engine.submitted, second.record.state) == (1, "queued")
         await second.succeeds()
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_full_queue_refuses_the_caller_who_filled_it():
@@ -37,7 +37,7 @@ def test_a_full_queue_refuses_the_caller_who_filled_it():
             assert "--max-queued is 3" in await call.fails(429)
         assert context.engine.submitted == 4
 
-    simulate(scenario, max_queued=3)
+    simulate(scenario, disaggregate="always", max_queued=3)
 
 
 def test_callers_get_equal_shares_and_priority_orders_each_ones_queue():
@@ -49,7 +49,7 @@ def test_callers_get_equal_shares_and_priority_orders_each_ones_queue():
             await call.succeeds()
         assert finishing_order(calls) == ["a0", "a3", "b0", "b1", "a1", "a2"]
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_single_requests_cannot_starve_a_family():
@@ -61,7 +61,7 @@ def test_single_requests_cannot_starve_a_family():
             await call.succeeds()
         assert finishing_order(calls)[:2] == ["early", "family"]
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 @pytest.mark.parametrize("mode", ["always", "auto"])
@@ -88,7 +88,7 @@ def test_a_family_outlives_the_only_worker_that_it_fits():
         large.kill()
         await call.succeeds()
 
-    simulate(scenario, disaggregate="auto")
+    simulate(scenario)
 
 
 def test_a_streams_room_grows_with_it():
@@ -154,7 +154,7 @@ def test_faults_shared_with_a_worker_that_then_dies_set_nobody_aside():
         await asyncio.sleep(1)
         assert view.can_transfer
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_request_that_leaves_the_queue_unblocks_those_behind_it():
@@ -166,7 +166,7 @@ def test_a_request_that_leaves_the_queue_unblocks_those_behind_it():
         await single.succeeds()
         assert long.record.state == "generating"
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_routers_see_each_others_load():

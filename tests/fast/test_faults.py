@@ -78,7 +78,7 @@ async def moving_stream(world):
     return call
 
 
-def at_every_turn(act, settle_seconds, begin=new_request, **settings):
+def at_every_turn(act, settle_seconds, begin=new_request, disaggregate="always"):
     """Runs one request again and again, acting one turn of the event loop later each time: at every await point."""
 
     async def scenario(world, turn):
@@ -91,7 +91,7 @@ def at_every_turn(act, settle_seconds, begin=new_request, **settings):
         return next(turns) > turn
 
     for turn in itertools.count():
-        if not simulate(lambda world, turn=turn: scenario(world, turn), **settings):
+        if not simulate(lambda world, turn=turn: scenario(world, turn), disaggregate=disaggregate):
             assert turn > 10
             return
 

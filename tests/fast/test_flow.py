@@ -36,7 +36,7 @@ def test_a_request_is_prefilled_on_one_worker_and_decoded_on_another():
         assert (context.engine.submitted, generation.engine.submitted) == (1, 1)
         await world.assert_nothing_is_held()
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 @pytest.mark.parametrize(("fleet", "max_tokens"), [(FLEET, 2), (FLEET[1:], 1)])
@@ -48,7 +48,7 @@ def test_a_generation_worker_is_recorded_when_its_first_token_is_the_last(fleet,
         assert [step.state for step in record.timeline[-2:]] == ["generating", "finished"]
         await world.assert_nothing_is_held()
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_the_first_token_does_not_wait_for_the_transfer():
@@ -58,7 +58,7 @@ def test_the_first_token_does_not_wait_for_the_transfer():
         await asyncio.sleep(0.1)
         assert (call.record.state, call.tokens) == ("transferring", [call.expected[0][:1]])
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 @pytest.mark.parametrize("options", [{"max_tokens": 1}, {"stop_after": 1}, {"prompt": [ENDS_AT_ONCE, 5]}])
@@ -70,7 +70,7 @@ def test_a_request_that_ends_in_the_context_phase_needs_no_params(options):
         assert (generation.engine.submitted, context.engine.submitted, call.record.generation_workers) == (0, 1, [])
         await world.assert_nothing_is_held(0.05)
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def params_with(**fields):
@@ -110,7 +110,7 @@ def test_a_bad_reply_names_its_field_and_worker(field):
         assert not generation.engine.submitted
         await world.assert_nothing_is_held()
 
-    simulate(scenario, max_retries=0)
+    simulate(scenario, disaggregate="always", max_retries=0)
 
 
 @pytest.mark.parametrize("field", BAD_REPLIES)
@@ -120,7 +120,7 @@ def test_a_request_outlives_a_worker_whose_replies_are_bad(field):
         tamper(context, BAD_REPLIES[field])
         assert (await world.call().succeeds()).record.transferred_tokens == 0
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_replayed_handle_is_never_read():
@@ -133,7 +133,7 @@ def test_a_replayed_handle_is_never_read():
         record = (await world.call().succeeds()).record
         assert sum("another prompt" in (step.note or "") for step in record.timeline) == 1
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_handle_in_a_queue_keeps_its_lease():
@@ -147,7 +147,7 @@ def test_a_handle_in_a_queue_keeps_its_lease():
         generation.script.transfers_wait = False
         assert (await call.succeeds()).record.recomputed_tokens == 0
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_worker_whose_transfers_fail_is_set_aside_and_tried_again():
@@ -162,7 +162,7 @@ def test_a_worker_whose_transfers_fail_is_set_aside_and_tried_again():
         await asyncio.sleep(31)
         assert (await world.call().succeeds()).record.transferred_tokens == 20
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 @pytest.mark.parametrize("survivor", FLEET)
@@ -203,7 +203,7 @@ def test_a_lost_stream_goes_on_elsewhere_and_only_a_drain_brings_its_kv(fault, m
         assert prefillers == ["context-0", record.generation_workers[1] if fault == "drain" else "context-0"]
         assert record.timings["longest_gap_seconds"] < most_seconds  # of virtual time
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_the_last_worker_finishes_its_streams_while_it_drains():
@@ -213,6 +213,21 @@ def test_the_last_worker_finishes_its_streams_while_it_drains():
         await world.until(lambda: call.tokens[0])
         node.host.drain()
         assert (await call.succeeds()).record.recomputed_tokens == 0
+
+    simulate(scenario)
+
+
+def test_a_stream_that_waited_to_move_goes_on_when_its_worker_is_back():
+    async def scenario(world):
+        (node,) = await world.start("generation-0", step_seconds=0.05)
+        call = world.call(max_tokens=100)
+        await world.until(lambda: call.tokens[0])
+        node.host.drain()
+        await world.until(lambda: world.router.queued)
+        node.kill()
+        await world.start("generation-0")
+        await call.succeeds()
+        await world.assert_nothing_is_held()
 
     simulate(scenario)
 
@@ -227,7 +242,7 @@ def test_a_request_that_races_with_sleep_succeeds(delay):
         assert [node.host.state for node in nodes] == ["sleeping"] * 2
         await world.call().succeeds()
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_router_that_is_far_behind_gets_merged_outputs_and_loses_nothing():
@@ -238,4 +253,4 @@ def test_a_router_that_is_far_behind_gets_merged_outputs_and_loses_nothing():
             await call.succeeds()
         assert sum(world.router.metrics.token_gap._counts) < 600
 
-    simulate(scenario, disaggregate="auto")
+    simulate(scenario)

@@ -26,7 +26,7 @@ def test_the_previous_answer_is_fetched_from_the_generation_worker():
         )
         await world.assert_nothing_is_held()
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_burst_with_one_new_prefix_computes_it_once_and_spreads():
@@ -38,7 +38,7 @@ def test_a_burst_with_one_new_prefix_computes_it_once_and_spreads():
         assert len({call.record.generation_workers[0] for call in calls}) == 4
         await world.assert_nothing_is_held()
 
-    simulate(scenario, disaggregate="auto")
+    simulate(scenario)
 
 
 def test_a_fetch_that_fails_is_computed():
@@ -51,7 +51,7 @@ def test_a_fetch_that_fails_is_computed():
         assert (record.cached_tokens, record.pulled_tokens) == (len(PREFIX), 0)
         await world.assert_nothing_is_held()
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_drain_moves_streams_with_their_kv():
@@ -66,7 +66,7 @@ def test_a_drain_moves_streams_with_their_kv():
         assert computed([staying]) < BLOCK
         await world.assert_nothing_is_held()
 
-    simulate(scenario, disaggregate="auto")
+    simulate(scenario)
 
 
 def test_a_worker_about_to_preempt_is_relieved_only_while_another_has_room():
@@ -82,7 +82,7 @@ def test_a_worker_about_to_preempt_is_relieved_only_while_another_has_room():
         assert [call.record.generation_workers[-1] for call in calls] == ["generation-0", "generation-1"]
         assert calls[1].record.recomputed_tokens < BLOCK
 
-    simulate(scenario, disaggregate="auto")
+    simulate(scenario)
 
 
 def test_a_prompt_goes_to_the_worker_whose_tier_has_it():
@@ -96,4 +96,4 @@ def test_a_prompt_goes_to_the_worker_whose_tier_has_it():
         record = (await world.call([*PREFIX, 2]).succeeds()).record
         assert (record.generation_workers, record.restored_tokens) == (["generation-0"], len(PREFIX))
 
-    simulate(scenario, disaggregate="auto")
+    simulate(scenario)

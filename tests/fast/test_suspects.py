@@ -9,6 +9,8 @@ from baton.common.errors import RequestError
 from harness.scripted import POISON
 from tests.support.world import Call, simulate
 
+pytestmark = pytest.mark.thorough
+
 FLEET = [f"{role}-{index}" for role in ("context", "generation") for index in range(5)]
 LATE = 103
 MODES = pytest.mark.parametrize("mode", ["always", "auto"])
@@ -116,7 +118,7 @@ def test_workers_that_go_silent_together_count_once():
         world.nodes[call.record.generation_workers[0]].kill()
         await call.succeeds()
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_new_poison_does_not_get_a_request_on_trial_blamed():

@@ -6,6 +6,8 @@ from baton.v1.types_pb2 import Fingerprint
 from harness.scripted import FINGERPRINT
 from tests.support.world import simulate
 
+pytestmark = pytest.mark.thorough
+
 
 def differing(**fields):
     other = Fingerprint()
@@ -32,7 +34,7 @@ def test_a_worker_that_may_not_continue_the_logs_is_refused_by_the_field(script,
         await world.call().succeeds()
         assert not generation.engine.submitted
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 @pytest.mark.parametrize(
@@ -62,4 +64,4 @@ def test_streams_move_to_workers_that_cannot_read_their_kv_and_handles_never_do(
         assert {(each.context_worker, each.transferred_tokens) for each in records} == {("context-new", 20)}
         assert [each["cause"] for each in world.router.telemetry.recoveries] == ["drained"]
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")

@@ -26,6 +26,6 @@ def test_a_priority_counts_only_among_one_callers_jobs(arrivals, stalled):
     for name, caller, priority in arrivals:
         jobs.add(Job(job_id=name, caller=caller, log=TokenLog(priority=priority)), "generation", Mock())
     for _ in range(200):
-        jobs.active["moving"].has_moved = True
+        jobs.active["moving"].has_progressed = True
         found = watchdog.stalled_jobs(jobs.active)
     assert found == stalled

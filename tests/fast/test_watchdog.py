@@ -10,6 +10,8 @@ from baton.v1.types_pb2 import Adapter
 from harness.scripted import FINGERPRINT, Script, ScriptedEngine
 from tests.support.world import simulate
 
+pytestmark = pytest.mark.thorough
+
 STUCK = 555
 
 
@@ -28,7 +30,7 @@ def test_a_job_that_an_idle_engine_ignores_is_moved_to_another_worker(stuck):
         assert 15 < record.timings["total_seconds"] < 17
         await world.assert_nothing_is_held()
 
-    simulate(scenario)
+    simulate(scenario, disaggregate="always")
 
 
 def test_a_stream_that_stands_still_beside_moving_ones_is_moved():

@@ -13,6 +13,7 @@ from baton.context.service import ContextService
 from baton.frontend.interface import Prompt
 from baton.generation.service import GenerationService
 from baton.router.core import Router
+from baton.router.fleet.load import OwnLoad
 from baton.router.request.caller import Caller
 from baton.router.request.request import Call as ClientCall
 from baton.router.request.request import Request
@@ -165,7 +166,7 @@ class World:
         self.router = self.add_router()
 
     def add_router(self) -> Router:
-        settings = RouterSettings(id=f"router-{len(self.routers)}", **{"disaggregate": "always"} | self._settings)
+        settings = RouterSettings(id=f"router-{len(self.routers)}", **self._settings)
         router = Router(settings, load_api=None)
         router.pool.queue._rng = self.rng
         router.connections.set_members(self.nodes)
@@ -205,7 +206,8 @@ class World:
         for router in self.routers:
             assert not (router.requests.live or router.pool.queue.queued)
             assert all(pending.has_ended for pending in router.pool.fleet.directory._pending.values())
-            assert not any(link.load.own.ByteSize() or link._jobs for link in router.pool.fleet.workers.values())
+            for worker in router.pool.fleet.workers.values():
+                assert (worker.load.own, worker._generate.jobs) == (OwnLoad(), {})
 
     async def close(self) -> None:
         for router in self.routers:

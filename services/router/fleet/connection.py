@@ -5,17 +5,18 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, cast
 
 import grpc
 
+from baton.common.job_status import JobStatus
 from baton.common.rpc import worker_channel, worker_metadata
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
 from baton.common.tls import Certificates
 from baton.router.fleet.failure import WorkerFailure
-from baton.router.fleet.job import Hook, Job, LeaveHook, Outbox, Sink
+from baton.router.fleet.job import GenerateCall, Job, Sink
 from baton.router.fleet.load import WorkerLoad
 from baton.v1 import types_pb2 as pb
 from baton.v1.context_pb2 import PinRequest, PinResponse, PrefillRequest, PrefillResponse, ReleaseHandleRequest
@@ -59,8 +60,7 @@ class Connection:
         self._tls = tls
         self._open_channel()
         self._tasks = Tasks()
-        self._outbox = Outbox()
-        self._jobs: dict[str, Job] = {}
+        self._generate = GenerateCall()
         self._calls: set[Any] = set()
         self._silent_ticks = 0
         self._last_problem = ""
@@ -84,21 +84,6 @@ class Connection:
         except grpc.aio.AioRpcError as error:
             raise WorkerFailure(self.id, pb.FAILURE_CODE_WORKER_LOST, error.code().name, had_job=False) from None
 
-    @contextlib.contextmanager
-    def handle(self, job_id: str) -> Iterator[Callable[[], None]]:
-        """Releases a handle on the way out, unless the yielded function says that its reader has it."""
-        was_read = False
-
-        def mark_read() -> None:
-            nonlocal was_read
-            was_read = True
-
-        try:
-            yield mark_read
-        finally:
-            if not was_read:
-                self._tasks.spawn(self._release(job_id))
-
     async def prefill(self, job: pb.Job, prefix: pb.DisaggregatedParams | None) -> PrefillResponse:
         request = PrefillRequest(job=job, prefix=prefix)
         return cast(PrefillResponse, await self._call("Prefill", request, _PREFILL_SECONDS))
@@ -106,9 +91,13 @@ class Connection:
     async def pin(self, job: pb.Job, running_job_id: str, seconds: float) -> PinResponse:
         return cast(PinResponse, await self._call("Pin", PinRequest(job=job, running_job_id=running_job_id), seconds))
 
+    def release(self, job_id: str) -> None:
+        """Frees what `prefill` or `pin` has pinned for that job, unless a reader has claimed it."""
+        self._tasks.spawn(self._release(job_id))
+
     async def _call(self, method: str, request: Any, seconds: float) -> Any:
         self.require_connection()
-        call = getattr(self._context, method)(request, timeout=seconds, metadata=self.metadata)
+        call = getattr(self._context_stub, method)(request, timeout=seconds, metadata=self.metadata)
         self._calls.add(call)
         try:
             return await call
@@ -121,32 +110,20 @@ class Connection:
         finally:
             self._calls.discard(call)
 
-    @contextlib.contextmanager
-    def generate(
-        self,
-        start: Start,
-        sink: Sink,
-        on_start: Hook | None = None,
-        on_leave: LeaveHook | None = None,
-    ) -> Iterator[Job]:
+    def generate(self, start: Start, sink: Sink, on_first_output: Callable[[], None] | None = None) -> Job:
         self.require_connection()
-        job_id = start.job.job_id
-        job = self._jobs[job_id] = Job(start.job, self.id, self._outbox, sink, on_start, on_leave)
-        self._outbox.start(start)
-        del start  # a copy of the prompt, which a long job should not keep
-        try:
-            yield job
-        finally:
-            self._jobs.pop(job_id).close()
+        self._generate.start(start)
+        return Job(start.job, self.id, self._generate, sink, on_first_output)
 
-    def move_jobs(self) -> None:
-        for job in list(self._jobs.values()):
-            job.ask_to_leave(self.load.view, pb.FAILURE_CODE_DRAINED)
+    def move_all_jobs(self) -> None:
+        for job in self._generate.jobs.values():
+            job.ask_to_move(pb.FAILURE_CODE_DRAINED)
 
-    def relieve(self) -> None:
-        """Offers the newest stream, which is the one that vLLM would preempt."""
-        if job := next((job for job in reversed(self._jobs.values()) if job.is_streaming), None):
-            job.ask_to_leave(self.load.view, pb.FAILURE_CODE_CROWDED)
+    def move_newest_stream(self) -> None:
+        """That is the one that vLLM would preempt."""
+        streams = (job for job in reversed(self._generate.jobs.values()) if job.status is JobStatus.STREAMING)
+        if job := next(streams, None):
+            job.ask_to_move(pb.FAILURE_CODE_CROWDED)
 
     async def run(self) -> None:
         while True:
@@ -168,15 +145,15 @@ class Connection:
         self._certificates = self._tls.current() if self._tls else None
         self._channel = worker_channel(self.address, self._tls)
         self.control = WorkerServiceStub(self._channel)
-        self._context = ContextServiceStub(self._channel)
-        self._generation = GenerationServiceStub(self._channel)
+        self._context_stub = ContextServiceStub(self._channel)
+        self._generation_stub = GenerationServiceStub(self._channel)
 
     async def _stay_connected(self) -> str:
         """Returns why the connection ended."""
         self._silent_ticks = 0
         request = WatchRequest(router_id=self._router_id, quiet_seconds=self._hang_seconds / _REPORTS)
         watch = self.control.Watch(request, metadata=self.metadata)
-        generate = self._generation.Generate(self._outbox.batches(), metadata=self.metadata)
+        generate = self._generation_stub.Generate(self._generate.batches(), metadata=self.metadata)
         readers = [asyncio.create_task(self._read_reports(watch)), asyncio.create_task(self._read_outputs(generate))]
         try:
             # Counted in ticks, so that a pause of this process is not blamed on the worker.
@@ -195,7 +172,7 @@ class Connection:
         finally:
             watch.cancel()
             generate.cancel()
-            self._outbox.close()
+            self._generate.close()
             for reader in readers:
                 reader.cancel()
                 reader.add_done_callback(lambda task: task.cancelled() or task.exception())
@@ -211,18 +188,19 @@ class Connection:
     async def _read_outputs(self, generate: Any) -> None:
         async for response in generate:
             for output in response.outputs:
-                if job := self._jobs.get(output.job_id):
+                if job := self._generate.jobs.get(output.job_id):
                     job.take(output)
 
     def _lose(self, problem: str) -> None:
         if problem != self._last_problem and (self.state not in ("dead", "draining") or problem in _MISTAKES):
             logger.warning("Lost worker %s: %s", self.id, problem)
-        self._last_problem, self._outbox = problem, Outbox()
+        jobs = list(self._generate.jobs.values())
+        self._last_problem, self._generate = problem, GenerateCall()
         old = self.report
         self.report = WatchResponse(worker_id=old.worker_id, role=old.role, pid=old.pid, model=old.model, state="dead")
         self.report.cache_events.cleared = self.report.tier_events.cleared = True
         self._on_report(self)
-        for job in self._jobs.values():
+        for job in jobs:
             job.fail(self._loss_code, problem)
         for call in self._calls:
             call.cancel()
@@ -234,4 +212,4 @@ class Connection:
     async def _release(self, job_id: str) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError):  # the lease runs out anyway
             request = ReleaseHandleRequest(context_request_id=job_id)
-            await self._context.ReleaseHandle(request, timeout=_RELEASE_SECONDS, metadata=self.metadata)
+            await self._context_stub.ReleaseHandle(request, timeout=_RELEASE_SECONDS, metadata=self.metadata)

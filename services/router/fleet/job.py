@@ -1,26 +1,26 @@
-"""One job on a Generate call, and the batching of a call's commands."""
+"""A Generate call to one worker, and the jobs on it."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
+from baton.common.job_status import JobStatus
 from baton.router.fleet.failure import WorkerFailure
 from baton.router.fleet.verify import FINISH_REASONS
-from baton.scheduling.views import WorkerView
 from baton.v1 import types_pb2 as pb
 from baton.v1.generation_pb2 import GenerateRequest, Start, Stop
 
 # Takes an output and its tokens, and returns whether its choice has ended, by the engine's word or by a stop string.
 Sink = Callable[[pb.Output, list[int]], bool]
-Hook = Callable[["Job"], None]
-LeaveHook = Callable[["Job", WorkerView], None]
 
 _MAX_BATCH_BYTES = 1 << 20
+_STARTING = JobStatus.STARTING  # read at every token, and an enum is slow to look a member up
 
 
-class Outbox:
-    """Commands that have not been sent yet. Stops go first, and one that meets its own start takes it along."""
+class GenerateCall:
+    """Batches the commands that have not been sent yet. Stops go first, and one cancels its job's unsent start."""
 
     def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}  # that have not ended, the oldest first
         self._starts: dict[str, Start] = {}
         self._stops: list[Stop] = []
         self._filled = asyncio.Event()
@@ -52,41 +52,42 @@ class Outbox:
 
 
 class Job:
-    """One attempt at a sequence on a worker. Outputs go straight to the sink, so its owner sleeps until the last.
+    """Outputs go straight to the sink, so the job's owner sleeps until it ends or should move. The owner closes it.
 
-    `on_start` runs just before the first output is passed on, since that output may already end the request.
-    `on_leave` runs whenever the job had better leave its worker, for `reason_to_leave`.
+    `on_first_output` runs just before that output is passed on, since it may already end the request.
     """
 
     def __init__(
-        self, job: pb.Job, worker: str, outbox: Outbox, sink: Sink, on_start: Hook | None, on_leave: LeaveHook | None
+        self, job: pb.Job, worker: str, call: GenerateCall, sink: Sink, on_first_output: Callable[[], None] | None
     ) -> None:
-        self.reason_to_leave = pb.FAILURE_CODE_DRAINED
-        self._on_leave = on_leave
         self.id = job.job_id
+        self.status = JobStatus.STARTING
+        self.reason_to_move = pb.FAILURE_CODE_DRAINED
         self._worker = worker
         self._sink = sink
-        self._outbox = outbox
+        self._call = call
         self._open = {choice.index for choice in job.log.choices}
         self._is_pooling = job.log.params.HasField("pooling")
-        self._on_start = on_start
-        self._has_ended = False
+        self._on_first_output = on_first_output
         self._wakes = asyncio.Event()
         self._error: Exception | None = None
+        call.jobs[self.id] = self
 
-    @property
-    def is_streaming(self) -> bool:
-        return not (self._on_start or self._has_ended)
-
-    async def wait(self) -> bool:
-        """Returns true at the job's end, and false if it is woken before. Raises the job's failure."""
-        await self._wakes.wait()
+    async def wait_for_wake(self) -> bool:
+        """Returns true if the job is woken while it runs, and false at its end. Raises its failure."""
+        if not self.status.is_final:
+            await self._wakes.wait()
+            self._wakes.clear()
         if self._error:
             raise self._error
-        return self._has_ended
+        return not self.status.is_final
 
     def wake(self) -> None:
         self._wakes.set()
+
+    def ask_to_move(self, reason: pb.FailureCode.ValueType) -> None:
+        self.reason_to_move = reason
+        self.wake()
 
     def take(self, output: pb.Output) -> None:
         tokens = output.token_ids[:]  # a list, which is far quicker to read than the message's field
@@ -96,29 +97,25 @@ class Job:
             self.fail(pb.FAILURE_CODE_BAD_REPLY, "Generate's output has no token_ids, or an unknown finish_reason")
         elif output.choice in self._open:  # a stopped choice may have tokens on their way
             try:
-                if self._on_start:
-                    self._on_start(self)
-                    self._on_start = None
+                if self.status is _STARTING:
+                    self._begin_streaming()
                 ended = self._sink(output, tokens)
             except Exception as error:  # it must end this request alone, not the call that carries the others
-                self._finish(error)
+                self._end(JobStatus.FAILED, error)
                 return
             if ended:
                 self._close_choice(output)
 
-    def ask_to_leave(self, worker: WorkerView, reason: pb.FailureCode.ValueType) -> None:
-        if self._on_leave and not self._has_ended:
-            self.reason_to_leave = reason
-            self._on_leave(self, worker)
-
     def fail(self, code: pb.FailureCode.ValueType, message: str) -> None:
-        self._finish(WorkerFailure(self._worker, code, message))
+        self._end(JobStatus.FAILED, WorkerFailure(self._worker, code, message))
 
     def close(self) -> None:
-        """Stops whatever still runs. Later outputs are dropped."""
-        if self._open:
-            self._open = set()
-            self._outbox.stop(Stop(job_id=self.id))
+        self._end(JobStatus.CANCELLED)
+
+    def _begin_streaming(self) -> None:
+        self.status = self.status.to(JobStatus.STREAMING)
+        if self._on_first_output:
+            self._on_first_output()
 
     def _is_pooled(self, output: pb.Output) -> bool:
         return self._is_pooling and output.HasField("pooled")
@@ -126,12 +123,17 @@ class Job:
     def _close_choice(self, output: pb.Output) -> None:
         self._open.remove(output.choice)
         if not output.finish_reason:
-            self._outbox.stop(Stop(job_id=self.id, choice=output.choice))
+            self._call.stop(Stop(job_id=self.id, choice=output.choice))
         if not self._open:
-            self._finish(None)
+            self._end(JobStatus.FINISHED)
 
-    def _finish(self, error: Exception | None) -> None:
-        if not self._has_ended:
-            self._has_ended, self._error = True, error
-            self.close()
-            self.wake()
+    def _end(self, status: JobStatus, error: Exception | None = None) -> None:
+        """Only the first end counts. It stops whatever still runs, and later outputs are dropped."""
+        if self.status.is_final:
+            return
+        self.status, self._error = self.status.to(status), error
+        del self._call.jobs[self.id]
+        if self._open:
+            self._open.clear()
+            self._call.stop(Stop(job_id=self.id))
+        self.wake()

@@ -2,29 +2,38 @@
 
 import time
 from collections import deque
+from dataclasses import dataclass
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
 from baton.scheduling.views import WorkerView
-from baton.v1.types_pb2 import Load
 from baton.v1.worker_pb2 import WatchResponse
 
 _FAULTS_TO_SET_ASIDE = 3
 _SET_ASIDE_SECONDS = 30.0
 
 
+@dataclass(slots=True)
+class OwnLoad:
+    """What this router has reserved on the worker."""
+
+    streams: int = 0
+    kv_tokens: int = 0
+    prefill_tokens: int = 0
+
+
 class WorkerLoad:
     def __init__(self, slot: int) -> None:
         self.view = WorkerView(slot, False, CostModel(), 1.0, CacheShape(1), 0, 0)
-        self.own = Load()
+        self.own = OwnLoad()
         self._report = WatchResponse()
-        self._handoff_faults: deque[str] = deque(maxlen=_FAULTS_TO_SET_ASIDE)  # the other end of each
+        self._transfer_faults: deque[str] = deque(maxlen=_FAULTS_TO_SET_ASIDE)  # the other end of each
         self._set_aside_until = 0.0
 
     def update(self, report: WatchResponse) -> None:
         view, info = self.view, report.info
         if info.incarnation != self._report.info.incarnation:
-            self._handoff_faults.clear()
+            self._transfer_faults.clear()
             self._set_aside_until = 0.0
             view.can_pin = info.can_pin
             view.cache = CacheShape.of(info)
@@ -47,24 +56,24 @@ class WorkerLoad:
         ahead = view.block_size + 1 / max(view.step_seconds(), 1e-3)
         return bool(stats.preempted) or stats.kv_used_tokens + stats.running * ahead > view.kv_total_tokens
 
-    def add(self, load: Load, sign: int) -> None:
-        self.own.streams += sign * load.streams
-        self.own.kv_tokens += sign * load.kv_tokens
-        self.own.prefill_tokens += sign * load.prefill_tokens
+    def add(self, *, streams: int = 0, kv_tokens: int = 0, prefill_tokens: int = 0) -> None:
+        self.own.streams += streams
+        self.own.kv_tokens += kv_tokens
+        self.own.prefill_tokens += prefill_tokens
         self._sum()
 
-    def clear_handoff_faults(self) -> None:
-        self._handoff_faults.clear()
+    def clear_transfer_faults(self) -> None:
+        self._transfer_faults.clear()
 
     def forgive_faults_with(self, dead_partner: str) -> None:
-        if dead_partner in self._handoff_faults:
-            self._handoff_faults.clear()
+        if dead_partner in self._transfer_faults:
+            self._transfer_faults.clear()
             self._set_aside_until, self.view.can_transfer = 0.0, True
 
-    def count_handoff_fault(self, partner: str) -> bool:
+    def count_transfer_fault(self, partner: str) -> bool:
         """Returns whether this sets the worker aside. It may still serve whole requests, and is tried again later."""
-        self._handoff_faults.append(partner)
-        if len(self._handoff_faults) < _FAULTS_TO_SET_ASIDE or not self.view.can_transfer:
+        self._transfer_faults.append(partner)
+        if len(self._transfer_faults) < _FAULTS_TO_SET_ASIDE or not self.view.can_transfer:
             return False
         self._set_aside_until = time.monotonic() + _SET_ASIDE_SECONDS
         self.view.can_transfer = False

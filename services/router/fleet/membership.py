@@ -81,7 +81,7 @@ class Fleet:
     def count_transfer_fault(self, ends: Sequence[Connection]) -> None:
         """Either end may be at fault. The sound one is cleared by a success, or by the other's death."""
         for worker, partner in zip(ends, reversed(ends), strict=True):
-            if partner.state != "dead" and worker.load.count_handoff_fault(partner.address):
+            if partner.state != "dead" and worker.load.count_transfer_fault(partner.address):
                 logger.warning("Worker %s is set aside from hand-offs, as they keep failing", worker.id)
 
     async def close(self) -> None:
@@ -103,18 +103,19 @@ class Fleet:
             self.refusals.pop(worker, None)
             for peer in self.workers.values():
                 peer.load.forgive_faults_with(worker.address)
-        acceptable = worker.state == "ready" and self._is_compatible(worker)
         introduced = self._introduced.get(worker) == report.info.incarnation
+        was_checked = introduced and slot in self.usable
+        acceptable = worker.state == "ready" and (was_checked or self._is_compatible(worker))
         if acceptable and not introduced and worker not in self._introducing:
             self._introducing.add(worker)
             self._tasks.spawn(self._introduce(worker))
         if worker.state == "draining":
             self._file(worker, self.leaving if introduced else None)
-            worker.move_jobs()
+            worker.move_all_jobs()
         else:
             self._file(worker, self.usable if acceptable and introduced else None)
             if worker.load.is_crowded:
-                worker.relieve()
+                worker.move_newest_stream()
         self._model.on_report()
 
     def _file(self, worker: Connection, under: dict[int, Connection] | None) -> None:

@@ -1,4 +1,4 @@
-"""Checks what a context worker sent, before anything is read from it."""
+"""Checks a holder's reply, before anything is fetched from it."""
 
 from collections.abc import Sequence
 
@@ -34,7 +34,7 @@ def checked_results(reply: PrefillResponse, job: pb.Job, worker: str) -> Sequenc
 def verified_params(
     reply: PrefillResponse | PinResponse, job: pb.Job, worker: str, sender: pb.EngineInfo, reader: pb.EngineInfo
 ) -> pb.DisaggregatedParams:
-    """The params to hand on. That the handle is unused is for its holder to say, when the reader claims it."""
+    """The params for the reader. That the handle is unused is for its holder to say, when the reader claims it."""
     method = "Prefill" if isinstance(reply, PrefillResponse) else "Pin"
 
     def require(condition: bool, problem: str, code: pb.FailureCode.ValueType = pb.FAILURE_CODE_BAD_REPLY) -> None:

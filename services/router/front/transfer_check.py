@@ -1,6 +1,7 @@
 """Moves real KV between workers, for `baton doctor`."""
 
 import asyncio
+import contextlib
 import itertools
 import secrets
 import time
@@ -11,7 +12,8 @@ from baton.common.tasks import wait_until
 from baton.router.core import Router
 from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import WorkerFailure
-from baton.router.fleet.verify import checked_results, verified_params
+from baton.router.fleet.pin import Pin
+from baton.router.fleet.verify import checked_results
 from baton.router.pool.pool import Pool
 from baton.v1 import types_pb2 as pb
 from baton.v1.generation_pb2 import Start
@@ -82,12 +84,12 @@ async def _transfer(
         outputs.append(output)
         return True
 
-    with context.handle(job.job_id):
+    with contextlib.closing(Pin(context, generation, job.job_id)) as pin:
         reply = await context.prefill(job, None)
         (first,) = checked_results(reply, job, context.id)
-        params = verified_params(reply, job, context.id, context.report.info, generation.report.info)
-        params.worker_address = context.address
+        pin.verify(reply, job)
         job.log.choices[0].output_token_ids.extend(first.token_ids)
-        with generation.generate(Start(job=job, disaggregated_params=params), keep) as decoding:
-            await decoding.wait()
+        with contextlib.closing(generation.generate(Start(job=job, disaggregated_params=pin.params), keep)) as decoding:
+            while await decoding.wait_for_wake():
+                pass  # it is not worth moving
     return outputs[0].usage

@@ -68,6 +68,7 @@ class Pool:
         self.served, self.problem = Served(api, adapters, Mixes(adapters, self.fleet)), None
         self.series = VllmSeries(self.name, api.histogram_buckets) if api.histogram_buckets else None
         for worker in list(self.fleet.workers.values()):
+            self.fleet.pause(worker)  # so that it is checked against the new fingerprint
             self.fleet.take_report(worker)
 
     def on_report(self) -> None:

@@ -2,22 +2,24 @@
 
 import asyncio
 import bisect
-import contextlib
 import itertools
 import operator
 import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
+from baton.common.tasks import wait_at_most
+from baton.router.fleet.connection import Connection
 from baton.router.fleet.membership import Fleet
 from baton.router.pool.reservation import Reservation
 from baton.router.pool.suspects import Body, Suspects, Suspicion
 from baton.scheduling.cost import MAX_SLICE_SECONDS
+from baton.scheduling.holdings import Holdings
 from baton.scheduling.placement import Plan, first_group, place
 from baton.scheduling.shares import Shares, Tenant
 from baton.scheduling.views import Demand, Policy, Snapshot
@@ -42,7 +44,6 @@ class Ticket:
     rank: tuple[int, int] = (0, 0)  # in its queue, the lowest first
     is_held_back: bool = False
     outcome: Reservation | RequestError | None = None
-    decided: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def queue(self) -> str:
@@ -54,7 +55,7 @@ class Ticket:
 
 
 class Queue:
-    """Nobody passes the request whose turn it is, so small requests cannot starve a large family."""
+    """Nobody passes the request whose turn it is, so small requests cannot starve a large one."""
 
     def __init__(self, fleet: Fleet, settings: RouterSettings, suspects: Suspects) -> None:
         self._fleet = fleet
@@ -70,16 +71,15 @@ class Queue:
         self._arrivals = itertools.count()
         self.queued = 0
 
-    async def admit(self, ticket: Ticket, *, bounded: bool) -> Reservation:
+    async def admit(self, ticket: Ticket, *, bounded: bool) -> None:
         """However it ends, the ticket must `leave`. `bounded` is false for more work of a call that is already in."""
         self.enter(ticket)
         if ticket.outcome is None and bounded and self.queued > self._settings.max_queued:
             self._refuse_one(ticket)
         if ticket.outcome is None:
             await self._wait(ticket)
-        if not isinstance(ticket.outcome, Reservation):
-            raise ticket.outcome or RequestError(503, "the request was not admitted")
-        return ticket.outcome
+        if isinstance(ticket.outcome, RequestError):
+            raise ticket.outcome
 
     def enter(self, ticket: Ticket) -> None:
         """Takes a place in the queue ahead of `admit`."""
@@ -92,14 +92,14 @@ class Queue:
             self.advance()
 
     def leave(self, ticket: Ticket) -> None:
+        """Call it once the ticket's reservation, if it has one, is released."""
         if ticket.outcome is None and ticket.entered_at is not None:
             self._decide(ticket, RequestError(499, "the request left the queue"))
-            self.advance()
-        elif isinstance(ticket.outcome, Reservation):
-            ticket.outcome.release()
+        self.advance()
 
     async def _wait(self, ticket: Ticket) -> None:
-        settings, fleet = self._settings, self._fleet
+        settings, fleet, decided = self._settings, self._fleet, asyncio.Event()
+        ticket.on_decided = decided.set
         began = had_workers = time.monotonic()
         while ticket.outcome is None:
             now = time.monotonic()
@@ -109,9 +109,7 @@ class Queue:
                 raise RequestError(503, f"no worker has been available for {settings.no_worker_seconds:g} s")
             if now - began >= settings.queue_seconds:
                 raise RequestError(503, f"no worker had room for {settings.queue_seconds:g} s")
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(0.5):
-                    await ticket.decided.wait()
+            await wait_at_most(decided, 0.5)
 
     def advance(self) -> None:
         """Places whatever has room now."""
@@ -156,41 +154,39 @@ class Queue:
             return False
         demand = first_group(ticket.demand(), fleet.snapshot, self._policy)
         hashes = ticket.block_hashes(fleet.snapshot.usual_cache.block_size)
-        if (plan := self._plan(ticket, demand, hashes)) is None:
+        holdings = fleet.look_up(hashes, demand.known_tokens)
+        if (plan := self._plan(ticket, demand, holdings)) is None:
             return False
         if not suspects.may_start(suspicion, self._engines(plan)):
             # Copies of a call would crowd the few workers that they may start on, so they wait for the first.
-            plan = None if plan.context or suspicion.waits_for_copy else self._plan_among(suspicion, demand, hashes)
-        if plan is None:
-            return True
+            if plan.context or suspicion.waits_for_copy:
+                return True
+            plan = self._plan_among(
+                lambda worker: suspects.may_start(suspicion, [worker.incarnation]), demand, holdings
+            )
+            if plan is None:
+                return True
         # A lone request on an idle worker is no reason to wake the rest.
         lacks_role = not (fleet.snapshot.context and fleet.snapshot.generation)
         if plan.generation.streams or (lacks_role and self._policy.always_disaggregate):
             fleet.wake()
-        start = suspects.begin(suspicion, self._engines(plan))
-        reservation = Reservation(plan, demand, hashes, fleet, start, self.advance)
-        if not ticket.recovering:
-            reservation.for_prefill.callback(self.shares.begin(ticket.tenant, plan.prefill_tokens))
-        self._decide(ticket, reservation)
+        presence = suspects.add(suspicion, self._engines(plan))
+        on_prefill_end = None if ticket.recovering else self.shares.begin(ticket.tenant, plan.prefill_tokens)
+        self._decide(ticket, Reservation(plan, demand, hashes, fleet, presence, on_prefill_end))
         return True
 
-    def _plan(self, ticket: Ticket, demand: Demand, hashes: Sequence[int]) -> Plan | None:
-        fleet = self._fleet
-        holdings, plan = fleet.look_up(hashes, demand.known_tokens), None
+    def _plan(self, ticket: Ticket, demand: Demand, holdings: Holdings) -> Plan | None:
         on_trial = self._suspects.to_avoid(ticket.suspicion)
-        if ticket.avoided or on_trial:
-            workers = (worker for worker in fleet.usable.values() if worker.incarnation not in on_trial)
-            views = [worker.load.view for worker in workers if worker.id not in ticket.avoided]
-            others = Snapshot(views, fleet.snapshot.holders.values())
-            plan = place(demand, holdings, others, self._policy, self._rng)
-        return plan or place(demand, holdings, fleet.snapshot, self._policy, self._rng)
 
-    def _plan_among(self, suspicion: Suspicion, demand: Demand, hashes: Sequence[int]) -> Plan | None:
-        """On the workers that it may start on."""
-        fleet, may_start = self._fleet, self._suspects.may_start
-        views = [each.load.view for each in fleet.usable.values() if may_start(suspicion, [each.incarnation])]
-        allowed = Snapshot(views, fleet.snapshot.holders.values())
-        return place(demand, fleet.look_up(hashes, demand.known_tokens), allowed, self._policy, self._rng)
+        def is_preferred(worker: Connection) -> bool:
+            return worker.incarnation not in on_trial and worker.id not in ticket.avoided
+
+        plan = self._plan_among(is_preferred, demand, holdings) if ticket.avoided or on_trial else None
+        return plan or place(demand, holdings, self._fleet.snapshot, self._policy, self._rng)
+
+    def _plan_among(self, is_allowed: Callable[[Connection], bool], demand: Demand, holdings: Holdings) -> Plan | None:
+        views = [worker.load.view for worker in filter(is_allowed, self._fleet.usable.values())]
+        return place(demand, holdings, Snapshot(views, self._fleet.snapshot.holders.values()), self._policy, self._rng)
 
     def _engines(self, plan: Plan) -> list[str]:
         """The prefiller's comes first."""
@@ -215,7 +211,6 @@ class Queue:
         self._unqueue(ticket)
         self.queued -= 1
         ticket.outcome = outcome
-        ticket.decided.set()
         ticket.on_decided()
 
     def _enqueue(self, ticket: Ticket) -> None:

@@ -1,8 +1,11 @@
-"""Finds the request that kills workers at the cost of `--max-crashes` of them, and spares those beside it.
+"""Finds the request that kills workers at the cost of `--max-crashes` of them, and spares the requests beside it.
 
-- A prompt that was on an engine when it died is a suspect, until it has gone on well.
-- A suspect is placed again on trial: no other suspect starts on that engine meanwhile. Only a stream that had been
-  going well is not held up for that.
+- A prompt that was on an engine when the engine died is a *suspect*, until it has gone on well.
+- An attempt is *starting* during its prefill, and a suspect's also for its first tokens. Most killers strike then.
+- A suspect's next attempt is a *trial*: no other suspect starts on its engines meanwhile, so a second death there
+  has one likely cause. Only a stream that had been going well is not held up for that.
+- A prompt is *untried* until it has been prefilled once. Untried prompts of one body are blamed together, and are
+  prefilled on no more workers than the body may still cost.
 - A request is refused at the last death that it may cost, unless another one is as likely to have caused it.
 
 Engines are named by their incarnations.
@@ -27,8 +30,8 @@ class Body:
         self.key = key
         self.prefilled: set[int] = set()  # every other prompt is untried
         self.deaths: dict[str, set[int]] = {}  # by engine: the prompts that were there, and are still untried
-        self.starts: set[Start] = set()  # of its untried prompts and its suspects
-        self.prefillers: Counter[str] = Counter()  # of those starts
+        self.starting: set[Presence] = set()  # the attempts of its untried prompts and its suspects
+        self.prefillers: Counter[str] = Counter()  # of those attempts
 
 
 class Suspicion:
@@ -56,7 +59,7 @@ class Suspicion:
     @property
     def waits_for_copy(self) -> bool:
         """Whether another call is trying this very prompt."""
-        return self.is_untried and any(each.suspicion.position == self.position for each in self.body.starts)
+        return self.is_untried and any(each.suspicion.position == self.position for each in self.body.starting)
 
     def clear(self) -> None:
         self.own_deaths.clear()
@@ -70,43 +73,50 @@ class Suspicion:
 
 class _Engine:
     def __init__(self) -> None:
-        self.starts: set[Start] = set()
-        self.suspects: set[Start] = set()  # for as long as they are there
+        self.starting: set[Presence] = set()
+        self.suspects: set[Presence] = set()  # for as long as they are there
         self.likely_killers: set[Body] | None = None  # once it has died
 
 
-class Start:
-    """The beginning of an attempt, where most killers strike: its prefill, and for a suspect its first tokens."""
+class Presence:
+    """One attempt on its engines, from its placement until it leaves."""
 
-    def __init__(self, suspicion: Suspicion, prefiller: str, engines: dict[str, _Engine], trials: set["Start"]) -> None:
+    def __init__(
+        self, suspicion: Suspicion, prefiller: str, engines: dict[str, _Engine], trials: set["Presence"]
+    ) -> None:
         self.suspicion = suspicion
         self.prefiller = prefiller
         self.engines = engines
         self.is_suspect = suspicion.deaths > 0
         self._trials = trials
         for engine in engines.values():
-            engine.starts.add(self)
+            engine.starting.add(self)
             if self.is_suspect:
                 engine.suspects.add(self)
         if self.is_suspect or suspicion.is_untried:
-            suspicion.body.starts.add(self)
+            suspicion.body.starting.add(self)
             suspicion.body.prefillers[prefiller] += 1
         if suspicion.needs_trial:
             trials.add(self)
 
-    def end(self) -> None:
+    def note_prefilled(self) -> None:
+        self.suspicion.note_prefilled()
+        if not self.is_suspect:
+            self.end_start()
+
+    def end_start(self) -> None:
         body = self.suspicion.body
         self._trials.discard(self)
         for engine in self.engines.values():
-            engine.starts.discard(self)
-        if self in body.starts:
-            body.starts.remove(self)
+            engine.starting.discard(self)
+        if self in body.starting:
+            body.starting.remove(self)
             body.prefillers[self.prefiller] -= 1
             if not body.prefillers[self.prefiller]:
                 del body.prefillers[self.prefiller]
 
     def leave(self) -> None:
-        self.end()
+        self.end_start()
         for engine in self.engines.values():
             engine.suspects.discard(self)
 
@@ -118,7 +128,7 @@ class Suspects:
         self._bodies: weakref.WeakValueDictionary[str, Body] = weakref.WeakValueDictionary()
         self._remembered: deque[Body] = deque(maxlen=_REMEMBERED_BODIES)  # for a client that gives up and sends again
         self._engines: weakref.WeakValueDictionary[str, _Engine] = weakref.WeakValueDictionary()
-        self._trials: set[Start] = set()
+        self._trials: set[Presence] = set()
 
     def body(self, caller: str, body_digest: str) -> Body:
         key = digest(f"{body_digest} {caller}")
@@ -130,27 +140,27 @@ class Suspects:
 
     def to_avoid(self, suspicion: Suspicion) -> Collection[str]:
         """A newcomer that killed one of these engines would get the request on trial there blamed."""
-        return () if suspicion.needs_trial else {engine for start in self._trials for engine in start.engines}
+        return () if suspicion.needs_trial else {engine for trial in self._trials for engine in trial.engines}
 
     def may_start(self, suspicion: Suspicion, names: Sequence[str]) -> bool:
         """`names` are those of a plan's engines, the prefiller first."""
         body = suspicion.body
         if suspicion.needs_trial:
-            starts = (each for engine in filter(None, map(self._engines.get, names)) for each in engine.starts)
-            if any(each.suspicion.body is not body and (each.is_suspect or each in self._trials) for each in starts):
+            starting = (each for engine in filter(None, map(self._engines.get, names)) for each in engine.starting)
+            if any(each.suspicion.body is not body and (each.is_suspect or each in self._trials) for each in starting):
                 return False
         if names[0] in body.prefillers or not (suspicion.is_untried or suspicion.deaths):
             return True
         return len(body.prefillers) < max(1, self._max_crashes - suspicion.deaths)  # the workers that it may still cost
 
-    def begin(self, suspicion: Suspicion, names: Sequence[str]) -> Start:
+    def add(self, suspicion: Suspicion, names: Sequence[str]) -> Presence:
         engines = {name: self._engines.get(name) or self._engines.setdefault(name, _Engine()) for name in names}
-        return Start(suspicion, names[0], engines, self._trials)
+        return Presence(suspicion, names[0], engines, self._trials)
 
-    def count_death(self, start: Start, name: str) -> None:
+    def count_death(self, presence: Presence, name: str) -> None:
         """Raises RequestError when the request is taken for the cause."""
-        suspicion, body = start.suspicion, start.suspicion.body
-        likely_killers = self._likely_killers(start.engines[name], name)
+        suspicion, body = presence.suspicion, presence.suspicion.body
+        likely_killers = self._likely_killers(presence.engines[name], name)
         if refusal := self.refusal(body):
             raise refusal
         suspicion.was_going_well &= not suspicion.own_deaths
@@ -172,9 +182,9 @@ class Suspects:
         """Those on trial there, or else all newcomers and suspects. Fixed at the first news, as they then leave."""
         if engine.likely_killers is None:
             self._engines.pop(name, None)  # it is back if only the way to it was cut
-            likely = (engine.starts & self._trials) or (engine.starts | engine.suspects)
+            likely = (engine.starting & self._trials) or (engine.starting | engine.suspects)
             engine.likely_killers = {each.suspicion.body for each in likely}
             # The same body may be about to kill another engine, which then has to count as its trial.
-            for body in {each.suspicion.body for each in engine.starts if each.prefiller == name}:
-                self._trials.update(each for each in body.starts if each.suspicion.is_untried)
+            for body in {each.suspicion.body for each in engine.starting if each.prefiller == name}:
+                self._trials.update(each for each in body.starting if each.suspicion.is_untried)
         return engine.likely_killers

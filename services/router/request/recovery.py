@@ -1,11 +1,10 @@
 """Carries out the table of failures for one sequence."""
 
 from baton.common.errors import RequestError
-from baton.router.fleet.connection import Connection
 from baton.router.fleet.failure import Against, Next, WorkerFailure
 from baton.router.pool.pool import Pool
-from baton.router.pool.reservation import Reservation
 from baton.router.pool.suspects import Suspicion
+from baton.router.request.attempt import Attempt
 from baton.router.request.sequence import Sequence
 
 # A sequence is going well once each of its choices has got this far since its last failure.
@@ -45,9 +44,9 @@ class Recovery:
             self._failures = 0
             self.suspicion.clear()
 
-    def handle(self, failure: WorkerFailure, reservation: Reservation) -> None:
+    def handle(self, failure: WorkerFailure, attempt: Attempt) -> None:
         """Raises RequestError when the request may not try again."""
-        rule, fleet = failure.rule, self._pool.fleet
+        rule, fleet, reservation = failure.rule, self._pool.fleet, attempt.reservation
         match rule.next:
             case Next.ERROR:
                 raise RequestError(rule.status, str(failure))
@@ -57,7 +56,6 @@ class Recovery:
                         fleet.pause(worker)
             case Next.COMPUTE:
                 self._bad_transfers += 1
-        pair = self._ends_of_transfer(reservation)
         self._sequence.recorder.note_failure(failure)
         self._choices = reservation.demand.choices
         self.forgive_if_going_well()
@@ -67,17 +65,11 @@ class Recovery:
             case Against.WORKER:
                 self.avoided.add(failure.worker)
             case Against.PAIR:
-                fleet.count_transfer_fault(pair)
+                fleet.count_transfer_fault(attempt.ends_of_transfer)
             case Against.REQUESTS:
-                self._pool.suspects.count_death(reservation.start, reservation.engines[failure.worker])
+                self._pool.suspects.count_death(reservation.presence, reservation.engines[failure.worker])
         self._last_attempt_tokens = self._sequence.output_tokens - self._tokens_at_failure
         self._tokens_at_failure = self._sequence.output_tokens
         self._failures += 1
         if self._failures > self._max_retries:
             raise RequestError(rule.status, f"gave up after {self._failures} attempts; {failure}")
-
-    def _ends_of_transfer(self, reservation: Reservation) -> list[Connection]:
-        """With a prefix from elsewhere, a fault before the first token lies between its holder and the prefiller."""
-        if reservation.source and self._sequence.recorder.record.state == "prefilling":
-            return [reservation.source, reservation.prefiller]
-        return reservation.workers

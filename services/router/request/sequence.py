@@ -48,7 +48,13 @@ class Sequence:
         log, earlier = self._log, len(next(iter(self._open.values()), ()))
         choices = len(self._open) or 1  # it may end while it waits to move
         return Demand(
-            *(self.prompt_tokens, log.max_tokens, choices, earlier, may_transfer, may_fetch, leaves),
+            self.prompt_tokens,
+            log.max_tokens,
+            choices,
+            earlier,
+            may_transfer,
+            may_fetch,
+            leaves,
             own_first_token_target=None if self.output_tokens else self.recorder.own_targets.first_token,
             waited_seconds=self._waited_seconds(),
         )
@@ -58,18 +64,13 @@ class Sequence:
         self._prefiller = reservation.prefiller.id
         self.recorder.note_placement(reservation)
 
-    def job(self, group: list[int], *loads: pb.Load) -> pb.Job:
+    def job(self, group: list[int], load: pb.Load | None = None) -> pb.Job:
         """The log of the group's open choices as it stands now, under a job id that no other attempt has."""
-        job = pb.Job(job_id=secrets.token_hex(8), router_id=self.recorder.record.router, log=self._log)
+        job = pb.Job(job_id=secrets.token_hex(8), router_id=self.recorder.record.router, load=load, log=self._log)
         job.caller = self.recorder.record.caller
         job.first_token_target_seconds = self.recorder.fixed_first_token_target or 0.0
         job.waited_seconds = self._waited_seconds()
         job.own_first_token_seconds, job.own_pace_seconds = (each or 0.0 for each in self.recorder.own_targets)
-        for load in loads:
-            job.load.streams += load.streams
-            job.load.kv_tokens += load.kv_tokens
-            job.load.prefill_tokens += load.prefill_tokens
-            job.load.growth_tokens += load.growth_tokens
         del job.log.choices[:]
         for index in filter(self._open.__contains__, group):
             job.log.choices.add(index=index, output_token_ids=self._open[index])

@@ -1,1 +1,1 @@
-"""A worker's KV as other processes see it: handles, peers and cache events."""
+"""A worker's KV as other processes see it: pins, fetches and cache events."""

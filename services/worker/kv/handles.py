@@ -1,4 +1,4 @@
-"""Leases on the blocks that this worker holds for a reader."""
+"""The holder's side of a pin: the lease on its handle."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,6 +1,5 @@
-"""A job's claim on another worker's handle, from before its blocks are read until after."""
+"""The reader's side of a pin."""
 
-import asyncio
 import contextlib
 import time
 
@@ -13,6 +12,7 @@ from baton.v1 import types_pb2 as pb
 from baton.v1.context_pb2 import ClaimHandleRequest, ReleaseHandleRequest
 from baton.v1.engine_pb2 import EngineCommand, Lease, Submit
 from baton.worker.host import EngineHost
+from baton.worker.jobs import ActiveJob
 from baton.worker.kv.peers import Peers
 
 _CALL_SECONDS = 3.0
@@ -20,13 +20,12 @@ _CALL_SECONDS = 3.0
 _TRUSTED_SHARE = 0.9
 
 
-async def start_from_handle(
-    submit: Submit, params: pb.DisaggregatedParams, host: EngineHost, peers: Peers, done: asyncio.Event
+async def fetch_and_run(
+    submit: Submit, active: ActiveJob, params: pb.DisaggregatedParams, host: EngineHost, peers: Peers
 ) -> None:
-    """Submits an accepted job once its handle is ours, and keeps the lease until `done`.
+    """Claims the handle, submits the job with it, and renews the lease while the engine may still read.
 
-    Set `done` only after the job's first output or after telling the engine to stop it: the release lets the holder
-    overwrite the blocks.
+    The release lets the holder overwrite the blocks, so it waits until the job has had an output or has been stopped.
     """
     job, holder = submit.job, peers.stub(params.worker_address)
     claim = ClaimHandleRequest(
@@ -50,10 +49,10 @@ async def start_from_handle(
         except grpc.aio.AioRpcError as error:
             host.jobs.fail(job.job_id, pb.FAILURE_CODE_BAD_HANDLE, f"cannot claim the handle: {error.details()}")
             return
-        if job.job_id not in host.jobs.active:
+        if active.status.is_final:
             return
         host.submit(Submit(job=job, hold=submit.hold, handle=params.handle.opaque, lease=lease))
-        while not await wait_at_most(done, seconds / 4):
+        while not await wait_at_most(active.past_start, seconds / 4):
             # If the blocks are still unread when the lease runs out, the engine fails the job.
             with contextlib.suppress(grpc.aio.AioRpcError):
                 host.send(EngineCommand(renew=(await renew())[0]))
