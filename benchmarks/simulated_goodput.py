@@ -6,6 +6,7 @@ from statistics import mean
 
 from baton.bench.schedule import Arrival, poisson_schedule
 from baton.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from baton.scheduling.cost import CostModel
 from baton.scheduling.deadlines import default_gap_target
 from baton.scheduling.views import Policy
@@ -24,7 +25,9 @@ COST = CostModel(
     decode_context_token=1.4e-6,
     transfer_token=1e-5,
 )
-CORE = WorkerProfile(COST, default_gap_target(COST), block_size=128, kv_total_tokens=90_000, max_streams=128, noise=0.1)
+CORE = WorkerProfile(
+    COST, default_gap_target(COST), block_size=CPU_BLOCK_SIZE, kv_total_tokens=90_000, max_streams=128, noise=0.1
+)
 PROFILE = Profile("one CPU core", CORE, CORE)
 FLEETS = {"auto": (1, 1, False), "always": (1, 1, True), "no context worker": (0, 2, False)}
 GOOD_SHARE = 0.9
@@ -35,12 +38,12 @@ def cluster(fleet: str, seed: int) -> Cluster:
     return Cluster(PROFILE, context, generation, Policy(always), block_size=CORE.block_size, seed=seed)
 
 
-def as_request(arrival: Arrival) -> Request:
+def as_request(arrival: Arrival, block_size: int = CORE.block_size) -> Request:
     sent, blocks = arrival.request, []
     if sent.conversation is not None:
         # A conversation's turns extend one text, which begins with the system prompt that all share.
-        shared = sent.passages[0].tokens // CORE.block_size
-        count = (sent.prompt_tokens + sent.output_tokens) // CORE.block_size
+        shared = sent.passages[0].tokens // block_size
+        count = (sent.prompt_tokens + sent.output_tokens) // block_size
         blocks = [hash((-1 if block < shared else sent.conversation, block)) for block in range(count)]
     return Request(arrival.seconds, sent.prompt_tokens, sent.output_tokens, tuple(blocks), sent.choices)
 

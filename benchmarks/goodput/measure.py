@@ -18,6 +18,7 @@ from baton.bench.summary import good_share
 from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from benchmarks.goodput.host import InterferenceMeter, probe_seconds
 from benchmarks.goodput.plan import Load, Plan, is_decided
+from benchmarks.goodput.prediction import predict
 from benchmarks.goodput.processes import StartError
 from benchmarks.goodput.results import Measurement
 from benchmarks.goodput.settings import Settings
@@ -80,10 +81,11 @@ class Contest:
 
     def _confirm(self, contestant: Contestant, load: Load) -> None:
         """Goes down from the highest rate that held. A long run takes the place of its rate's short ones."""
-        runs = contestant.measurement.runs
+        runs, predicted = contestant.measurement.runs, contestant.measurement.predicted_runs
         held = [rate for rate, share in self._shares(runs, load).items() if share >= self.targets.good_share]
         for rate in sorted((rate for rate in load.rates if rate <= max(held, default=0)), reverse=True):
-            runs[:] = [run for run in runs if (run.workload, run.rate) != (load.workload, rate)]
+            for each in (runs, predicted):
+                each[:] = [run for run in each if (run.workload, run.rate) != (load.workload, rate)]
             schedule = poisson_schedule(load.workload, self.plan.confirm_requests, rate, len(load.seeds))
             self._take_turns([contestant], partial(self._offer, schedule))
             if self._shares(runs, load).get(rate, 1.0) >= self.targets.good_share:
@@ -126,6 +128,8 @@ class Contest:
 
     async def _offer(self, schedule: Schedule, client: Client, into: Measurement) -> None:
         print(into.label, file=sys.stderr)
+        if into.system == "baton":
+            into.predicted_runs.append(await asyncio.to_thread(predict, client.api_url, schedule))
         with showing_progress(schedule, self.targets) as advance:
             into.runs.append(await run_load(client, schedule, advance, self.plan.skip_idle))
 

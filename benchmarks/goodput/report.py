@@ -19,6 +19,7 @@ RATE_HEADERS = (
     "slow first token / stalled / failed",
     "first token p50 / p90, ms",
     "gap p50 / p99, ms",
+    "prompt tokens computed, for each request",
 )
 
 
@@ -28,6 +29,8 @@ def summaries(results: Results) -> dict[str, dict[str, Summary]]:
     for measurement in results.measurements:
         for run in measurement.runs:
             runs[run.workload][measurement.label].append(run)
+        for run in measurement.predicted_runs:
+            runs[run.workload][f"{measurement.label}, simulated"].append(run)
     return {
         workload: {label: summarize(own, results.targets) for label, own in systems.items()}
         for workload, systems in runs.items()
@@ -105,6 +108,7 @@ def _rate_cells(row: RateSummary) -> tuple[str, ...]:
         f"{verdicts.get('slow_first_token', 0)} / {verdicts.get('stalled', 0)} / {verdicts.get('failed', 0)}",
         f"{_ms(first_token.p50)} / {_ms(first_token.p90)}" if first_token else "",
         f"{_ms(gap.p50)} / {_ms(gap.p99)}" if gap else "",
+        f"{row.computed_prompt_tokens / row.requests:.0f}" if row.computed_prompt_tokens else "",
     )
 
 

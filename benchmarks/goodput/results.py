@@ -34,6 +34,7 @@ class Measurement(msgspec.Struct):
     probe_seconds: list[float] = []
     unloaded: list[Calibration] = []
     runs: list[Run] = []
+    predicted_runs: list[Run] = []  # by the simulator, for Baton
     bursts: list[Run] = []
     error: str | None = None
 
