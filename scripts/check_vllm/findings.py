@@ -1,6 +1,7 @@
 """Compares what Baton uses of the pinned vLLM with another release."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ class Comparison:
         other: Mapping[str, str],
         own_names: Iterable[str] = (),
     ) -> None:
-        own = Release(baton)
+        self._own = own = Release(baton)
         self._scopes = [scope for name in own.texts for scope in _all_scopes(own.module(name))]
         self._own_names = {*own_names, *(name for each in self._scopes if each.is_class for name in each.members)}
         self._pinned, self._other = (Inference(Release(each, own), self._own_names) for each in (pinned, other))
@@ -65,8 +66,9 @@ class Comparison:
                 yield from self._call(node, scope)
                 yield from self._new_errors(node)
                 yield from (each for named in _attributes_named_in(node) for each in self._attribute(named, scope))
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if scope.is_class and name != "__init__":
-                yield from self._method(next(each for each in scope.names[name] if each.node is node))
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if scope.is_class:
+                method = next(each for each in scope.names[name] if each.node is node)
+                yield from self._constructor(method, scope) if name == "__init__" else self._method(method)
 
     def _import(self, module: str, name: str) -> Iterator[tuple[bool, str]]:
         if self._pinned.release.find(module, name) and not self._other.release.find(module, name):
@@ -109,6 +111,15 @@ class Comparison:
         elif after:
             yield True, f"{_title(after)} is new, and Baton's own method of that name would replace it"
 
+    def _constructor(self, ours: Definition, owner: Definition) -> Iterator[tuple[bool, str]]:
+        """Of a plug-in, which vLLM makes as it would make the parent. Baton's own calls are judged as calls."""
+        before, after = self._pinned.overridden(ours), self._other.overridden(ours)
+        is_plugin = not any(re.search(rf"(?<!class )\b{owner.name}\(", text) for text in self._own.texts.values())
+        if before and after and is_plugin:
+            own, old, new = (Signature.of(each, self._pinned) for each in (ours, before, after))
+            if own and old and new and own.required & set(old.names) - set(new.names):
+                yield True, f"{_title(before)} {old.change_to(new)}"
+
     def _hint_at_new_name(self, ours: Definition, gone: Definition) -> str:
         """Only if exactly one new method has its parameters and its result."""
         assert ours.scope
@@ -129,8 +140,18 @@ class Comparison:
         """About a value, such as `kv_both`, that Baton gives to one of vLLM's configs."""
         for keyword in call.keywords if ast.unparse(call.func).endswith("Config") else ():
             if isinstance(keyword.value, ast.Constant) and "_" in (value := str(keyword.value.value)):
-                for error in _errors_naming(self._other, value) - _errors_naming(self._pinned, value):
+                for error in self._errors_naming(value, self._other) - self._errors_naming(value, self._pinned):
                     yield False, f"vLLM has a new error about {value}: {error}"
+
+    def _errors_naming(self, value: str, inference: Inference) -> set[str]:
+        """In the packages that hold the parents of Baton's classes. Those of other connectors do not matter."""
+        parents = (each for scope in self._scopes for each in inference.ancestry(scope) if each.is_vllms)
+        packages, release = {each.module.rpartition(".")[0] for each in parents}, inference.release
+        modules = (
+            name for name, text in release.texts.items() if name.rpartition(".")[0] in packages and value in text
+        )
+        nodes = (node for module in map(release.module, modules) if module for node in ast.walk(module.node))
+        return {text for node in nodes if isinstance(node, ast.Raise) and value in (text := _constants_in(node))}
 
     def _changed_fields(self, found: Definition) -> Iterator[str]:
         before = _declarations(found, self._pinned)
@@ -193,15 +214,9 @@ def _annotations(method: Definition) -> list[str]:
     return [ast.unparse(each) for each in (node.args, node.returns) if each] if isinstance(node, FUNCTIONS) else []
 
 
+def _constants_in(node: ast.AST) -> str:
+    return "".join(str(each.value) for each in ast.walk(node) if isinstance(each, ast.Constant))
+
+
 def _declarations(found: Definition, inference: Inference) -> dict[str, str]:
     return {name: ast.unparse(node).partition(": ")[2] for name, node in fields_of(found, inference).items()}
-
-
-def _errors_naming(inference: Inference, value: str) -> set[str]:
-    """In the modules whose classes Baton uses."""
-    release = inference.release
-    modules = {owner.module for each in inference.classes_in_use for owner in inference.ancestry(each)}
-    trees = filter(None, (release.module(name) for name in modules if value in release.texts[name]))
-    errors = (node for tree in trees for node in ast.walk(tree.node) if isinstance(node, ast.Raise))
-    texts = ("".join(str(each.value) for each in ast.walk(error) if isinstance(each, ast.Constant)) for error in errors)
-    return {text for text in texts if value in text}

@@ -107,6 +107,8 @@ class Inference:
                 return {each for own in self._of_name("self", scope) for each in self.ancestry(own)[1:]}
             case ast.Call(ast.Name("getattr"), [owner, ast.Constant(str(name)), *_]):
                 return self._of_attribute(ast.Attribute(owner, name), scope)
+            case ast.Call(ast.Attribute(ast.Name("inspect"), "getmodule"), [value]):
+                return set(filter(None, (self.release.module(each.module) for each in self.of(value, scope))))
             case ast.Call(function, arguments) if _returns_its_argument(function):
                 return {each for argument in arguments for each in self.of(argument, scope)}
             case ast.Call(function):

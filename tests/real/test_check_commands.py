@@ -27,11 +27,23 @@ def test_check_vllm_finds_what_0_36_changes():
     for text in (
         "_reserve_prefill_lookahead is gone, and may now be _clip_prefill_chunk_end",
         "validate_parsed_serve_args has moved to vllm.entrypoints.common.cli_args",
-        "EngineCore.__init__ now takes collect_stats, and no longer takes log_stats",
-        "use_v2_model_runner",
-        "new_logprobs",
+        "OutputProcessor now takes collect_stats, and no longer takes log_stats",
+        "SecondaryTierManager.__init__ now takes parent_ctx",
+        "use_v2_model_runner is gone",
+        "new_logprobs is gone from EngineCoreOutput",
+        "get_json_response_cls is gone",
+        "mamba_cache_mode is gone from MambaSpec",
     ):
         assert text in breaks
+    for text in (
+        "_sizes is gone",
+        "drop is gone",
+        "get_offset",
+        "GroupCoordinator",
+        "EventPublisher",
+        "EngineCore.__init__",
+    ):
+        assert text not in breaks  # Baton's or torch's own names, and changes that its calls survive
     for text in (
         "packed_logprobs",
         "prompt_token_ids was list[int] | None, and is np.ndarray | None",
