@@ -3,6 +3,7 @@
 The server has the first core to itself. The clients, Redis and the scripted workers share the second.
 """
 
+import argparse
 import asyncio
 import contextlib
 import os
@@ -101,7 +102,7 @@ async def many_streams(redis: str, router: Service, count: int = 5000) -> None:
         print(f"\n{count:,} open streams at {tokens:,.0f} tokens/s: {router.megabytes():,.0f} MB resident.")
 
 
-async def main() -> None:
+async def main(only_ratios: bool) -> None:
     server_core, client_core = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, {client_core})
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -110,14 +111,22 @@ async def main() -> None:
         RedisServer() as redis,
         Service("no-op", ["benchmarks.scripted.noop_api", port], port, cpus) as peer,
         processes.router("auto", redis.url, cpus=cpus) as auto,
-        processes.router("always", redis.url, "--disaggregate=always", cpus=cpus) as always,
+        contextlib.ExitStack() as stack,
     ):
+        servers = {"vLLM's API layer": peer, "Baton": auto}
+        if not only_ratios:
+            always = processes.router("always", redis.url, "--disaggregate=always", cpus=cpus)
+            servers["Baton, `always`"] = stack.enter_context(always)
         await peer.wait_for("/health")
-        await throughput(redis.url, {"vLLM's API layer": peer, "Baton": auto, "Baton, `always`": always})
+        await throughput(redis.url, servers)
+        if only_ratios:
+            return
         await flat_cost(redis.url, auto)
         await slow_readers(redis.url, auto)
         await many_streams(redis.url, auto)
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only-ratios", action="store_true", help="only the first table, with Baton's defaults")
+    uvloop.run(main(parser.parse_args().only_ratios))

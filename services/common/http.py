@@ -5,7 +5,7 @@ import contextlib
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -20,6 +20,33 @@ _MAX_HEAD_BYTES = 1 << 18
 _UNREAD_SECONDS = 300
 
 
+class _GatheringTransport:
+    """Sends all that one turn of the loop writes to a connection with one system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.is_closing = transport.is_closing
+        self._transport = transport
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._unsent: list[bytes] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._unsent:
+            self._call_soon(self._flush)
+        self._unsent.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if unsent and not self.is_closing():
+            self._transport.write(b"".join(unsent))
+
+
 class _Protocol(HttpToolsProtocol):
     """uvicorn's own deadline starts only with a reply, and any byte ends it. This one ends with a whole head."""
 
@@ -27,7 +54,7 @@ class _Protocol(HttpToolsProtocol):
     _head_bytes: int | None = None
 
     def connection_made(self, transport: Any) -> None:
-        super().connection_made(transport)
+        super().connection_made(cast(asyncio.Transport, _GatheringTransport(transport)))
         self._expect_head()
 
     def connection_lost(self, exc: Exception | None) -> None:

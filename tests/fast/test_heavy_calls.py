@@ -8,10 +8,15 @@ from unittest.mock import patch
 import grpc
 import pytest
 
+from baton.common.settings import Limits
+from baton.frontend.interface import Weight
+from baton.router.front.http.limits import parse_body
 from baton.v1 import inference_pb2 as pb
 from harness.events import parse_events, token_ids
 from harness.scripted import MODEL, expected_tokens
 from tests.support.stack import PROMPT, completion
+
+pytestmark = pytest.mark.thorough
 
 HELLO = [{"role": "user", "content": "Hello"}]
 REFUSED = [
@@ -40,6 +45,24 @@ async def test_a_refusal_names_the_limit(front, cause, path, body):
     reply = await front.http.post(path, json=body)
     assert reply.status_code in (400, 413)
     assert cause in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "weight"),
+    [
+        ("/v1/completions", {"prompt": "Hello"}, Weight.TINY),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, Weight.TINY),
+        ("/v1/completions", {"prompt": "word " * 1000}, Weight.ORDINARY),
+        ("/v1/embeddings", {"input": "Hello"}, Weight.ORDINARY),
+        ("/v1/chat/completions", {"messages": HELLO, "chat_template_kwargs": {"n": 10**9}}, Weight.ORDINARY),
+        ("/v1/chat/completions", {"messages": [{"content": [{"image_url": {"url": "data:"}}]}]}, Weight.ORDINARY),
+        ("/v1/chat/completions", {"messages": HELLO, "chat_template": "{{ 1 }}"}, Weight.HEAVY),
+        ("/v1/completions", {"prompt": "Hello", "logprobs": 0}, Weight.HEAVY),
+        ("/v1/completions", {"prompt": "word " * 10_000}, Weight.HEAVY),
+    ],
+)
+def test_only_a_short_text_is_rendered_on_the_main_loop(path, body, weight):
+    assert parse_body(json.dumps(body).encode(), Limits(), path).weight is weight
 
 
 async def test_only_the_first_bad_item_of_a_list_is_worked_through(front):

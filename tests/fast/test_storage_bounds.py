@@ -17,6 +17,8 @@ from baton.state.token_logs import Entry, TokenLogs
 from harness.redis_server import RedisServer
 from tests.support.stack import Stack, until
 
+pytestmark = pytest.mark.thorough
+
 ANN, BOB = (Caller(name, name, Tenant(name)) for name in ("ann", "bob"))
 
 

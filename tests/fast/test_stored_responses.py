@@ -172,9 +172,9 @@ async def test_a_response_of_version_1_is_shown_listed_and_continued(printing, l
     assert (await items_of(printing, chained["id"]))[:3] == items
 
 
-@pytest.mark.parametrize("heavy", [{}, {"bad_words": []}])
-async def test_a_template_prints_the_time_of_the_first_call(printing, long_ago, heavy):
-    body = {"messages": [{"role": "user", "content": "Today?"}], "max_tokens": 1, "return_token_ids": True} | heavy
+@pytest.mark.parametrize("weight", [{}, {"chat_template_kwargs": {}}, {"bad_words": []}])
+async def test_a_template_prints_the_time_of_the_first_call(printing, long_ago, weight):
+    body = {"messages": [{"role": "user", "content": "Today?"}], "max_tokens": 1, "return_token_ids": True} | weight
 
     async def prompt(headers):
         reply = await printing.http.post("/v1/chat/completions", json=body, headers=headers)
