@@ -12,7 +12,7 @@ Deliver = Callable[[Output, Decoded | None], None]
 
 
 class Allowance:
-    """Draws in instalments, ahead of need. A sequence that runs out leaves its worker, and is placed again later."""
+    """Draws tokens in parts, ahead of need. A sequence that runs out leaves its worker, and is placed again later."""
 
     def __init__(self, log: TokenLog, draw: Callable[[int], Awaitable[None]]) -> None:
         self._log = log
@@ -20,7 +20,7 @@ class Allowance:
         self._sequence: Sequence | None = None  # while there is more to draw for it
         self._paid = self._most = self._instalment = 0  # in output tokens
         self._paying: asyncio.Task[None] | None = None
-        self._stint: asyncio.Timeout | None = None
+        self._interruption: asyncio.Timeout | None = None
 
     def watching(self, deliver: Deliver) -> Deliver:
         def deliver_and_count(output: Output, decoded: Decoded | None) -> None:
@@ -59,15 +59,15 @@ class Allowance:
         return log.max_tokens * len(choices) - sum(lengths)
 
     async def _run_while_paid(self, dispatch: Callable[[], Awaitable[None]]) -> None:
-        stint = asyncio.timeout(None)
+        interruption = asyncio.timeout(None)
         try:
-            async with stint as self._stint:
+            async with interruption as self._interruption:
                 await dispatch()
         except TimeoutError:
-            if not stint.expired():
+            if not interruption.expired():
                 raise
         finally:
-            self._stint = None
+            self._interruption = None
 
     def _keep_ahead(self, sequence: Sequence) -> None:
         left = self._paid - sequence.new_tokens
@@ -75,9 +75,9 @@ class Allowance:
             return
         if self._paying is None or self._paying.done():
             self._paying = asyncio.create_task(self._pay())
-        if left <= 0 and self._stint:
-            self._stint.reschedule(0)
-            self._stint = None
+        if left <= 0 and self._interruption:
+            self._interruption.reschedule(0)
+            self._interruption = None
 
     async def _pay(self) -> None:
         tokens = min(self._instalment, self._most - self._paid)
