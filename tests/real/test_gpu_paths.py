@@ -44,7 +44,8 @@ V2 = Model("dense", environment=(("VLLM_USE_V2_MODEL_RUNNER", "1"), ("TRITON_INT
 WINDOW = Model("window", cache_room=(45 + 2 * 8) * CPU_BLOCK_SIZE, hits=(0, 640, 0, 0))
 # These two flags take `vllm serve` round its faults on CPUs. There it also keeps no prefix cache for MLA.
 MLA = Model("mla", ('-cc={"custom_ops": ["none"]}',), cache_room=89 * 16, hits=(0, 0, 0, 0))
-MAMBA = Model("mamba", ("--no-enable-prefix-caching",), cache_room=(12 + 2 * 2) * 128, hits=(0, 640, 0, 0))
+# A block must hold one recurrent state, which here makes it 64 tokens.
+MAMBA = Model("mamba", ("--no-enable-prefix-caching",), cache_room=(23 + 2 * 2) * 64, hits=(0, 640, 0, 0))
 # Those of one model follow each other, to share its `vllm serve`.
 VARIANTS = {
     "tensor parallel 2": (EXPERTS, ASYNC, "-tp=2"),
