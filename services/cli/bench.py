@@ -60,8 +60,6 @@ def run(args: argparse.Namespace) -> int:
     except (BenchError, TraceError) as error:
         print(f"baton bench: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     return 0
 
 

@@ -17,6 +17,8 @@ from baton.common.errors import StartError
 from baton.common.settings import RouterSettings, WorkerSettings
 from baton.common.yaml_file import YamlMistake
 
+ROLE_FLAGS = ("--context-args", "--generation-args")
+
 _SETTINGS = {
     flag_name(name): kind
     for settings in (RouterSettings, WorkerSettings)
@@ -26,7 +28,6 @@ _TEXT_SETTINGS = {flag for flag, kind in _SETTINGS.items() if str in (kind, *typ
 # Left blank by a template, these would open what was meant to be shut.
 _GUARDS = ("--api-key", "--admin-key", "--keys", "--worker-token", "--cluster-tls", "--ssl-certfile", "--ssl-cert-reqs")
 _JSON_LISTS = ("--allowed-origins", "--allowed-methods", "--allowed-headers")
-_ROLE_FLAGS = ("--context-args", "--generation-args")
 
 
 def with_config_file(arguments: Sequence[str], *, from_environment: bool = False) -> list[str]:
@@ -69,7 +70,7 @@ def _flags(flag: str, value: yaml.Node, place: str) -> list[str]:
         return []
     if isinstance(value, yaml.SequenceNode) and flag not in _JSON_LISTS and "." not in flag:
         items = [_text(flag, item) for item in value.value]
-        if flag in _ROLE_FLAGS:
+        if flag in ROLE_FLAGS:
             # An item is one argument, or a flag with its value.
             words = (item if re.match(r"-[\w.-]+\s", item) else shlex.quote(item) for item in items)
             return [f"{flag}={' '.join(words)}"]

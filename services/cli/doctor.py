@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -14,6 +13,7 @@ from typing import Any
 
 from baton.cli.admin import add_router_arguments, call_router
 from baton.cli.machine import installed_vllm
+from baton.cli.private_redis import redis_program
 from baton.common.errors import StartError
 from baton.common.sizes import format_size
 from baton.state.health import memory_share
@@ -79,7 +79,7 @@ def _redis(args: argparse.Namespace) -> Iterator[Finding]:
             await store.close()
 
     if not args.redis:
-        if shutil.which("redis-server") or shutil.which("valkey-server"):
+        if redis_program():
             yield Finding("redis-server is installed")
         return
     try:
@@ -119,10 +119,10 @@ def _cluster(args: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _why_no_transfer(workers: list[dict[str, Any]]) -> Iterator[Finding]:
-    roles: defaultdict[str | None, set[str]] = defaultdict(set)
+    roles: defaultdict[str, set[str]] = defaultdict(set)
     for worker in workers:
-        if worker.get("tasks", []) in ([], ["generate"]):
-            roles[worker.get("model")].add(worker["role"])
+        if worker["tasks"] in ([], ["generate"]):
+            roles[worker["model"]].add(worker["role"])
     if not workers:
         yield Finding("the router has no worker", "start one with the router's --redis and --worker-token")
     elif any({"context", "generation"} <= each for each in roles.values()):
@@ -139,10 +139,10 @@ def transfer_finding(transfer: dict[str, Any]) -> Finding:
             return Finding(f"KV cannot move from {pair}: {error}", mend, is_warning=True)
         mend = "let workers reach each other on every TCP port at --advertise-host, and check UCX_NET_DEVICES"
         return Finding(f"KV did not move from {pair}: {error}", mend)
-    transport, rate = transfer.get("transport") or "an unknown transport", transfer.get("bytes_per_second")
+    transport, rate = transfer["transport"] or "an unknown transport", transfer["bytes_per_second"]
     text = f"KV of {transfer['transferred_tokens']} tokens moved from {pair} over {transport}"
     text += f", at {format_size(rate)}/s" if rate else ""
-    if transfer.get("device") == "cuda" and transfer["same_machine"] and "tcp/" in transport:
+    if transfer["device"] == "cuda" and transfer["same_machine"] and "tcp/" in transport:
         mend = (
             "for CUDA IPC, let the workers share their PID and IPC namespaces and see each other's GPUs, and keep "
             "cuda_ipc in UCX_TLS. Between pods, use RDMA"

@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
-from baton.cli.config_file import with_config_file
+from baton.cli.config_file import ROLE_FLAGS, with_config_file
 from baton.cli.supervisor import SUPERVISED
 from baton.cli.vllm_flags import check_flags, warn_of_mistyped_variables
 from baton.common.environment import flag_name
@@ -19,8 +19,6 @@ from baton.common.settings import RouterSettings, WorkerSettings
 from baton.common.sizes import format_size, parse_size
 
 S = TypeVar("S")
-
-_ROLE_FLAGS = ("--context-args", "--generation-args")
 
 
 def add_settings(parser: argparse.ArgumentParser, settings: type[Any], skip: Container[str] = ()) -> None:
@@ -71,7 +69,7 @@ def flags_of(*settings: type[Any]) -> list[str]:
 def start_logging(service: str, args: argparse.Namespace, *, sees_text: bool = False) -> None:
     configure_logging(service, args.log_format, args.log_level, sees_text=sees_text)
     if not os.environ.get(SUPERVISED):  # or its supervisor has warned already
-        others = ["--context", "--generation", *_ROLE_FLAGS, "--add-model", "--routers", "--url"]
+        others = ["--context", "--generation", *ROLE_FLAGS, "--add-model", "--routers", "--url"]
         others += ["--data-dir", "--dry-run"]
         warn_of_mistyped_variables([*flags_of(RouterSettings, WorkerSettings), *others])
 
@@ -80,7 +78,7 @@ def join_role_flags(arguments: Sequence[str]) -> list[str]:
     """argparse would take the value of `--context-args "--enforce-eager"` for a flag."""
     joined = list(arguments)
     for index in reversed(range(len(joined) - 1)):
-        if joined[index].replace("_", "-") in _ROLE_FLAGS:
+        if joined[index].replace("_", "-") in ROLE_FLAGS:
             joined[index : index + 2] = ["=".join(joined[index : index + 2])]
     return joined
 

@@ -9,6 +9,7 @@ import msgspec
 from baton.cli.download import fetch_model
 from baton.cli.layout import Layout
 from baton.cli.worker_spec import WorkerSpec
+from baton.common.environment import variable_name
 from baton.common.errors import StartError
 from baton.common.forking import fork_environment, forked_command
 from baton.common.processes import dies_with_parent, kill_group
@@ -33,7 +34,7 @@ async def check_with_vllm(layout: Layout, workers: Sequence[WorkerSpec]) -> None
     logger.info("Checking the flags with vLLM")
     distinct = {(worker.model.name, worker.role): layout.workers.services[worker] for worker in workers}.values()
     services = msgspec.json.encode([(each.command[3:], each.environment) for each in (layout.routers[0], *distinct)])
-    for_engines = fork_environment(layout.routers[0].environment["BATON_LOG_LEVEL"])
+    for_engines = fork_environment(layout.routers[0].environment[variable_name("log_level")])
     environments = {"engines": for_engines, "router": for_engines | {"VLLM_TARGET_DEVICE": "cpu"}}
     checks = [asyncio.create_task(_check(part, services, each)) for part, each in environments.items()]
     try:

@@ -30,9 +30,13 @@ hz 2
 """
 
 
+def redis_program() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
+
+
 def private_redis(data: DataDir, port: int) -> tuple[Service, str] | None:
     """The service and its URL. The password is new at each start, which also shuts out what an earlier one left."""
-    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    program = redis_program()
     if not program:
         logger.warning(
             "No redis-server was found, so these are off: resumable requests, request records and stored responses. "

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     settings = read_settings(RouterSettings, args, model=args.model or DEFAULT_MODEL, is_model_implied=not args.model)
     only_supervises = settings.processes > 1 and args.process_index is None
     if os.environ.get(SERVER_VARIABLE) and not only_supervises:
-        os.execve(sys.executable, forked_command("baton.cli", *sys.argv[1:]), _import_environment(settings))
+        os.execve(sys.executable, forked_command("baton.cli", *sys.argv[1:]), import_environment(settings))
     start_logging(settings.id or "router", args, sees_text=True)
     if only_supervises:
         asyncio.run(_run_processes(settings))  # uvloop cannot give a child a umask
@@ -45,17 +45,17 @@ def run(args: argparse.Namespace) -> int:
 
 
 def set_api_environment(settings: RouterSettings) -> None:
-    """Before vLLM is imported, unless that was with the `_import_environment`."""
+    """Before vLLM is imported, unless that was with the `import_environment`."""
     defaults = {
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # or an allowed domain could lead anywhere
         "VLLM_MAX_IMAGE_PIXELS": str(settings.max_image_pixels),
         "VLLM_CONFIGURE_LOGGING": "0",  # its lines may quote a prompt, so they must pass through Baton's handler
         "VLLM_MAX_COMPLETION_PROMPTS": str(settings.max_prompts),
     }
-    os.environ.update(defaults | _import_environment(settings))
+    os.environ.update(defaults | import_environment(settings))
 
 
-def _import_environment(settings: RouterSettings) -> dict[str, str]:
+def import_environment(settings: RouterSettings) -> dict[str, str]:
     given = {"VLLM_MAX_STOP_STRINGS": str(settings.max_stop_strings), **os.environ}
     # A router runs no model, and vLLM's CUDA build would look for a GPU. vLLM's image sets this variable.
     return fork_environment(settings.log_level, given) | {"VLLM_TARGET_DEVICE": "cpu"}

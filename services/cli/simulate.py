@@ -63,8 +63,6 @@ def run(args: argparse.Namespace) -> int:
     except (SimulationError, TraceError) as error:
         print(f"baton simulate: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     return 0
 
 

@@ -52,7 +52,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
     for router in cluster["routers"]:
         rates = f"{router['requests_per_second']:.1f}", f"{router['tokens_per_second']:.0f}"
         routers.add_row(Text(router["id"]), Text(router["url"]), str(router["active"]), str(router["queued"]), *rates)
-    models = [model["name"] for model in cluster.get("models", ())]
+    models = [model["name"] for model in cluster["models"]]
     title = f"{len(models)} models" if len(models) > 1 else cluster["model"]
     redis = f"Redis {cluster['redis']}", "red" if cluster["redis"] in ("away", "full") else ""
     parts: list[RenderableType] = [Text.assemble(f"{title}, ", redis, style="bold")]
@@ -82,7 +82,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
 
 
 def _how_to_keep_more(workers: list[dict[str, Any]]) -> str:
-    tiers = {name for worker in workers for name in worker.get("kv_tiers", {})}
+    tiers = {name for worker in workers for name in worker["kv_tiers"]}
     if "disk" in tiers:
         return "A larger --kv-disk-size would keep them"
     return "--kv-disk FOLDER, or a larger --kv-ram, would keep them" if tiers else "--kv-disk FOLDER would keep them"
@@ -93,7 +93,7 @@ def _workers(listed: list[dict[str, Any]]) -> Table:
     workers.columns[0].no_wrap = True  # it is there to be copied
     for worker in listed:
         state = "refused" if worker["refused"] else "set aside" if worker["set_aside"] else worker["state"]
-        if state == "loading" and worker.get("phase"):
+        if state == "loading" and worker["phase"]:
             state = f"{worker['phase']} ({worker['loading_seconds']:.0f} s)"
         counts = (str(worker[name]) for name in ("running", "waiting", "held_handles"))
         workers.add_row(
@@ -117,7 +117,7 @@ def _cache(worker: dict[str, Any]) -> Text:
     size = format_share(worker["kv_used_bytes"], worker["kv_total_bytes"])
     if worker["kv_mode"] == "dynamic":
         size = f"dynamic {format_size(worker['kv_committed_bytes'])}"
-    for name, tier in worker.get("kv_tiers", {}).items():
+    for name, tier in worker["kv_tiers"].items():
         size += f", {name} {tier['used_bytes'] / tier['total_bytes']:.0%} of {format_size(tier['total_bytes'])}"
     return Text.assemble(
         ("█" * filled, "red" if share > 0.9 else "green"), ("░" * (_BAR_WIDTH - filled), "dim"), " ", size

@@ -1,7 +1,7 @@
 """`python -m baton.engine.fork_server`: imports vLLM once, and forks for each `fork_proxy` that connects.
 
-Its standard input is the listening socket. It imports no module of Baton's that changes vLLM, as routers and engines
-change it in different ways.
+Its standard input is the listening socket. Routers and engines patch vLLM in different ways, so each does that after
+its fork.
 """
 
 import contextlib
@@ -28,6 +28,8 @@ _MODULES = ("vllm.v1.engine.core", "vllm.v1.engine.async_llm", "vllm.entrypoints
 _CPU_MODULES = (
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.core.sched.async_scheduler",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.entrypoints.pooling.factories",
     "vllm.entrypoints.anthropic.api_router",
     "vllm.entrypoints.openai.chat_completion.api_router",
     "vllm.entrypoints.openai.completion.api_router",
@@ -138,6 +140,10 @@ def main() -> None:
 
         for module in _MODULES + _CPU_MODULES * current_platform.is_cpu():
             importlib.import_module(module)
+        if current_platform.is_cpu():
+            from baton.engine.platform.patches import register_cpu_kernels_once
+
+            register_cpu_kernels_once()
     serve(lambda: current_platform.is_cpu() or current_platform.get_device_name(0))
 
 

@@ -18,6 +18,8 @@ from baton.bench.schedule import poisson_schedule
 from baton.bench.workloads import WORKLOADS
 from baton.cli import bench
 
+pytestmark = pytest.mark.thorough
+
 KEY = "secret"
 
 

@@ -6,19 +6,23 @@ import os
 import secrets
 import signal
 import subprocess
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import psutil
 import pytest
 
+from baton.cli.router import import_environment
 from baton.common import fork_proxy, forking
 from baton.common.fork_proxy import SERVER_VARIABLE, server_address
-from baton.common.forking import ForkServer, forked_command, forked_process
-from baton.common.settings import WorkerSettings
+from baton.common.forking import ForkServer, fork_environment, forked_command, forked_process
+from baton.common.settings import RouterSettings, WorkerSettings
 from baton.v1.engine_pb2 import EngineCommand
 from baton.worker import engine_process
+from baton.worker.engine_process import engine_environment
 from harness.programs import ENVIRONMENT
 from tests.support.stack import until
+
+pytestmark = pytest.mark.thorough
 
 SERVER = """
 import os, sys
@@ -104,6 +108,15 @@ def test_a_fork_has_its_clients_arguments_folder_and_variables(server, start, en
 def test_a_client_that_the_server_does_not_suit_starts_afresh(server, start, environment, difference):
     proxy, facts = start(env=environment | difference)
     assert (facts["server"], facts["pid"]) == (None, proxy.pid)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::"])
+@pytest.mark.parametrize("log_level", ["info", "debug"])
+def test_a_router_and_any_engine_ask_for_the_server_that_baton_up_starts(host, log_level):
+    worker = WorkerSettings(host=host, log_level=log_level, kv_port=1234, cpus="1")
+    with patch.dict(os.environ, ENVIRONMENT, clear=True):
+        clients = import_environment(RouterSettings(log_level=log_level)), engine_environment(worker, host)
+        assert set(map(server_address, clients)) == {server_address(fork_environment(log_level))}
 
 
 def test_a_client_starts_afresh_if_the_import_fails(environment, start, tmp_path):

@@ -20,6 +20,8 @@ from baton.common.network import free_ports
 from baton.common.processes import holding_locks
 from tests.support.stack import api_layer
 
+pytestmark = pytest.mark.thorough
+
 GB = 1 << 30
 
 

@@ -134,6 +134,6 @@ async def test_scale_is_for_this_machines_cluster_alone(cluster, names, host, an
 )
 def test_the_doctor_expects_a_transfer_only_of_a_model_with_both_roles(workers, fails):
     (finding,) = _why_no_transfer(
-        [dict(zip(("model", "role"), each.split(":"), strict=True)) for each in workers.split()]
+        [dict(zip(("model", "role"), each.split(":"), strict=True), tasks=["generate"]) for each in workers.split()]
     )
     assert bool(finding.mend) == fails
