@@ -25,7 +25,6 @@ MALLOC_TUNABLES = (
 )
 _SERVER_MODULE = "baton.engine.fork_server"
 _DEFAULTS = {
-    "GLIBC_TUNABLES": MALLOC_TUNABLES,
     "GRPC_ENABLE_FORK_SUPPORT": "0",
     "GRPC_VERBOSITY": "NONE",
     "TOKENIZERS_PARALLELISM": "false",  # vLLM tokenizes one text at a time, for which more threads are only a detour
@@ -34,6 +33,7 @@ _DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_SSM_CONV_STATE_LAYOUT": "DS",  # NIXL needs it for recurrent states, and only CPUs default to it
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "GLIBC_TUNABLES": MALLOC_TUNABLES,  # not first: glibc moves it, and setproctitle finds the title by the first one
 }
 _QUIET = {
     "VLLM_LOGGING_LEVEL": "ERROR",

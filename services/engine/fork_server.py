@@ -48,6 +48,7 @@ class _Request(NamedTuple):
 
 def serve(device: Callable[[], object]) -> None:
     """`device` names what the imports may have noted of the first visible device. A fork needs the same kind."""
+    setproctitle("baton.engine.fork_server")
     imported_for = device()
     if _has_started_cuda():
         sys.exit("CUDA does not survive a fork")
@@ -134,7 +135,6 @@ def _has_started_cuda() -> bool:
 
 
 def main() -> None:
-    setproctitle("baton.engine.fork_server")  # it cannot find the title once an import has set a variable
     with long_lived_imports():
         from vllm.platforms import current_platform
 

@@ -63,7 +63,8 @@ def environment(tmp_path, monkeypatch):
     for name, text in (("server", SERVER), ("program", PROGRAM), ("engine", ENGINE)):
         (tmp_path / f"{name}.py").write_text(text)
     monkeypatch.setattr(forking, "_SERVER_MODULE", "server")
-    return ENVIRONMENT | {SERVER_VARIABLE: secrets.token_hex(), "PYTHONPATH": str(tmp_path), "BATON_OF_SERVER": "1"}
+    own = {SERVER_VARIABLE: secrets.token_hex(), "PYTHONPATH": str(tmp_path), "BATON_OF_SERVER": "1"}
+    return fork_environment("info", ENVIRONMENT | own)
 
 
 @pytest.fixture
@@ -97,6 +98,7 @@ def test_a_fork_has_its_clients_arguments_folder_and_variables(server, start, en
     proxy, facts = start(*arguments, env=own | {"CUDA_VISIBLE_DEVICES": "3"}, cwd=tmp_path)
     assert facts["server"]
     assert forked_process(proxy.pid).pid == facts["pid"] != proxy.pid
+    assert " ".join(psutil.Process(facts["pid"]).cmdline()).startswith("program two words")
     assert (facts["arguments"], facts["folder"]) == (arguments, str(tmp_path))
     assert facts["variables"]["CUDA_VISIBLE_DEVICES"] == "3"
     assert not facts["variables"].keys() & {"BATON_OF_SERVER", SERVER_VARIABLE}
