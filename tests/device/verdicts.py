@@ -8,6 +8,9 @@ from tests.support.answers import comparable, joined, plain
 
 # In 16 bits a sum depends on its order, in vLLM too. The KV of another prompt is off by whole units.
 _HALF_PRECISION_TOLERANCE = 0.35
+# After a prompt that ends inside a character, as random tokens may, vLLM's detokenizer repeats all of the prompt that
+# it was given. Baton gives it only this many tokens, so only up to this length must the texts be equal.
+_LONGEST_PROMPT_WITH_EQUAL_TEXT = 32
 
 
 def not_handed_off(answers: list[Answer]) -> list[str]:
@@ -42,6 +45,8 @@ class Judge:
             ours, theirs = answer.choices[index], self._expected[key][index]
             if ours["token_ids"] != theirs["token_ids"]:
                 return f"choice {index} has the tokens {ours['token_ids']}, not {theirs['token_ids']}"
+            if len(answer.body["prompt"]) > _LONGEST_PROMPT_WITH_EQUAL_TEXT:
+                ours, theirs = (choice | {"text": None} for choice in (ours, theirs))
             if plain(ours) != comparable(theirs):
                 return f"choice {index} has the same tokens, but other text or logprobs"
         return None

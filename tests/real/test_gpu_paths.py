@@ -103,7 +103,7 @@ def moved_by_a_kill_and_a_drain(cluster, tokens):
 
 
 def restored_by_another_worker(cluster):
-    body = request([*prompt(3 * BLOCK + 4), 65], 12, **SEEDED)  # it ends in a whole character
+    body = request([*prompt(3 * BLOCK + 4), 65], 12, **SEEDED)
     cluster.post(body | {"max_tokens": 1})
     cluster.wait_until_whole()
     cluster.signal("context-0", signal.SIGKILL)
