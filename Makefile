@@ -30,7 +30,7 @@ check-vllm: install
 	@python -m scripts.check_vllm $(VERSION)
 
 # Tests without an engine share the cores. A real cluster needs them all, so those tests run one at a time.
-IN_PARALLEL = --numprocesses=logical --maxprocesses=8 --dist=worksteal
+IN_PARALLEL = --numprocesses=logical --maxprocesses=8 --dist=loadfile
 
 # `make test ARGS=tests/real/test_sleep.py` runs a part.
 test: test-tools

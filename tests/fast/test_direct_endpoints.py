@@ -35,7 +35,9 @@ BODIES = {
 
 
 @pytest.mark.parametrize(("path", "body"), BODIES.items())
-async def test_replies_and_errors_are_those_of_fastapi(front, monkeypatch, path, body):
+async def test_replies_and_errors_are_those_of_fastapi(handing_off, monkeypatch, path, body):
+    front = handing_off  # so that one worker prefills all, as Anthropic's usage tells what was cached
+    await front.http.post(path, json=body)
     calls = [(json.dumps(body | change), "application/json") for change in CHANGES]
     calls += [(json.dumps(body), kind) for kind in ("Application/JSON; charset=utf-8", "text/plain", "")]
     calls += [(text, "application/json") for text in ("", "{}")]
