@@ -227,7 +227,7 @@ def test_the_generation_worker_is_replaced_in_the_middle_of_a_stream(installatio
 
 
 def test_the_router_is_replaced_in_the_middle_of_a_stream(installation):
-    stream = Completion(installation, 150)  # longer than the preStop hook
+    stream = Completion(installation, 250)  # longer than the preStop hook
     with under_load(installation) as load:
         successor = installation.start_successor("router")
         load.begin(stream)
