@@ -17,7 +17,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-SERVER_VARIABLE = "BATON_FORK_SERVER"  # a random name; processes that have the same one share their servers
+SERVER_VARIABLE = "BATON_FORK_SERVER"  # a random secret; processes that have the same one share their servers
 TITLE_PREFIX = "proxy:"  # before the forked process's pid, in the name that `top` shows
 
 # Those that a forked process may have other values of than its server. Any other may have shaped the import.
@@ -39,18 +39,23 @@ def server_address(environment: Mapping[str, str]) -> str:
 
 
 def is_own_user(connection: socket.socket) -> bool:
-    """An abstract socket has no file, and so no permissions. A process in another container has the pid 0."""
-    pid, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return bool(pid and user == os.getuid())
+    """An abstract socket has no file, and so no permissions."""
+    return _peer(connection)[1] == os.getuid()
 
 
-def _fork(server: socket.socket, address: str, arguments: list[str]) -> int | None:
-    """The pid of the forked process."""
+def _peer(connection: socket.socket) -> tuple[int, ...]:
+    """The pid, user and group at the other end. The pid is 0 for a process that this container cannot see."""
+    return _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+
+
+def _fork(server: socket.socket, address: str, secret: str, arguments: list[str]) -> int | None:
+    """Asks the server for a fork. Returns its pid, or None if there is no fork."""
     server.settimeout(_IMPORT_SECONDS)
     server.connect(address)
-    if not is_own_user(server):
+    if not (is_own_user(server) and _peer(server)[0]):
         return None
     request = {
+        "secret": secret,
         "arguments": arguments,
         "variables": {name: value for name, value in os.environ.items() if LATE_VARIABLES.fullmatch(name)},
         "folder": os.getcwd(),
@@ -84,10 +89,10 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if os.environ.get(SERVER_VARIABLE):
         address, pid = server_address(os.environ), None
-        del os.environ[SERVER_VARIABLE]  # so that the module does not ask to be forked again
+        secret = os.environ.pop(SERVER_VARIABLE)  # so that the module does not ask to be forked again
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
             with contextlib.suppress(OSError):
-                pid = _fork(server, address, sys.argv[1:])
+                pid = _fork(server, address, secret, sys.argv[1:])
             if pid:
                 _stand_in(server, pid)
     os.execv(sys.executable, [sys.executable, "-m", *sys.argv[1:]])

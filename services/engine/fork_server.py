@@ -11,6 +11,7 @@ import importlib
 import json
 import os
 import runpy
+import secrets
 import select
 import signal
 import socket
@@ -20,7 +21,7 @@ from typing import NamedTuple
 
 from setproctitle import setproctitle
 
-from baton.common.fork_proxy import LATE_VARIABLES, is_own_user
+from baton.common.fork_proxy import LATE_VARIABLES, SERVER_VARIABLE, is_own_user
 from baton.common.processes import long_lived_imports
 
 # What vLLM's own API server imports before it forks an engine, and so keeps clear of CUDA.
@@ -40,6 +41,7 @@ _LARGEST_REQUEST_BYTES = 1 << 20
 
 
 class _Request(NamedTuple):
+    secret: str  # every container on this network can list the server's address, so knowing that proves nothing
     arguments: list[str]  # a module, and its arguments
     variables: dict[str, str]
     folder: str
@@ -99,11 +101,13 @@ def _take_over(client: socket.socket) -> _Request:
     """Makes this process what its client's child would have been."""
     os.setsid()
     message, (*streams, lifeline), _, _ = socket.recv_fds(client, _LARGEST_REQUEST_BYTES, 4)
+    request = _Request(**json.loads(message))
+    if not secrets.compare_digest(os.fsencode(request.secret), os.fsencode(os.environ[SERVER_VARIABLE])):
+        os._exit(1)
     _die_when_closed(lifeline)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
-    request = _Request(**json.loads(message))
     for name in filter(LATE_VARIABLES.fullmatch, list(os.environ)):
         del os.environ[name]
     os.environ.update(request.variables)

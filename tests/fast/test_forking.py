@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import subprocess
+import sys
 from unittest.mock import Mock, patch
 
 import psutil
@@ -172,10 +173,22 @@ def test_a_server_forks_only_for_its_own_user(environment, start, tmp_path):
         assert start()[1]["server"] is None
 
 
+def test_a_server_does_not_fork_for_a_client_that_knows_only_its_address(server, start, environment, tmp_path):
+    (tmp_path / "client.py").write_text(
+        "from baton.common import fork_proxy\n"
+        f"fork_proxy.server_address = lambda _: {server_address(environment)!r}\n"
+        "fork_proxy.main()"
+    )
+    command, stranger = [sys.executable, "-m", "client", "program"], environment | {SERVER_VARIABLE: "another"}
+    printed = subprocess.check_output(command, env=stranger, stdin=subprocess.DEVNULL, timeout=20)
+    assert json.loads(printed)["server"] is None
+    assert start()[1]["server"]
+
+
 def test_a_client_tells_another_users_server_nothing(environment, monkeypatch):
     monkeypatch.setattr(fork_proxy, "is_own_user", lambda _: False)
     connection = Mock()
-    assert fork_proxy._fork(connection, server_address(environment), ["program"]) is None
+    assert fork_proxy._fork(connection, server_address(environment), "secret", ["program"]) is None
     connection.sendmsg.assert_not_called()
 
 

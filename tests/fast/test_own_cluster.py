@@ -121,6 +121,17 @@ async def test_neither_end_talks_to_another_user(cluster, monkeypatch, side):
     assert await asyncio.to_thread(own_admin_key, split_url(f"127.0.0.1:{port}")) is None
 
 
+async def test_the_same_user_may_ask_from_another_container(cluster, monkeypatch):
+    def without_a_pid(connection, level, option, *size):  # as Linux reports a process of another PID namespace
+        value = getsockopt(connection, level, option, *size)
+        return bytes(4) + value[4:] if (level, option) == (socket.SOL_SOCKET, socket.SO_PEERCRED) else value
+
+    port, key = await cluster()
+    getsockopt = socket.socket.getsockopt
+    monkeypatch.setattr(socket.socket, "getsockopt", without_a_pid)
+    assert (await asyncio.to_thread(own_admin_key, split_url(f"127.0.0.1:{port}")))[1] == key
+
+
 @pytest.mark.parametrize(("host", "answer"), [("localhost", "still starting"), ("elsewhere", "no `baton up`")])
 async def test_scale_is_for_this_machines_cluster_alone(cluster, names, host, answer):
     port, _ = await cluster()
