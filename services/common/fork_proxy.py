@@ -54,6 +54,9 @@ def _fork(server: socket.socket, address: str, secret: str, arguments: list[str]
     server.connect(address)
     if not (is_own_user(server) and _peer(server)[0]):
         return None
+    # Streams that waited in the socket would stay open after this process's end, and its parent would wait for them.
+    if server.recv(64) != b"ready":
+        return None
     request = {
         "secret": secret,
         "arguments": arguments,

@@ -100,6 +100,7 @@ def _report_exits(clients: dict[int, socket.socket]) -> None:
 def _take_over(client: socket.socket) -> _Request:
     """Makes this process what its client's child would have been."""
     os.setsid()
+    client.send(b"ready")
     message, (*streams, lifeline), _, _ = socket.recv_fds(client, _LARGEST_REQUEST_BYTES, 4)
     request = _Request(**json.loads(message))
     if not secrets.compare_digest(os.fsencode(request.secret), os.fsencode(os.environ[SERVER_VARIABLE])):

@@ -1,5 +1,6 @@
 """Processes that are forked from a server, which here has imported nothing."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -128,6 +129,20 @@ def test_a_client_starts_afresh_if_the_import_fails(environment, start, tmp_path
         server.ensure_running()
         proxy, facts = start()
     assert facts["pid"] == proxy.pid
+
+
+async def test_a_proxy_that_is_stopped_during_the_import_closes_its_output_at_once(environment, tmp_path):
+    (tmp_path / "server.py").write_text(
+        "import pathlib, select, time; select.select([0], [], []); time.sleep(0.1)\n"
+        f"pathlib.Path({str(tmp_path)!r}, 'asked').touch(); time.sleep(60)"
+    )
+    with contextlib.closing(ForkServer(environment)) as server:
+        server.ensure_running()
+        command = forked_command("program")
+        proxy = await asyncio.create_subprocess_exec(*command, env=environment, stdout=subprocess.PIPE)
+        await until((tmp_path / "asked").exists)
+        proxy.terminate()
+        assert await asyncio.wait_for(proxy.communicate(), 5) == (b"", None)
 
 
 def test_a_proxy_passes_on_signals_and_the_exit_status(server, start):
