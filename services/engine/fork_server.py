@@ -116,8 +116,17 @@ def _take_over(client: socket.socket) -> _Request:
     if not sys.flags.safe_path:
         sys.path[0] = request.folder
     os.sched_setaffinity(0, request.cores)
+    _reseed()
     setproctitle(" ".join(request.arguments).encode(errors="replace").decode())
     return request
+
+
+def _reseed() -> None:
+    """Python reseeds its own generator in a fork, but numpy and torch do not."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()  # `torch.seed` would touch the GPUs too
 
 
 def _die_when_closed(pipe: int) -> None:

@@ -145,6 +145,16 @@ async def test_a_proxy_that_is_stopped_during_the_import_closes_its_output_at_on
         assert await asyncio.wait_for(proxy.communicate(), 5) == (b"", None)
 
 
+def test_forks_draw_different_random_numbers(environment, start, tmp_path):
+    (tmp_path / "server.py").write_text(f"import numpy.random, random{SERVER}")
+    (tmp_path / "program.py").write_text(
+        "import numpy, random, sys; print([sys.server_pid, random.random(), numpy.random.random()])"
+    )
+    with contextlib.closing(ForkServer(environment)) as server:
+        server.ensure_running()
+        assert [len(set(pair)) for pair in zip(start()[1], start()[1], strict=True)] == [1, 2, 2]
+
+
 def test_a_proxy_passes_on_signals_and_the_exit_status(server, start):
     proxy, _ = start()
     proxy.terminate()
