@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-WHY_FLOAT32 = "as this CPU has no bfloat16 instructions. --dtype bfloat16 takes half the memory and prefills far slower"
+WHY_FLOAT32 = "as this CPU has no bfloat16 instructions. --dtype bfloat16 halves the KV cache, but prefills far slower"
 
 _NATIVE_BFLOAT16 = {"avx512_bf16", "amx_bf16", "bf16"}
 # Each of these picks kernels that are built for 16-bit activations.
