@@ -1,6 +1,7 @@
 """Detokenizing, stop strings and logprobs, by vLLM's own output processor."""
 
 import copy
+import itertools
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from vllm import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import FINISH_REASON_STRINGS, EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.engine.detokenizer import uses_fast_detokenizer
 from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 from vllm.v1.engine.parallel_sampling import ParentRequest
@@ -23,6 +25,7 @@ from baton.vllm_forms.arrays import logprob_columns
 _FINISH_REASONS = {name: FinishReason(value) for value, name in enumerate(FINISH_REASON_STRINGS)}
 # A detokenizer needs only the prompt's end. Given all of it, it decodes all of it again at the first token.
 _PRIMING_TOKENS = 32
+_MOST_TOKENS_IN_CHARACTER = 4
 
 
 class VllmDecoder:
@@ -49,9 +52,10 @@ class VllmDecoder:
         self._made_at = time.monotonic()
         self._ids: list[str] = []
         parent = ParentRequest(request) if params.n > 1 else None
+        prompt_end = _prompt_end(request, tokenizer)
         for index in range(params.n):
             child = copy.copy(request)
-            child.prompt_token_ids = request.prompt_token_ids[-_PRIMING_TOKENS:]
+            child.prompt_token_ids = prompt_end
             if parent:
                 child.request_id, child.sampling_params = parent.get_child_info(index)
             self._ids.append(child.request_id)
@@ -136,6 +140,23 @@ class VllmDecoder:
         step.prefill_stats = PrefillStats(
             num_cached_tokens=first.usage.cached_tokens, num_cache_creation_tokens=first.usage.cache_written_tokens
         )
+
+
+def _prompt_end(request: EngineCoreRequest, tokenizer: Any) -> list[int]:
+    """Returns the prompt's last tokens, cut at both ends to whole characters.
+
+    If their text ended in U+FFFD, the fast detokenizer would take all of it for the start of the answer. A cut first
+    character has that effect too, where a tokenizer decodes a run of byte tokens as a whole.
+    """
+    tokens: list[int] = request.prompt_token_ids[-_PRIMING_TOKENS:]
+    if not uses_fast_detokenizer(tokenizer):
+        return tokens
+    decode, skips_special = tokenizer.backend_tokenizer.decode, request.sampling_params.skip_special_tokens
+    for cut_last, cut_first in itertools.product(range(_MOST_TOKENS_IN_CHARACTER), repeat=2):
+        kept = tokens[cut_first : len(tokens) - cut_last]
+        if not decode(kept, skips_special).endswith("\ufffd"):
+            return kept
+    return []
 
 
 def _plain_delta(state: RequestState, text: str, token_ids: list[int]) -> RequestOutput:

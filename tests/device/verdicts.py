@@ -8,9 +8,6 @@ from tests.support.answers import comparable, joined, plain
 
 # In 16 bits a sum depends on its order, in vLLM too. The KV of another prompt is off by whole units.
 _HALF_PRECISION_TOLERANCE = 0.35
-# After a prompt that ends inside a character, as random tokens may, vLLM's detokenizer repeats all of the prompt that
-# it was given. Baton gives it only this many tokens, so only up to this length must the texts be equal.
-_LONGEST_PROMPT_WITH_EQUAL_TEXT = 32
 
 
 def not_handed_off(answers: list[Answer]) -> list[str]:
@@ -45,11 +42,16 @@ class Judge:
             ours, theirs = answer.choices[index], self._expected[key][index]
             if ours["token_ids"] != theirs["token_ids"]:
                 return f"choice {index} has the tokens {ours['token_ids']}, not {theirs['token_ids']}"
-            if len(answer.body["prompt"]) > _LONGEST_PROMPT_WITH_EQUAL_TEXT:
+            if self._ends_inside_character(answer.body["prompt"]):
                 ours, theirs = (choice | {"text": None} for choice in (ours, theirs))
             if plain(ours) != comparable(theirs):
                 return f"choice {index} has the same tokens, but other text or logprobs"
         return None
+
+    def _ends_inside_character(self, prompt: list[int]) -> bool:
+        """Random tokens may. vLLM then repeats the prompt in the answer's text, and Baton does not."""
+        reply = self._vllm.http.post("/detokenize", json={"tokens": prompt}).raise_for_status()
+        return reply.json()["prompt"].endswith("\ufffd")
 
     def _strays(self, answer: Answer) -> str | None:
         """A near tie may fall either way, so vLLM is asked how likely it finds each token that Baton chose."""
