@@ -23,10 +23,12 @@ KEEPALIVE = [
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-# A worker can write only this far ahead of a router that is behind. Its further steps then share one message, which
-# costs the router far less than reading them one by one.
-_WORKER_WINDOW_BYTES = 1 << 10
-_CLIENT_WINDOW_BYTES = 64 << 10
+# A worker can write only one window ahead of a router that is behind. Its further steps then share one message, which
+# costs the router far less than reading them one by one. But a message that is longer than the window waits for a
+# round trip, so the window is small only on loopback.
+_LOOPBACK_WINDOW_BYTES = 1 << 10
+_NETWORK_WINDOW_BYTES = 64 << 10
+_LOOPBACK_PREFIXES = ("127.", "[::1]:", "localhost:")
 
 Metadata = tuple[tuple[str, str], ...]
 Check = Callable[[Metadata], str | None]  # why a call with this metadata is refused
@@ -44,7 +46,7 @@ def worker_metadata(token: str | None) -> Metadata:
 def worker_channel(address: str, tls: Certificates | None) -> grpc.aio.Channel:
     options: list[tuple[str, int | str]] = [
         *KEEPALIVE,
-        *_window(_WORKER_WINDOW_BYTES),
+        *_window(_LOOPBACK_WINDOW_BYTES if address.startswith(_LOOPBACK_PREFIXES) else _NETWORK_WINDOW_BYTES),
         ("grpc.max_receive_message_length", _WORKER_MESSAGE_BYTES),
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 1000),
@@ -93,7 +95,7 @@ class RpcServer:
             guards.append(_Guard(_token_check(token), on_refusal, self._health, may_watch=False))
         if check:  # clients' load balancers watch its health, and send no key
             guards.append(_Guard(check, on_refusal, self._health, may_watch=True))
-            options += _window(_CLIENT_WINDOW_BYTES)
+            options += _window(_NETWORK_WINDOW_BYTES)
         self.server = grpc.aio.server(options=options, interceptors=guards)
         self._services: Sequence[str] = ()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
