@@ -19,6 +19,7 @@ from tests.support.stack import PROMPT, completion
 pytestmark = pytest.mark.thorough
 
 HELLO = [{"role": "user", "content": "Hello"}]
+IMAGE = {"type": "input_image", "image_url": "data:"}
 REFUSED = [
     ("--max-sequences", "/v1/completions", {"prompt": ["a"] * 64, "n": 128}),
     ("--max-params-size", "/v1/completions", {"prompt": ["a"] * 256, "allowed_token_ids": list(range(9000))}),
@@ -26,6 +27,8 @@ REFUSED = [
     ("--max-logprob-values", "/v1/completions", {"prompt": [1000] * 1000, "n": 32, "echo": True, "logprobs": 20}),
     ("--max-message-values", "/v1/chat/completions", {"messages": HELLO * 40_000}),
     ("--max-message-values", "/v1/completions", {"prompt": "a", "bad_words": ["a"] * 200_000}),
+    ("--max-images", "/v1/responses", {"messages": HELLO, "input": [{"content": [IMAGE] * 17}]}),
+    ("--max-images", "/v1/responses", {"input": [{"type": "function_call_output", "output": [IMAGE] * 17}]}),
     ("--max-text-size", "/v1/responses", {"input": "word " * 2_000_000}),
     ("--max-text-tokens", "/v1/completions", {"prompt": "a b " * 250_000, "truncate_prompt_tokens": 10}),
     ("--max-text-tokens", "/tokenize", {"prompt": "a b " * 250_000}),
@@ -56,6 +59,7 @@ async def test_a_refusal_names_the_limit(front, cause, path, body):
         ("/v1/embeddings", {"input": "Hello"}, Weight.ORDINARY),
         ("/v1/chat/completions", {"messages": HELLO, "chat_template_kwargs": {"n": 10**9}}, Weight.ORDINARY),
         ("/v1/chat/completions", {"messages": [{"content": [{"image_url": {"url": "data:"}}]}]}, Weight.ORDINARY),
+        ("/v1/responses", {"messages": HELLO, "input": [{"content": [{"image_url": "data:"}]}]}, Weight.ORDINARY),
         ("/v1/chat/completions", {"messages": HELLO, "chat_template": "{{ 1 }}"}, Weight.HEAVY),
         ("/v1/completions", {"prompt": "Hello", "logprobs": 0}, Weight.HEAVY),
         ("/v1/completions", {"prompt": "word " * 10_000}, Weight.HEAVY),

@@ -16,6 +16,7 @@ from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS, Body, Weig
 
 _HANDLE_FIELDS = ("kv_transfer_params", "ec_transfer_params", "disaggregated_params")
 _SCHEMA_FIELDS = ("response_format", "structured_outputs", "tools", "text", "output_config")
+_PART_LISTS = ("messages", "input", "content", "output")
 _IMAGE_TYPES = ("image_url", "input_image", "image")
 _MEDIA_FIELDS = ("image_url", "audio_url", "video_url", "input_audio", "source")
 _TEXT_FIELDS = frozenset(("role", "name", "content", "type", "text"))
@@ -81,7 +82,7 @@ def _weight_of_small_call(fields: dict[str, Any], size: int, path: str) -> Weigh
     # A template may loop on its arguments, and some templates decode images.
     if size > _TINY_BYTES or path not in GENERATING_PATHS or "chat_template_kwargs" in given:
         return Weight.ORDINARY
-    is_text = all(part.keys() <= _TEXT_FIELDS for part in _content_parts(fields.get("messages") or fields.get("input")))
+    is_text = all(part.keys() <= _TEXT_FIELDS for part in _content_parts(fields))
     return Weight.TINY if is_text else Weight.ORDINARY
 
 
@@ -125,8 +126,8 @@ def _check_fields(fields: dict[str, Any], limits: Limits) -> None:
     for name in _SCHEMA_FIELDS:
         if name in fields and len(msgspec.json.encode(fields[name])) > limits.max_schema_size:
             raise past_limit(limits, "max_schema_size", f"the size of {name}", param=name)
-    parts = _content_parts(fields.get("messages") or fields.get("input"))
-    if sum(part.get("type") in _IMAGE_TYPES or "image_url" in part for part in parts) > limits.max_images:
+    images = sum(part.get("type") in _IMAGE_TYPES or "image_url" in part for part in _content_parts(fields))
+    if images > limits.max_images:
         raise past_limit(limits, "max_images", "the number of images")
 
 
@@ -136,8 +137,8 @@ def _check_totals(fields: dict[str, Any], size: int, values: int, limits: Limits
     if values - sum(len(each) for each in prompts if isinstance(each, list)) > limits.max_message_values:
         raise past_limit(limits, "max_message_values", "the number of JSON values, token ids aside,")
     if size > limits.max_text_size:
-        parts = _content_parts(fields.get("messages") or fields.get("input"))
-        if size - sum(map(_inline_media_size, parts)) > limits.max_text_size:
+        media_size = sum(map(_inline_media_size, _content_parts(fields)))
+        if size - media_size > limits.max_text_size:
             raise past_limit(limits, "max_text_size", "the body's size, images aside,", status=413)
     if is_pooling:
         return len(prompts)
@@ -183,8 +184,11 @@ def _number(value: Any) -> float:
         return 0
 
 
-def _content_parts(items: Any) -> Iterator[dict[str, Any]]:
-    for item in items if isinstance(items, list) else ():
-        if isinstance(item, dict):
-            yield item
-            yield from _content_parts(item.get("content"))
+def _content_parts(parent: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields every message in a body, and every part of one. A route ignores the others' fields, so all are read."""
+    for name in _PART_LISTS:
+        items = parent.get(name)
+        for item in items if isinstance(items, list) else ():
+            if isinstance(item, dict):
+                yield item
+                yield from _content_parts(item)
