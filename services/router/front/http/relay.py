@@ -61,7 +61,7 @@ class Relay:
                 current_request.reset(token)
                 self._scope.pop(WRITE_NOW, None)  # a circle, which would keep the request until a collection
                 request.end(RequestError(500, "the router failed; its log has the cause"))
-            if request.error and request.error.status < 500:
+            if request.error and request.error.status < 499:  # vLLM has only logged what the client is told
                 lines.clear()
         if request.error and not self._is_complete:
             await self._send_error(request.error, receive)
