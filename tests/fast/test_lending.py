@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton.engine.platform import core_table
+from baton.engine.platform import core_table, cpu_kernels
 from baton.engine.platform.core_table import CoreTable
 from baton.engine.platform.cpu_kernels import choose_matmul
 from baton.scheduling.borrowing import BorrowingGain
@@ -77,10 +77,11 @@ def test_each_size_of_step_borrows_only_while_that_gains(seed):
 @pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("scale", [1e-7, 0.05, 1e6])
 @pytest.mark.parametrize("more_threads", [0, 1])
-def test_a_matmul_is_exact_to_float32_whatever_the_weights_and_threads(saved_in, scale, more_threads):
+@pytest.mark.parametrize("rows", [(), (1,), (2, 3)])
+def test_a_matmul_is_exact_to_float32_whatever_the_weights_and_threads(saved_in, scale, more_threads, rows):
     torch.manual_seed(0)
     weight = (torch.randn(96, 64).to(saved_in).float() * 2.0 ** round(torch.tensor(scale).log2().item())).contiguous()
-    x, bias, threads = torch.randn(2, 3, 64), torch.randn(96) * scale, torch.get_num_threads()
+    x, bias, threads = torch.randn(*rows, 64), torch.randn(96) * scale, torch.get_num_threads()
     layer = torch.nn.Module()
     layer.weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
     choose_matmul(layer, remove_weight=True)
@@ -90,4 +91,22 @@ def test_a_matmul_is_exact_to_float32_whatever_the_weights_and_threads(saved_in,
     finally:
         torch._C.set_num_threads(threads)
     expected = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
+    assert result.shape == expected.shape
     assert (result - expected).abs().max() < 1e-6 * expected.abs().max()
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (1, 1), (5,), (2, 3)])
+def test_no_kernel_is_shared_between_two_thread_counts(rows, monkeypatch):
+    """vLLM finds a oneDNN kernel by the rows and the stride that its input has once it is a matrix."""
+    keys = set()
+
+    def linear(x, weight, bias):
+        matrix = x.reshape(-1, 64)
+        keys.add((len(matrix), matrix.stride(0)))
+        return x
+
+    monkeypatch.setattr(torch, "get_num_threads", iter([1, 1, 2, 3]).__next__)
+    multiply = cpu_kernels._for_any_thread_count(linear)
+    for _ in range(3):
+        multiply(torch.zeros(*rows, 64), None, None)
+    assert len(keys) == 3

@@ -20,8 +20,13 @@ def choose_matmul(layer: Any, remove_weight: bool) -> None:
             layer.cpu_linear = _for_any_thread_count(layer.cpu_linear)
         return
     packed = torch.ops.quantized.linear_prepack_fp16(layer.weight.detach(), None)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.op
-    layer.cpu_linear = lambda x, weight, bias: multiply(x, packed) if bias is None else multiply(x, packed).add_(bias)
+    fbgemm = torch.ops.quantized.linear_dynamic_fp16.op
+
+    def multiply(x: Any, weight: Any, bias: Any) -> Any:
+        product = fbgemm(x, packed) if x.ndim > 1 else fbgemm(x[None], packed)[0]
+        return product if bias is None else product.add_(bias)
+
+    layer.cpu_linear = multiply
     if remove_weight:
         layer.weight = torch.nn.Parameter(torch.empty(0, dtype=layer.weight.dtype), requires_grad=False)
 
@@ -46,9 +51,13 @@ def _for_any_thread_count(linear: Linear) -> Linear:
     own_threads = torch.get_num_threads()
 
     def multiply(x: Any, weight: Any, bias: Any) -> Any:
-        if borrowed := torch.get_num_threads() - own_threads:
-            x = torch.nn.functional.pad(x, (0, _VECTOR_VALUES * abs(borrowed)))[..., : x.shape[-1]]
-        return linear(x, weight, bias)
+        if not (borrowed := abs(torch.get_num_threads() - own_threads)):
+            return linear(x, weight, bias)
+        rows = x.reshape(-1, x.shape[-1])
+        more_rows = int(len(rows) == 1)  # torch forgets the stride of a single row
+        padded = torch.nn.functional.pad(rows, (0, _VECTOR_VALUES * borrowed, 0, more_rows))
+        product = linear(padded[:, : x.shape[-1]], weight, bias)[: len(rows)]
+        return product.reshape(*x.shape[:-1], product.shape[-1])
 
     return multiply
 
