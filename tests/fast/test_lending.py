@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from baton.engine.platform import core_table, cpu_kernels
+from baton.engine.platform import core_table, cpu_kernels, lending
 from baton.engine.platform.core_table import CoreTable
 from baton.engine.platform.cpu_kernels import choose_matmul
+from baton.engine.stepping.step_clock import StepClock
 from baton.scheduling.borrowing import BorrowingGain
-from baton.scheduling.fit import StepWork
+from baton.scheduling.cost import CostModel
+from baton.scheduling.fit import CostFit, StepWork
 
 PREFILL, DECODE = StepWork(prefill_tokens=200), StepWork(streams=1)
 
@@ -55,6 +57,28 @@ def test_an_owner_waits_for_the_borrowers_step_but_not_for_a_frozen_one(engines,
     began = clock.now
     owner.wait_for_own(0.7)
     assert clock.now - began == pytest.approx(waited, abs=0.002)
+
+
+def test_a_table_from_before_a_reboot_makes_no_owner_wait(engines, clock, tmp_path):
+    engines[0].borrow([1], 1.0)
+    clock.now = 5.0
+    CoreTable(str(tmp_path / "cores"), [1]).wait_for_own(0.7)
+    assert clock.now == 5.0
+
+
+def test_a_step_that_encodes_an_image_keeps_to_its_own_cores(engines, clock, tmp_path, monkeypatch):
+    placements, steps, neighbour = [], StepClock(), engines[1]
+    monkeypatch.setattr(lending, "_run_on", lambda cores, threads: placements.append(cores))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    steps.lending = lending.CoreLending(str(tmp_path / "cores"), CostFit(CostModel(step=0.01, prefill_token=0.001)))
+    steps.begin(steps.now(), PREFILL)
+    steps.end()
+
+    steps.begin(steps.now(), PREFILL, encodes_media=True)
+    clock.sleep(0.5)
+
+    assert (placements, neighbour.idle_cores()) == ([{0, 1}, {0}], [])
+    assert steps.end()[0] is None  # its time says nothing about the cost of tokens
 
 
 def share_borrowed(gain, work, ratio, rng, steps=1000):

@@ -22,6 +22,7 @@ class CoreTable:
         self._busy_until, self._lent_until = table["busy_until"], table["lent_until"]
         self._own = list(own)
         self.keep_own(0.0)
+        self.give_back(self._own)  # the file may be from before a reboot, when the clock began again
 
     def keep_own(self, seconds: float) -> None:
         self._busy_until[self._own] = time.monotonic() + seconds

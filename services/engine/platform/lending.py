@@ -25,11 +25,11 @@ class CoreLending:
         self._idle: list[int] = []
         self._borrowed: list[int] = []
 
-    def begin_step(self, work: StepWork) -> None:
+    def begin_step(self, work: StepWork, *, may_borrow: bool) -> None:
         predicted = work.seconds(self._fit.at_present)
         self._table.keep_own(MAX_SLICE_SECONDS + _STALLED_FACTOR * predicted)
         self._table.wait_for_own(MAX_SLICE_SECONDS)
-        self._idle = self._table.idle_cores()
+        self._idle = self._table.idle_cores() if may_borrow else []
         borrowed = self._idle if self._idle and self._gain.should_borrow(work, len(self._idle)) else []
         self._table.borrow(borrowed, _STALLED_FACTOR * predicted)
         if borrowed != self._borrowed:

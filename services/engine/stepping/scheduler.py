@@ -72,7 +72,7 @@ class BatonScheduler(Scheduler):
         self.waiting.extend(request for request in waiting if request not in offered)
 
         output.committed_blocks = self.committed_blocks.update()
-        self.step_clock.begin(began, work_of(self, output))
+        self.step_clock.begin(began, work_of(self, output), encodes_media=bool(output.scheduled_encoder_inputs))
         return output
 
     @hook

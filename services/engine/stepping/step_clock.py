@@ -13,7 +13,7 @@ class StepClock:
         self.steps_ended = 0
         self.lending: CoreLending | None = None
         self._now: Callable[[], float] = time.monotonic
-        self._under_way: deque[tuple[float, StepWork | None]] = deque()
+        self._under_way: deque[tuple[float, StepWork | None, bool]] = deque()
         self._last_end = 0.0
 
     @property
@@ -27,18 +27,18 @@ class StepClock:
         """Call it while no step is under way."""
         self._now, self._last_end = now, 0.0
 
-    def begin(self, began: float, work: StepWork | None) -> None:
+    def begin(self, began: float, work: StepWork | None, *, encodes_media: bool = False) -> None:
+        """The cost model cannot predict a step that encodes media, so such a step borrows no cores."""
         if self.lending and work:
             planned = self._now()
-            self.lending.begin_step(work)
+            self.lending.begin_step(work, may_borrow=not encodes_media)
             began += self._now() - planned  # a wait for its cores is no cost of the step
-        self._under_way.append((began, work))
+        self._under_way.append((began, work, encodes_media))
 
     def end(self) -> tuple[StepWork | None, float]:
-        """The oldest step's seconds, as steps overlap on a GPU, and its work if the cost model is to learn from it."""
-        (began, work), now = self._under_way.popleft(), self._now()
+        """Ends the oldest step (on a GPU they overlap). The work is None if the cost model must not learn from it."""
+        (began, work, encodes_media), now = self._under_way.popleft(), self._now()
         seconds, self._last_end = now - max(began, self._last_end), now
         self.steps_ended += 1
-        if self.lending and work and self.lending.end_step(work, seconds):
-            return None, seconds  # the model is of the engine's own cores
-        return work, seconds
+        has_borrowed = self.lending and work and self.lending.end_step(work, seconds)
+        return None if has_borrowed or encodes_media else work, seconds

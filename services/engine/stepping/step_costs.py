@@ -6,8 +6,8 @@ from baton.scheduling.fit import StepWork
 
 
 def work_of(scheduler: Any, output: Any) -> StepWork | None:
-    """None for a step that says nothing about the cost of tokens."""
-    if not output.total_num_scheduled_tokens or output.scheduled_encoder_inputs:
+    """Returns None for a step without tokens."""
+    if not output.total_num_scheduled_tokens:
         return None
     work = StepWork()
     for request_id, tokens in output.num_scheduled_tokens.items():
