@@ -75,6 +75,7 @@ class GenerationJobs(Jobs):
             state.fetches_a_prefix = is_of_prefix(request.kv_transfer_params)
             state.take_targets(submit.job)
             continue_log(request, state)
+            state.cached_tokens = self._scheduler.kv_cache_manager.get_computed_blocks(request)[1]
             self._core.add_request(request)
             self._metrics.add(draft)
         fetch = Fetch(requests[0], submit.lease.valid_until, self._fetch_seconds) if transfer else None

@@ -54,7 +54,6 @@ class NixlConnector(NixlPullConnector):
         side, parallel = self.connector_scheduler, self._vllm_config.parallel_config
         return {
             "do_remote_prefill": True,
-            "do_remote_decode": False,
             "remote_block_ids": side.get_exchange_clipped_blocks(tuple(block_ids)),
             "remote_engine_id": self.engine_id,
             "remote_request_id": _HEARTBEAT_PREFIX + name,
@@ -64,8 +63,6 @@ class NixlConnector(NixlPullConnector):
             "dcp_size": parallel.decode_context_parallel_size,
             "pp_size": parallel.pipeline_parallel_size,
             "remote_num_tokens": tokens,
-            "remote_blocks_expiry_time": None,
-            "transfer_mode": side._TRANSFER_MODE,
         }
 
     @hook

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
-from baton.common.errors import StartError
+from baton.vllm_forms.patching import refuse_this_vllm
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,4 +31,4 @@ def require_hooks(processes: Iterable[dict[str, bool]], not_needed: Iterable[str
     hooks = [pair for process in processes for pair in process.items()]
     uncalled = {name for name, _ in hooks} - {name for name, called in hooks if called} - set(not_needed)
     if uncalled:
-        raise StartError(f"this vLLM does not call {', '.join(sorted(uncalled))}; install the version that Baton pins")
+        refuse_this_vllm(f"does not call {', '.join(sorted(uncalled))}")

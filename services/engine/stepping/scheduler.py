@@ -48,11 +48,6 @@ class BatonScheduler(Scheduler):
         return [] if self.need_mamba_block_aligned_split else [BatonScheduler._mamba_block_aligned_split.__qualname__]
 
     @hook
-    def add_request(self, request: Request) -> None:
-        request.baton.cached_tokens = self.kv_cache_manager.get_computed_blocks(request)[1]
-        super().add_request(request)
-
-    @hook
     def schedule(self, throttle_prefills: bool = False) -> Any:
         """vLLM schedules as ever, but sees only the waiting requests that the policy offers."""
         now, began = time.monotonic(), self.step_clock.now()
