@@ -1,1 +1,1 @@
-"""What runs in a worker's child process, beside vLLM's engine."""
+"""The engine process: vLLM's engine core, and the code that Baton adds to it."""

@@ -55,14 +55,14 @@ def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) ->
         [hooks_by_call(scheduler, *plugins), *core.collective_rpc("hooks")],
         () if pools else scheduler.hooks_not_needed(),
     )
-    # From here on its lines take Baton's format, which may be JSON.
+    # From here on, vLLM's log lines take Baton's format, which may be JSON.
     vllm_logger = logging.getLogger("vllm")
     vllm_logger.handlers, vllm_logger.propagate = [], True
     return core
 
 
 def sampling_seed(settings: WorkerSettings, given: int) -> int:
-    """For requests without one. vLLM starts every engine from `--seed`, so workers would all draw alike."""
+    """Seeds the requests that bring no seed. With vLLM's one `--seed`, all workers would draw alike."""
     if is_given(given_flags(settings), "--seed") and settings.id:
         return random.Random(f"{given} {settings.id}").getrandbits(32)
     return secrets.randbits(32)
@@ -96,7 +96,7 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
         config.scheduler_config.scheduler_cls = f"{_ENGINE}.stepping.scheduler.{kind}BatonScheduler"
         refuse_what_is_wrong(config, has_tiers=settings.has_tiers)
     if on_cpu and config.model_config.use_mla:
-        config.compilation_config.custom_ops = ["none"]  # as when compiled: its eager kernels give MLA wrong answers
+        config.compilation_config.custom_ops = ["none"]  # vLLM's eager CPU kernels give wrong answers with MLA
     if on_cpu and config.parallel_config.world_size > 1:
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", _cores_by_rank(config.parallel_config.world_size))
     return config
@@ -111,7 +111,7 @@ def _choose_dtype(arguments: argparse.Namespace) -> None:
 
 
 def _cores_by_rank(ranks: int) -> str:
-    """Left to itself, vLLM wants a NUMA node for each rank."""
+    """By default, vLLM wants a NUMA node for each rank."""
     cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
     return "|".join(",".join(own) for own in share(cores, ranks))
 

@@ -1,4 +1,4 @@
-"""vLLM's engine core, with what Baton must know of its start."""
+"""vLLM's engine core, which also records the weights that it loaded and notices when a rank dies."""
 
 import sys
 import threading
@@ -17,7 +17,7 @@ class BatonCore(EngineCore):
         self.max_cpu_loras = 0
         if lora := config.lora_config:
             # `EngineAdapters` keeps this bound. vLLM would also evict an adapter that is in use, and then read its
-            # files again in a step, by when they may be others or gone.
+            # files again during a step, when they may have changed or gone.
             self.max_cpu_loras, lora.max_cpu_loras = lora.max_cpu_loras, sys.maxsize
         super().__init__(config, executor, log_stats, executor_fail_callback=self.has_lost_a_rank.set)
         self.loaded = identity.fingerprint(config, self.collective_rpc("loaded_weights"))

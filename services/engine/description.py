@@ -14,7 +14,7 @@ from baton.engine.kv.identity import keeps_kv
 from baton.v1.types_pb2 import CachePart, EngineInfo, Fingerprint
 from baton.vllm_forms.arguments import model_fingerprint
 
-# A pooler has one step's work running and the next waiting. The rest of a batch stays where any worker can get it.
+# A pooling engine takes two steps' work. The rest of a batch waits in the router, where any worker can get it.
 _POOLING_STEPS = 2
 
 

@@ -53,14 +53,14 @@ class EngineLoop:
 
     def step(self) -> None:
         if self._jobs.event.results:
-            self._report()  # a caller need not wait for the step as well
+            self._report()  # so that the answers to calls do not wait for the step
         began = time.monotonic()
         result = self._schedule_and_run()
         self._jobs.end_step(result.outputs if result else (), began)
         if not self._scheduler.has_unfinished_requests():
             self._scheduler.fit.rest()
         self._report()
-        # What the tokens need not wait for.
+        # This comes after the report, so that it does not delay the tokens.
         if result:
             self._metrics.record(result)
         if self._has_computed:
@@ -99,7 +99,7 @@ class EngineLoop:
                     self._jobs.event.results.add(call_id=command.call.call_id, error=one_line(error))
 
     def _call(self, call: Call) -> bytes | None:
-        """None if the answer comes later."""
+        """Returns None if the answer comes later."""
         match call.WhichOneof("call"):
             case "render_metrics":
                 return self._metrics.render()

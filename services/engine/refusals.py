@@ -23,7 +23,7 @@ def refuse_what_is_wrong(config: Any, *, has_tiers: bool) -> None:
 
 
 def refuse_request(config: Any, params: Any) -> None:
-    """What a router cannot know: it has neither this worker's device nor its flags."""
+    """Makes the checks that a router cannot, because they depend on this worker's device and flags."""
     params._validate_spec_decode(config.speculative_config)
     if params.prompt_logprobs is not None and config.lora_config and config.device_config.device_type == "cpu":
         raise ValueError("prompt logprobs, as with echo and logprobs, do not work with --enable-lora on CPUs")

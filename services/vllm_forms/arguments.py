@@ -33,7 +33,7 @@ def flag_list() -> str:
 
 
 def given_flags(settings: ServiceSettings) -> list[str]:
-    """Those from variables, then those from the command line."""
+    """Returns vLLM's flags: first those from environment variables, then those from the command line."""
     # A flag of Baton's is not vLLM's, even where the two share a name.
     own = {flag_name(name) for name in OWN_SETTINGS}
     return [*flags_from_environment(_parser(), skip=own), *settings.vllm_args]

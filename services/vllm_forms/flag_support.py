@@ -1,4 +1,4 @@
-"""The flags of `vllm serve` that vLLM's own engine and handlers do not take care of. A test holds it complete."""
+"""The flags of `vllm serve` that vLLM's own engine and handlers do not take care of. A test checks the list."""
 
 import dataclasses
 
@@ -51,7 +51,7 @@ _REFUSED_FOR = {
         "mm_processor_device mm_encoder_only ec_transfer_config ec_manager_config"
     ),
 }
-# With any value but the default.
+# These flags are refused with any value but their default.
 REFUSED = {name: why for why, names in _REFUSED_FOR.items() for name in names.split()}
 
 # Baton does what these ask for, with or without them.
@@ -62,7 +62,7 @@ ALWAYS_SO = (
     "enable_server_load_tracking",
     "enable_ssl_refresh",
 )
-# vLLM's defaults, where Baton differs.
+# These flags ask for a default of vLLM's that Baton does not follow.
 REFUSED_IF_GIVEN = {
     "--no-disable-uvicorn-access-log": "it logs each request itself",
     "--no-enable-request-id-headers": "every reply has its id",

@@ -40,7 +40,7 @@ def media_message(feature: MultiModalFeatureSpec) -> Media:
 def name_media(log: TokenLog, features: Sequence[MultiModalFeatureSpec]) -> None:
     """Gives each image, in both forms, an id from what the model gets of it. KV and encoder outputs go by that id.
 
-    vLLM's own may be a counter or a client's word, and leaves out the processor's settings.
+    vLLM's own id may be a counter or chosen by the client, and leaves out the processor's settings.
     """
     scope = json.dumps([log.params.cache_salt, log.adapter.engine_name, log.adapter.path]).encode()
     for media, feature in zip(log.params.media, features, strict=True):

@@ -1,4 +1,4 @@
-"""A request's parameters, between vLLM's form and Baton's. Routers and workers may so have different vLLMs."""
+"""Converts a request's parameters between vLLM's form and Baton's, so routers and workers can run different vLLMs."""
 
 import json
 from typing import Any
@@ -14,7 +14,7 @@ from baton.v1.types_pb2 import Adapter, TokenLog
 from baton.vllm_forms.media import feature_of, media_message
 
 _OWN_NAMES = ("eos_token_id", "ending_token_ids", "bad_words", "repetition_detection")
-# These are called what vLLM calls them.
+# These fields have the same names in vLLM.
 SAMPLING_FIELDS = tuple(name for name in SamplingRules.DESCRIPTOR.fields_by_name if name not in _OWN_NAMES)
 GRAMMAR_FIELDS = tuple(name for name in Grammar.DESCRIPTOR.fields_by_name if name != "backend")
 POOLING_FIELDS = tuple(PoolingRules.DESCRIPTOR.fields_by_name)
@@ -50,7 +50,7 @@ def params_message(request: EngineCoreRequest) -> RequestParams:
 
 
 def engine_request(log: TokenLog) -> EngineCoreRequest:
-    """Without its ids and its prompt."""
+    """Builds vLLM's request from a token log. The caller fills in its ids and its prompt."""
     given, pooling = log.params, None
     if given.HasField("pooling"):
         pooling = PoolingParams(**_given(given.pooling), extra_kwargs=json.loads(given.extra_arguments or "null"))

@@ -17,8 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 def patch(owner: Any, name: str, replacement: Any, *, used_by: Callable[..., Any]) -> None:
     """Replaces an attribute of a module, a class or an object.
 
-    `used_by` is the function of vLLM's that is to find the replacement. If it no longer looks there, the patch would do
-    nothing, without a word.
+    `used_by` is the vLLM function that must use the attribute. If it no longer did, the patch would have no effect.
     """
     _require_same_parameters(owner, name, replacement)
     if name not in _names_in(inspect.unwrap(used_by).__code__):

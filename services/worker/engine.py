@@ -6,7 +6,7 @@ from baton.v1.engine_pb2 import EngineCommand, EngineEvent
 
 
 class Engine(Protocol):
-    """One life of an engine. After any that name a `phase`, its first event holds `info` or `start_error`."""
+    """One run of an engine. Its events first name loading phases, and the next holds `info` or `start_error`."""
 
     async def start(self) -> None: ...
 
@@ -14,7 +14,7 @@ class Engine(Protocol):
         """Never blocks. Commands take effect in order, before the next step."""
 
     async def receive(self) -> EngineEvent | None:
-        """None once the engine has died."""
+        """Returns None once the engine has died."""
 
     def has_compiled(self) -> bool:
         """Whether it has run a compiler since this was last asked, as a kernel's first use on a GPU may."""

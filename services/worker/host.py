@@ -44,7 +44,7 @@ class EngineHost:
         self.draining = asyncio.Event()
         self.loading_phase = ""
         self._load_began = 0.0
-        self._has_left_slow_work = False  # whether a client has, since the watchdog last looked
+        self._has_left_slow_work = False  # whether a client has left slow work since the watchdog last looked
         self._settings = settings
         self._new_engine = new_engine
         self._metrics = metrics
@@ -73,7 +73,7 @@ class EngineHost:
         return time.monotonic() - self._last_busy if self.is_idle else 0.0
 
     def accept(self, job: pb.Job, phase: str, on_output: Callable[[pb.Output], None]) -> ActiveJob | None:
-        """Counts the job in, ahead of its `submit`. A job that is refused gets its failure as an output."""
+        """Registers the job, before its `submit`. A job that is refused gets its failure as an output."""
         code, why = pb.FAILURE_CODE_REFUSED, None
         if self.state != "ready":
             code, why = pb.FAILURE_CODE_DRAINED if self.state == "draining" else code, f"the worker is {self.state}"
@@ -132,7 +132,7 @@ class EngineHost:
         self._announce()
 
     async def run(self) -> None:
-        """Ends only by StartError or EngineFailed."""
+        """Never returns. Raises StartError or EngineFailed."""
         while True:
             engine = self._new_engine()
             try:

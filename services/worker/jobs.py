@@ -31,7 +31,7 @@ class ActiveJob:
     stalled_seconds: float = 0.0
     output_tokens: int = 0
     prefilled_tokens: int = 0
-    handle: bytes = b""  # of its prefill, if that is pinned
+    handle: bytes = b""  # set once the engine has pinned its prefill
 
     @property
     def is_starting(self) -> bool:

@@ -12,7 +12,7 @@ _READ = re.compile(r"memory read by ucp_get\S* into (\S+) memory from (\S+)")
 class Transports:
     def __init__(self) -> None:
         self.within = self.between = ""
-        self._scopes: dict[str, str] = {}  # of the table that each rank is printing
+        self._scopes: dict[str, str] = {}  # by rank: the scope of the table that it is printing
         self._has_read_device_memory = False
         self._is_wanted: dict[str, bool] = {}
 

@@ -29,7 +29,7 @@ class Watchdog:
         self._silence, self._patience = 0.0, self._hang_seconds
 
     def expect_slow_work(self) -> None:
-        """For work whose client has left. The next event may be from the step before it."""
+        """Call it when the client of slow work has left. The engine's next event may come from before that work."""
         self._since_slow_work = 0.0
 
     def why_hung(self, has_slow_work: bool) -> str | None:
@@ -61,7 +61,7 @@ class Watchdog:
 
 
 def _in_line(jobs: Mapping[str, ActiveJob]) -> set[str]:
-    """Those that wait for a first token behind a job that moves: an earlier one, or their caller's more urgent one.
+    """The starting jobs that wait behind a job that progresses: an earlier one, or their caller's more urgent one.
 
     `jobs` are in the order of their arrival.
     """

@@ -34,10 +34,10 @@ class Jobs(ABC):
         """Adds the progress of prefills and the state of the cache to `event`."""
 
     def obey(self, command: EngineCommand) -> None:  # noqa: B027
-        """A command about KV, of which a pooling model has none."""
+        """Releases a pin or renews a lease. A pooling model has neither."""
 
     def call(self, call: Call) -> bytes | None:
-        """A call about KV. None if the answer comes later."""
+        """Pins a prefix or connects to a peer. Returns None if the answer comes later."""
         return b""
 
     def fail(self, job_id: str, code: FailureCode.ValueType, message: str) -> None:

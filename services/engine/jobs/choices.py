@@ -8,7 +8,7 @@ from vllm.v1.request import Request
 from baton.engine.jobs.statuses import ChoiceStatus, QueueStatus, transition
 from baton.v1.types_pb2 import Job, Timings, Usage
 
-# In `extra_args`, which is the one thing of ours that reaches a model runner.
+# The key of a choice's earlier output in `extra_args`, the only field in which Baton's data reaches a model runner.
 EARLIER_TOKENS = "baton_earlier_tokens"
 
 
@@ -25,22 +25,22 @@ class ChoiceState:
 
     # Its deadlines.
     caller: str = ""
-    first_token_target: float | None = None  # the router's
-    own_first_token_target: float | None = None
-    own_pace: float | None = None
-    waiting_since: float = field(default_factory=time.monotonic)  # in the router too, or since its last preemption
-    restore_deadline: float | None = None  # while it waits for the disk
+    first_token_target: float | None = None  # the default, which the router sets
+    own_first_token_target: float | None = None  # the request's own, if it brought one
+    own_pace: float | None = None  # the request's own target, in seconds for each token
+    waiting_since: float = field(default_factory=time.monotonic)  # its arrival at the router, or last preemption
+    restore_deadline: float | None = None  # when it stops waiting for the disk and computes instead
 
     # The prompt's blocks, which the choices of a job share.
     first_choice: Request | None = None  # None in the first choice itself
-    pinned_block_ids: tuple[list[int], ...] = ()  # of a first choice that has ended, for each group of layers
-    copy_tokens: range = range(0)  # to take from the first choice's blocks
+    pinned_block_ids: tuple[list[int], ...] = ()  # by group of layers, once a first choice has been pinned
+    copy_tokens: range = range(0)  # the positions whose KV it copies from the first choice
 
     # Where its KV came from.
     cached_tokens: int = 0
     fetched_tokens: int = 0
     restored_tokens: int = 0
-    fetches_a_prefix: bool = False  # from another worker's cache, which counts as a cache hit as a hand-off does not
+    fetches_a_prefix: bool = False  # a fetched prefix counts as a cache hit, and a hand-off does not
     lost_tokens: int = 0  # what it had computed when it was preempted, until it runs again
     recomputed_tokens: int = 0
     reported_preemptions: int = 0
@@ -73,7 +73,7 @@ class ChoiceState:
         self.lost_tokens = 0
 
     def note_preemption(self, computed_tokens: int, now: float) -> None:
-        """It gets the time of a new prompt. By its first deadline it would be late, and go last."""
+        """Restarts its first-token deadline. Otherwise it would already be late, and be scheduled last."""
         self.move_in_queue(QueueStatus.QUEUED)
         self.lost_tokens, self.waiting_since = computed_tokens, now
 
@@ -88,7 +88,7 @@ class ChoiceState:
         return self.restore_deadline is not None and time.monotonic() > self.restore_deadline
 
     def usage(self, tokens: int) -> Usage:
-        """Of the log's first `tokens`."""
+        """Says where the KV of the log's first `tokens` came from."""
         local = min(self.cached_tokens, tokens)
         fetched = min(self.fetched_tokens, tokens - local)
         restored = min(self.restored_tokens, tokens - local - fetched)

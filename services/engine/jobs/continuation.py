@@ -17,7 +17,7 @@ from baton.vllm_forms.params import engine_request
 
 
 def engine_requests(job: Job, transfer_params: dict[str, Any] | None = None) -> list[EngineCoreRequest]:
-    """One for each choice. Only the first reads a handle."""
+    """Makes one vLLM request for each choice. Only the first one fetches KV."""
     log = job.log
     if not log.HasField("params"):
         raise ValueError("the token log has no sampling parameters; its router may be older than this worker")
@@ -56,13 +56,13 @@ def continue_log(request: Request, state: ChoiceState) -> None:
 
 
 def ends_choice(request: Request, max_model_len: int) -> bool:
-    """Judges the one token of a prefill-only request by the whole budget. If it is the last, vLLM notes why."""
+    """Whether a prefill-only request's token also ends the choice. If so, vLLM sets the finish reason."""
     request.max_tokens = request.baton.max_tokens
     return bool(check_stop(request, max_model_len))
 
 
 def drop_seeded_drafts(requests: Iterable[Request]) -> None:
-    """Checking drafts takes random draws, and the drafts depend on where a log was continued."""
+    """Seeded requests do not speculate: drafts use up random draws, and differ after a log is continued."""
     for request in requests:
         if request.sampling_params.sampling_type == SamplingType.RANDOM_SEED:
             request.spec_token_ids = []

@@ -161,7 +161,7 @@ class GenerationJobs(Jobs):
             self.fail(job_id, error.code, str(error))
 
     def _pin_hand_off(self, request: Request, block_ids: tuple[list[int], ...]) -> None:
-        """vLLM is about to free the blocks of a request that has ended."""
+        """The connector calls this just before vLLM frees the blocks of a request that has ended."""
         state = request.baton
         has_token = request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
         if state.status is ChoiceStatus.PREFILL_ONLY and state.first_choice is None and has_token:

@@ -37,7 +37,7 @@ class PoolingJobs(Jobs):
             draft = engine_request(log)
             draft.request_id = draft.external_req_id = job_id
             draft.prompt_token_ids = list(log.prompt_token_ids)
-            draft.arrival_time = time.time()  # a priority has had its say in the router, among its caller's inputs
+            draft.arrival_time = time.time()  # no priority is set, since the router has already applied it
             self._core.add_request(self._core.preprocess_add_request(draft)[0])
         except Exception as error:
             self.fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))

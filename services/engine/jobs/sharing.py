@@ -17,7 +17,7 @@ def waits_for_first_choice(request: Request, fetched_ids: Collection[str]) -> bo
 
 
 def shareable_tokens(request: Request) -> int:
-    """How much of a choice's prompt the first choice has, all but a last token to sample from."""
+    """How many tokens a choice can take from the first choice. It must compute the last one, to sample from it."""
     first = request.baton.shares_from
     return int(min(first.num_computed_tokens, request.num_prompt_tokens, request.num_tokens - 1)) if first else 0
 

@@ -12,7 +12,7 @@ class JobStatus(Enum):
 
 class ChoiceStatus(Enum):
     STARTING = auto()  # has had no output from this engine
-    PREFILL_ONLY = auto()  # the same, in a job that stops after one token
+    PREFILL_ONLY = auto()  # like STARTING, in a job that stops after one token
     DECODING = auto()
     HANDED_OFF = auto()  # has had its one token, and another worker will go on
     FINISHED = auto()
@@ -48,7 +48,7 @@ S = TypeVar("S", bound=Enum)
 
 
 def transition(old: S, new: S) -> S:
-    """Returns `new`. A move that the table lacks is a fault of Baton's, and ends the engine."""
+    """Returns `new`. A transition that is not in the table is a bug, and ends the engine."""
     if new not in TRANSITIONS[old]:
         raise RuntimeError(f"{old} cannot become {new}")
     return new

@@ -42,7 +42,7 @@ class CacheLayout:
 
 
 def keeps_every_token(cache_config: Any) -> bool:
-    """Whether any run of leading blocks is a whole prefix. Other layouts have state that such blocks do not carry."""
+    """Whether the leading blocks hold all of a prefix's state. With windows or recurrent layers they do not."""
     groups = cache_config.kv_cache_groups
     return len(groups) == 1 and type(groups[0].kv_cache_spec) in (FullAttentionSpec, MLAAttentionSpec)
 

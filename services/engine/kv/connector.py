@@ -1,4 +1,4 @@
-"""vLLM's NIXL connector, taught to continue token logs and to leave the life of blocks to Baton's pins."""
+"""vLLM's NIXL connector, used only to read blocks. Baton's pins decide how long the holder keeps them."""
 
 import contextlib
 import time
@@ -19,8 +19,8 @@ from baton.engine.kv.read_clock import ReadClock, ReadTimes
 from baton.engine.platform.hooks import hook
 from baton.engine.platform.patches import nixl_agent_without_spinning
 
-# A reader sends the holder a notice that starts with the handle's request id, and vLLM reports an id that it does not
-# know as a read of expired blocks. It knows no pin, but takes this for a heartbeat, for which that is no fault.
+# After a read, vLLM sends the holder a notice that starts with the handle's request id. The holder's vLLM does not know
+# Baton's pins, and would log an error. With this prefix it takes the notice for a heartbeat, which it ignores.
 _HEARTBEAT_PREFIX = "HB:"
 
 
@@ -50,7 +50,7 @@ class NixlConnector(NixlPullConnector):
         return msgspec.msgpack.encode((self.engine_id, side.side_channel_host, side.side_channel_port, *sizes))
 
     def handle(self, name: str, block_ids: Sequence[list[int]], tokens: int) -> dict[str, Any]:
-        """For pinned blocks, by group of layers, in the form that the parent gives a finished prefill."""
+        """Builds the `kv_transfer_params` with which a reader fetches pinned blocks, given by group of layers."""
         side, parallel = self.connector_scheduler, self._vllm_config.parallel_config
         return {
             "do_remote_prefill": True,
@@ -94,7 +94,7 @@ class NixlConnector(NixlPullConnector):
     @hook
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         worker, began = self.connector_worker, time.monotonic()
-        # One that has to wait for a handshake says nothing about the link.
+        # A read that must wait for a handshake is not timed, as it says nothing about the link's speed.
         reads = [
             name
             for name, read in self._connector_metadata.reqs_to_recv.items()

@@ -28,7 +28,7 @@ def transfer_config(settings: WorkerSettings, *, dynamic_cache: bool) -> KVTrans
 
 
 def nixl_and_tiers(connector: Any) -> tuple[Any, Any]:
-    """The second is None without tiers."""
+    """Returns the NIXL connector, and the tiers' connector or None."""
     nixl, tiers = getattr(connector, "sub_connectors", (connector, None))
     return nixl, tiers
 

@@ -17,7 +17,7 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class DynamicMemory:
-    """Zero without being written. A step that gets ahead of the thread is slower, and no less right."""
+    """Memory that reads as zero until it is written. A step that gets ahead of the thread is only slower."""
 
     def __init__(self, size: int, regions: Iterable[tuple[int, int]]) -> None:
         """A region is the offset of a run of blocks, and the bytes from one block to the next."""

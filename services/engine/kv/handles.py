@@ -14,7 +14,7 @@ def encode_handle(transfer: dict[str, Any], adapter_revision: str, *, of_prefix:
 
 
 def transfer_params(handle: bytes, adapter_revision: str) -> dict[str, Any] | None:
-    """None without a handle, and if its holder read the adapter from other files. The tokens are then computed."""
+    """Returns None if there is no handle, or if its holder has another revision of the adapter."""
     if not handle:
         return None
     transfer: dict[str, Any] = msgspec.msgpack.decode(handle)

@@ -1,4 +1,4 @@
-"""What an engine's KV is the KV of: the weights that it loaded, their configs, and its settings."""
+"""Identifies all that an engine's KV depends on: the weights that it loaded, their configs and its settings."""
 
 import argparse
 import logging
@@ -34,7 +34,7 @@ class KvIdentity:
         self._files |= {name: Snapshot([Path(path)]) for name, path in paths.items()}
 
     def fingerprint(self, config: Any, ranks: Sequence[LoadedWeights]) -> Fingerprint:
-        """The fields that only a load can fill."""
+        """Returns the fingerprint's fields that are known only once the model has loaded."""
         for snapshot in self._files.values():
             snapshot.require_unchanged()
         files = {role: digests for role, snapshot in self._files.items() if (digests := snapshot.digests)}
@@ -66,12 +66,12 @@ def keeps_kv(speculation: Any) -> bool:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    """None for a model of the hub, whose commit stands for them."""
+    """A model on the hub has no such files here. Its commit identifies them."""
     return [file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.name not in _FILES_LEFT_OUT]
 
 
 def _of_all_ranks(digests: list[list[str]]) -> list[str]:
-    """The same for any number of ranks that read the same files."""
+    """The result does not depend on how many ranks read the files."""
     return sorted({digest for rank in digests for digest in rank})
 
 

@@ -1,6 +1,6 @@
-"""Which of vLLM's flags and variables shape KV: all that are not known to leave it alone.
+"""Decides which of vLLM's flags and variables affect KV. Each one does, unless it is listed here.
 
-A setting that only changes rounding, as the choice of a kernel does, leaves it alone: so does the batch.
+A setting that only changes rounding, such as the choice of a kernel, is listed. The batch changes rounding too.
 """
 
 import argparse
@@ -78,7 +78,7 @@ _SPECULATOR_FIELDS_LEFT_OUT = (
     "enforce_eager",
 )
 
-# Patterns, after `VLLM_`. Kubernetes sets the first line's for a Service whose name starts with vllm.
+# Patterns for the name after `VLLM_`. Kubernetes sets those of the first line for a Service named vllm or vllm-*.
 _VARIABLES_LEFT_OUT = re.compile(
     "|".join(
         r"""
@@ -117,7 +117,7 @@ ANSWER_FLAGS = (
 
 
 def kv_settings(arguments: argparse.Namespace, environment: Mapping[str, str]) -> dict[str, str]:
-    """Those that are given, by name. The defaults go with vLLM's version. An engine never sees the API's flags."""
+    """Returns the given settings that affect KV. Defaults are left out, since vLLM's version decides them."""
     flags = [field.name for field in dataclasses.fields(AsyncEngineArgs) if field.name not in FLAGS_LEFT_OUT]
     return _given(arguments, flags) | {
         name: value
@@ -128,7 +128,7 @@ def kv_settings(arguments: argparse.Namespace, environment: Mapping[str, str]) -
 
 
 def speculator_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    """They count where it keeps KV of its own."""
+    """These settings matter only if the speculator keeps KV of its own."""
     given = arguments.speculative_config or {}
     return {name: value for name, value in given.items() if name not in _SPECULATOR_FIELDS_LEFT_OUT}
 

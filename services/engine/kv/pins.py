@@ -36,7 +36,7 @@ class Pins:
         return encode_handle(transfer, state.adapter_revision, of_prefix=False)
 
     def pin_prefix(self, call_id: int, job: Job, running: Request | None) -> bool:
-        """Returns whether it pinned anything. `running` has the same log, and gives its last, partial block too."""
+        """Returns whether it pinned anything. If `running` continues the same log, its partial block is pinned too."""
         revision = self._core.adapter_revisions.apply(job.log)
         blocks, tokens = self._find(job, running) if self._scheduler.can_pin else ([], 0)
         spare = self._cache.block_pool.get_num_free_blocks() - sum(not block.ref_cnt for block in blocks)

@@ -31,7 +31,7 @@ class ReadClock:
         self._times = ReadTimes()
 
     def posted(self, request_ids: Iterable[str], began: float) -> None:
-        """Call it once they are posted, which within one machine may be the whole read."""
+        """Call it once the reads are posted. Within one machine, posting may already do the whole read."""
         for name in request_ids:
             self._began[name], self._last_seen_running[name] = began, time.monotonic()
 

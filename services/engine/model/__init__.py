@@ -1,1 +1,1 @@
-"""The model worker, its adapters and pooling."""
+"""The model worker, the weights that it loads, and its adapters."""

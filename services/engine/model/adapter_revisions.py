@@ -9,8 +9,8 @@ from baton.v1.types_pb2 import Adapter, TokenLog
 class AdapterRevisions:
     """A revision is a digest of the files that an adapter, or each part of a mix, was read from.
 
-    Routers name blocks without it. So in one engine their names stand for the first files that it read, and blocks of
-    later files get other names. What leaves the engine, in a handle or a file, always carries its revision.
+    Routers hash blocks without the revision. So their hashes refer to the first revision that an engine read, and later
+    revisions get other hashes. KV that leaves the engine, in a handle or a file, always carries its revision.
     """
 
     def __init__(self) -> None:

@@ -15,14 +15,14 @@ from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import Lease, Submit
 from baton.vllm_forms.params import lora_request
 
-# Or `--max-cpu-loras`, if that is more. A job with one more mix waits until another is out of use.
+# A larger `--max-cpu-loras` raises this limit. At the limit, a job with a new mix waits until another mix is unused.
 _MOST_MIXES = 8
 
 
 @dataclass(slots=True)
 class _Mix:
     adapter: pb.Adapter
-    engine_id: int  # this engine's own: clients choose mixes, and could find two with one hash of 31 bits
+    engine_id: int  # a counter, since clients choose mixes and could make two 31-bit hashes collide
     is_built: bool = False
 
 
@@ -34,7 +34,7 @@ class EngineAdapters:
         fail: Callable[[str, pb.FailureCode.ValueType, str], None],
     ) -> None:
         """`start` gets a job with the revision of its adapter's files."""
-        self.waiting: dict[str, Submit] = {}  # for their mixes
+        self.waiting: dict[str, Submit] = {}  # jobs whose mix is not built yet
         self._core = core
         self._config = core.vllm_config.lora_config
         self._start = start
@@ -70,7 +70,7 @@ class EngineAdapters:
         self._loaded[adapter.engine_id] = None
 
     def unload(self, adapter: pb.Adapter) -> None:
-        """Once its last request has ended."""
+        """The adapter is removed once its last request has ended."""
         if self._config:
             self._unloading.add(adapter.engine_id)
 

@@ -22,7 +22,7 @@ class LoadedWeights:
 
     own_files: list[str] = field(default_factory=list)  # in the model's own folder or repository
     all_files: list[str] = field(default_factory=list)  # also a speculator's, and those of a model's further parts
-    tensors: str = ""  # of those in memory, where files do not tell what they are
+    tensors: str = ""  # a digest of the loaded tensors, if the files do not identify them
 
 
 class _Source(NamedTuple):
@@ -69,7 +69,7 @@ _LOADERS = {loader.__base__: loader for loader in (_DefaultLoader, _RunaiLoader,
 
 @contextlib.contextmanager
 def naming_weights(config: Any, models: Callable[[], Iterable[Any]]) -> Iterator[LoadedWeights]:
-    """Around a load, after which `models` gives what it made, and the result is filled in."""
+    """Wrap the load in this. The result is filled in afterwards, when `models` returns the loaded models."""
     for load_format, loader in model_loader._LOAD_FORMAT_TO_MODEL_LOADER.items():
         if loader in _LOADERS:
             model_loader.register_model_loader(load_format)(_LOADERS[loader])

@@ -19,12 +19,12 @@ from baton.vllm_forms.params import lora_request
 
 
 class CannotMix(Exception):
-    """No worker could."""
+    """The mix itself is invalid, so another worker would fail too."""
 
 
 class _Mix(NamedTuple):
     weights: LoRAModel
-    digests: str  # of its parts' files, with spaces between
+    digests: str  # one for each part's files, separated by spaces
 
 
 class Mixer:
@@ -41,7 +41,7 @@ class Mixer:
         self._mixes[mix.engine_id] = self._thread.submit(self._build, mix)
 
     def outcome(self, engine_id: int) -> tuple[int, str] | None:
-        """No failure code and its digests, or a code and its message. None until it is built."""
+        """Returns None until the mix is built. Then it returns (0, digests), or a failure's code and message."""
         built = self._mixes[engine_id]
         if not built.done():
             return None
@@ -60,7 +60,7 @@ class Mixer:
         return LoRAModel(mix.id, mix.rank, layers)
 
     def _read(self, request: Any) -> LoRAModel:
-        """On a CPU its tensors would stay mapped from the file, and change with it."""
+        """Copies the tensors. On a CPU they would stay mapped from the file, and change with it."""
         return copy.deepcopy(self._read_mapped(request))
 
     def _build(self, mix: pb.Adapter) -> _Mix:

@@ -36,7 +36,7 @@ class V1Requests(dict[str, Any]):
 
     @contextlib.contextmanager
     def without_draws_for_partial_prefills(self) -> Iterator[None]:
-        """Their samples are discarded. The runner would rewind the generator, by a call that only CUDA has."""
+        """A partial prefill's sample is discarded. The runner would undo its draw with a call that only CUDA has."""
         generators, discarded = self._runner.input_batch.generators, self._runner.discard_request_mask.np
         withheld = {row: generators.pop(row) for row in list(generators) if discarded[row]}
         try:

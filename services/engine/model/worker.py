@@ -16,7 +16,7 @@ from baton.v1.types_pb2 import Adapter
 
 
 class MixingWorker(Worker):
-    """All that a pooling model needs."""
+    """Identifies its weights and mixes adapters. A pooling model needs no more than this."""
 
     @hook
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
@@ -35,7 +35,7 @@ class MixingWorker(Worker):
         return self._weights
 
     def reseed(self, seed: int) -> None:
-        """Every rank samples, so all must get the same one."""
+        """Every rank samples, so all must get the same seed."""
         set_random_seed(seed)
 
     def begin_mix(self, adapter: bytes) -> None:

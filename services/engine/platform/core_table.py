@@ -28,7 +28,7 @@ class CoreTable:
         self._busy_until[self._own] = time.monotonic() + seconds
 
     def idle_cores(self) -> list[int]:
-        """Those of other engines. A core that no engine has ever kept is not Baton's to lend."""
+        """The idle cores of other engines. A core that no engine has ever used is not lent."""
         now = time.monotonic()
         is_idle = (self._busy_until > 0) & (self._busy_until < now) & (self._lent_until < now)
         is_idle[self._own] = False
@@ -41,7 +41,7 @@ class CoreTable:
         self._lent_until[cores] = 0.0
 
     def wait_for_own(self, most_seconds: float) -> None:
-        """Until the step that borrowed them ends. Two engines on one core would both lose more than this wait."""
+        """Waits for the step that borrowed this engine's cores. Sharing a core would cost both engines more."""
         deadline = time.monotonic() + most_seconds
         while time.monotonic() < min(self._lent_until[self._own].max(), deadline):
             time.sleep(_POLL_SECONDS)

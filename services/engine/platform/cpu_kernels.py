@@ -7,13 +7,13 @@ import torch
 from vllm import ir
 from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm as choose_vllms_matmul
 
-Linear = Callable[[Any, Any, Any], Any]  # of the input, the weight and the bias
+Linear = Callable[[Any, Any, Any], Any]  # takes the input, the weight and the bias
 
 _VECTOR_VALUES = 16  # the widest vector of vLLM's CPU kernels
 
 
 def choose_matmul(layer: Any, remove_weight: bool) -> None:
-    """Takes the place of vLLM's choice, which it makes for each layer once its weights are loaded."""
+    """Replaces vLLM's choice of a matmul kernel, which it makes for each layer once the weights are loaded."""
     if not _fits_float16(layer.weight):
         choose_vllms_matmul(layer, remove_weight)
         if hasattr(layer, "cpu_linear"):
@@ -63,7 +63,7 @@ def _for_any_thread_count(linear: Linear) -> Linear:
 
 
 def use_norm_kernel() -> None:
-    """vLLM has this kernel for CPUs, but uses it only on GPUs. Its eager way takes ten times as long."""
+    """vLLM has this kernel for CPUs, but uses it only on GPUs. Its eager fallback takes ten times as long."""
     norm = ir.ops.fused_add_rms_norm
     norm.register_impl("baton_cpu", supports_args=_suits_norm_kernel, inplace=True)(_fused_add_rms_norm)
     norm.set_default(["baton_cpu", "native"])

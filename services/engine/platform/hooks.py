@@ -1,4 +1,4 @@
-"""Marks the methods through which vLLM calls Baton. One that vLLM no longer calls would fail without a word."""
+"""Marks the methods through which vLLM calls Baton. One that vLLM no longer calls would fail silently."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def hook(method: F) -> F:
-    """For an override that vLLM calls while an engine starts and calibrates. Baton itself must not call it."""
+    """Marks an override that vLLM calls while an engine starts and calibrates. Baton itself must not call it."""
 
     @functools.wraps(method)
     def noting_the_call(*args: Any, **kwargs: Any) -> Any:

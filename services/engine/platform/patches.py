@@ -20,7 +20,7 @@ from baton.vllm_forms.patching import patch, patched, refuse_this_vllm
 _NIXL_PROGRESS_DELAY_MICROSECONDS = 100_000
 
 
-# On any device.
+# Patches for every device.
 
 
 def load_adapters_with(lora_manager: Any, load: Callable[[Any], Any]) -> None:
@@ -47,11 +47,11 @@ def use_every_grammar_backend(core: Any) -> None:
     patch(manager, "grammar_init", grammar_init, used_by=core.preprocess_add_request)
 
 
-# On CPUs.
+# Patches for CPUs.
 
 
 def one_process_group() -> contextlib.AbstractContextManager[None]:
-    """vLLM makes a dozen even for a single rank, and the thread of each wakes a hundred times a second."""
+    """vLLM makes a dozen process groups even for one rank, and each group's thread wakes a hundred times a second."""
 
     def new_group(*arguments: Any, **options: Any) -> Any:
         return torch.distributed.group.WORLD
@@ -60,7 +60,7 @@ def one_process_group() -> contextlib.AbstractContextManager[None]:
 
 
 def register_cpu_kernels_once() -> None:
-    """For a fork server. vLLM does this in each engine by a scan of every module, which unshares their memory."""
+    """The fork server calls this. vLLM would scan every module in each fork, which copies their shared memory."""
     current_platform.register_triton_kernel_overrides()
     patch(current_platform, "register_triton_kernel_overrides", lambda: None, used_by=WorkerWrapperBase.init_worker)
 
@@ -131,7 +131,7 @@ class _ZerosFrom(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-# On the V1 model runner.
+# Patches for the V1 model runner.
 
 
 def keep_v1_requests_in(runner: Any, requests: dict[str, Any]) -> None:

@@ -28,7 +28,7 @@ class AdapterSlots:
         if request.lora_request is None:
             return True
         users = [*running, request]
-        # One that has read its blocks holds room, which the overdue one may need.
+        # A request that has fetched its KV does not yield: it holds blocks that the overdue one may need.
         if self._overdue and not request.num_computed_tokens:
             users.append(self._overdue)
         if len({each.lora_request.lora_int_id for each in users if each.lora_request}) <= self._slots:

@@ -23,7 +23,7 @@ def runs_model_in_this_thread(config: VllmConfig) -> bool:
 
 
 def calibrate(core: EngineCore) -> None:
-    """Other services start on the same cores, so where this thread runs the model, its own time is what counts."""
+    """Other services start on the same cores. So if this thread runs the model, steps are timed in its CPU time."""
     config, clock = core.vllm_config, core.scheduler.step_clock
     if runs_model_in_this_thread(config):
         clock.go_by(time.thread_time)

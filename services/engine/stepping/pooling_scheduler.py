@@ -48,4 +48,4 @@ class PoolingScheduler(Scheduler):
 
 
 class AsyncPoolingScheduler(PoolingScheduler, AsyncScheduler):
-    """For GPUs, where vLLM schedules a step while the one before it runs."""
+    """GPU engines use this one. It schedules a step while the one before it runs."""

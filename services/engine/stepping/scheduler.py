@@ -41,7 +41,7 @@ class BatonScheduler(Scheduler):
         self._step = Step([])
         self._adapter_slots = AdapterSlots(self.lora_config.max_loras if self.lora_config else 0)
         if self.num_spec_tokens and not (self.use_v2_model_runner or self.dynamic_sd_lookup):
-            # With a table of draft counts vLLM pads no step with blank drafts, on which V1 would spend a seed's draws.
+            # This table stops vLLM from padding steps with blank drafts, which would use up a seeded request's draws.
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
 
     def hooks_not_needed(self) -> list[str]:
@@ -49,11 +49,11 @@ class BatonScheduler(Scheduler):
 
     @hook
     def schedule(self, throttle_prefills: bool = False) -> Any:
-        """vLLM schedules as ever, but sees only the waiting requests that the policy offers."""
+        """vLLM schedules as usual, but sees only the waiting requests that the policy offers."""
         now, began = time.monotonic(), self.step_clock.now()
         waiting = list(self.waiting)
         self._step = step = self._policy.choose(self._ready(waiting, now), now)
-        for request in step.deferred:  # vLLM is about to count this step
+        for request in step.deferred:  # vLLM is about to add one to `current_step`, so this skips one step
             request.next_decode_eligible_step = max(request.next_decode_eligible_step, self.current_step + 2)
         if self.num_spec_tokens:
             drop_seeded_drafts(self.running)
@@ -112,7 +112,7 @@ class BatonScheduler(Scheduler):
                 output.kv_cache_block_copies = [*(output.kv_cache_block_copies or ()), *copies]
 
     def _cut(self, request: Request, tokens: int) -> int:
-        """Never below a stream's step with its drafts, which vLLM schedules whole or not at all."""
+        """Limits a chunk to the plan. One token and its drafts always pass, as vLLM schedules all of them or none."""
         if self._step.prefill_tokens is None:
             return tokens
         return min(tokens, max(self._step.prefill_tokens.get(request, 0), 1 + self.num_spec_tokens))
@@ -121,12 +121,12 @@ class BatonScheduler(Scheduler):
 
     @hook
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        """vLLM asks this as it admits each request, when those before it in the step have taken their adapter slots."""
+        """vLLM calls this before it admits each request, so it sees the adapter slots that this step has taken."""
         return self._may_start(request)
 
     @hook
     def _reserve_prefill_lookahead(self, request: Request, num_computed_tokens: int, num_new_tokens: int) -> int:
-        """vLLM's last word on a request's tokens."""
+        """vLLM calls this last when it sizes a request's chunk, so the plan's limit is applied here."""
         return int(super()._reserve_prefill_lookahead(request, num_computed_tokens, self._cut(request, num_new_tokens)))
 
     @hook
@@ -151,7 +151,7 @@ class BatonScheduler(Scheduler):
 
     @hook
     def _get_local_prefix_cache_hit(self, request: Request) -> Any:
-        """A recurrent state comes only with a read, so cached attention blocks must leave something to read."""
+        """A recurrent state arrives only with a fetch, so a hit on attention blocks must leave something to fetch."""
         hit = _, tokens, _, lacks_state = super()._get_local_prefix_cache_hit(request)
         if lacks_state and tokens >= (request.kv_transfer_params or {}).get("remote_num_tokens", math.inf):
             return *self.kv_cache_manager.get_computed_blocks(request), False
@@ -159,4 +159,4 @@ class BatonScheduler(Scheduler):
 
 
 class AsyncBatonScheduler(BatonScheduler, AsyncScheduler):
-    """For GPUs, where vLLM schedules a step while the one before it runs."""
+    """GPU engines use this one. It schedules a step while the one before it runs."""

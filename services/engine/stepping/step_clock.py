@@ -24,7 +24,7 @@ class StepClock:
         return self._now()
 
     def go_by(self, now: Callable[[], float]) -> None:
-        """Call it while no step is under way."""
+        """Switches to another clock. Call it while no step is under way."""
         self._now, self._last_end = now, 0.0
 
     def begin(self, began: float, work: StepWork | None, *, encodes_media: bool = False) -> None:

@@ -41,7 +41,7 @@ class StepPolicy:
         return self._plan(ready, set(loads), now)
 
     def _should_only_start(self, loads: list[Request]) -> bool:
-        """vLLM starts a read after the step's forward pass. A step without one saves a new read that wait."""
+        """vLLM starts a read only after the step's forward pass. So an empty step lets a new read start at once."""
         scheduler = self._scheduler
         if scheduler.finished_recving_kv_req_ids or scheduler.scheduler_config.async_scheduling:
             return False
@@ -49,7 +49,7 @@ class StepPolicy:
 
     def _plan(self, ready: list[Request], loads: set[Request], now: float) -> Step:
         scheduler, fit = self._scheduler, self._scheduler.fit
-        # Those that vLLM had no room for stay first in line, but must not keep the step's time from running ones.
+        # Requests that vLLM had no room for stay first in line. They get no tokens planned, as they may not fit again.
         first = dict.fromkeys(each for each in ready if each.baton.queue_status is QueueStatus.NO_ROOM or each in loads)
         others = dict.fromkeys(each for each in ready if each not in first)
         loaded = [scheduler.requests[request_id] for request_id in scheduler.finished_recving_kv_req_ids]

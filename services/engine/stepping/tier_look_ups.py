@@ -13,9 +13,9 @@ _LOOK_UPS_IN_A_STEP = 8  # each takes about a millisecond
 
 
 def look_up_tiers(scheduler: Any, requests: list[Request], now: float) -> tuple[list[Request], list[Request]]:
-    """The requests that need not wait for an answer, and those of them that a tier can restore.
+    """Returns the requests that are not waiting for a tier's answer, and those of them that a tier can restore.
 
-    A miss is not sought again until vLLM has been offered the request, when vLLM itself looks once more.
+    After a miss, a request is not looked up again until it is offered to vLLM, which looks once more itself.
     """
     unknown = (each for each in requests if each.baton.queue_status is not QueueStatus.TO_COMPUTE)
     sought = [each for each in unknown if not has_unread_handle(each)]
@@ -32,7 +32,7 @@ def look_up_tiers(scheduler: Any, requests: list[Request], now: float) -> tuple[
 
 
 def _restorable_tokens(scheduler: Any, request: Request, now: float) -> int | None:
-    """None while it waits for the disk, which it does for about as long as computing would take."""
+    """Returns None while the request waits for the disk. It waits for about as long as computing would take."""
     state = request.baton
     if state.shares_from:
         return 0

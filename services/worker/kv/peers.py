@@ -32,7 +32,7 @@ class Peers:
     def stub(self, address: str) -> "ContextServiceAsyncStub":
         peer = self._peers.pop(address, None)
         if peer and self._is_outdated(peer):
-            self._tasks.spawn(peer.channel.close(_LAST_CALLS_SECONDS))  # it would connect again with the old ones
+            self._tasks.spawn(peer.channel.close(_LAST_CALLS_SECONDS))  # it would reconnect with old certificates
             peer = None
         if peer is None:
             certificates = self._tls.current() if self._tls else None

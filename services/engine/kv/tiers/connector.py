@@ -1,4 +1,4 @@
-"""vLLM's offloading connector, which keeps KV in RAM and on disk, made to give way to computing."""
+"""vLLM's offloading connector for RAM and disk, with a deadline after which the tokens are computed instead."""
 
 from collections.abc import Iterable
 from concurrent import futures
@@ -41,13 +41,13 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         self._loaded_tokens, self._load_seconds = 0, 0.0
 
     def open(self, model: bytes) -> None:
-        """Until now nothing is stored or restored: calibration's blocks are of no use, and it has no deadlines."""
+        """Starts to store and restore. This comes after calibration, whose blocks are of no use."""
         self._is_open = True
         if self._disk:
             self._disk.open(model)
 
     def look_up(self, request: Request, cached_tokens: int) -> int | None:
-        """The tokens that can be restored, or None while files are sought or read."""
+        """Returns how many tokens can be restored, or None while files are being found or read."""
         finding = self._finding.get(request.request_id)
         if finding and not finding.done() and self._max_loadable_tokens(request, cached_tokens):
             return None
@@ -88,7 +88,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         if self._is_open and self._disk:
             status.update_offload_keys()
             if keys := [key for group in status.group_states for key in group.offload_keys]:
-                self._ram.touch(keys, status.req_context)  # so that its files do not take the place of its rows
+                self._ram.touch(keys, status.req_context)  # so that reading its files does not evict its blocks in RAM
                 found = self._finding[request.request_id] = self._disk.find(keys)
                 futures.wait([found], _QUICK_FIND_SECONDS)
 
@@ -132,5 +132,5 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
 
     @hook
     def take_events(self) -> Iterable[Any]:
-        """They are not the engine's cache's, and `take_changes` has them."""
+        """A tier's events must not be reported as those of the engine's own cache. `take_changes` returns them."""
         return ()

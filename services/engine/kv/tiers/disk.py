@@ -36,13 +36,13 @@ _WARNING_SECONDS = 60.0
 
 
 class AdapterRevision(NamedTuple):
-    """A block's key has its adapter's name and path. The files there may be others after a restart."""
+    """A block's key has only its adapter's name and path, and the files there may change across a restart."""
 
     digest: str
 
 
 class DiskTier(SecondaryTierManager):
-    """A file is one row of the RAM tier, which ends in a checksum of the rest and of what it is the KV of."""
+    """A file is one row of the RAM tier. It ends in a checksum of its data, its key, the model and the adapter."""
 
     medium = Medium.STORAGE
     folder: DiskFolder
@@ -71,7 +71,7 @@ class DiskTier(SecondaryTierManager):
         self._warned_at = -_WARNING_SECONDS
 
     def open(self, model: bytes) -> None:
-        """`model` names all that shapes KV, but for its division among ranks."""
+        """`model` identifies all that affects KV, except how the KV is divided among ranks."""
         layout = FileMapper.from_offloading_spec("", self._spec, self._spec.blocks_per_chunk, parallel_agnostic=True)
         shape = layout.get_run_config(), self._spec.config.parallel.world_size, self.block_size_bytes
         self._namespace = blake3(model + repr(shape).encode()).hexdigest(8)
@@ -163,7 +163,7 @@ class DiskTier(SecondaryTierManager):
         self.read_seconds.append(time.monotonic() - began)
 
     def _parts_of(self, row: int) -> tuple[memoryview, memoryview]:
-        """Its KV and its checksum."""
+        """Returns the row's KV and its checksum."""
         whole = self._bytes[row * self.block_size_bytes : (row + 1) * self.block_size_bytes]
         return whole[:-_CHECKSUM_BYTES], whole[-_CHECKSUM_BYTES:]
 

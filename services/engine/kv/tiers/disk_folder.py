@@ -42,7 +42,7 @@ class DiskFolder:
         return name in self._sizes[bucket]
 
     def take_changes(self) -> Iterator[tuple[bytes, int]]:
-        """Keys with 1 as their files come, and with -1 as they go."""
+        """Yields (key, 1) for each file that has appeared, and (key, -1) for each that has gone."""
         while self._changes:
             yield self._changes.popleft()
 
