@@ -7,7 +7,7 @@ import time
 import pytest
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from baton.engine.stepping.deadlines import as_prefill
+from baton.engine.stepping.plan_inputs import as_prefill
 from baton.v1 import types_pb2 as pb
 from tests.support.made_up_model import BLOCK, WINDOW, continuation
 from tests.support.step_bench import LAYERS, Bench, log_of

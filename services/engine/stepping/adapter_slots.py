@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from vllm.v1.request import Request
 
-from baton.engine.stepping.deadlines import as_prefill
+from baton.engine.stepping.plan_inputs import as_prefill
 from baton.scheduling.cost import CostModel
 
 

@@ -8,7 +8,7 @@ from vllm.v1.request import Request, RequestStatus
 from baton.engine.jobs.sharing import shareable_tokens
 from baton.engine.jobs.statuses import QueueStatus
 from baton.engine.kv.fetches import has_unread_handle
-from baton.engine.stepping.deadlines import as_prefill, as_streams
+from baton.engine.stepping.plan_inputs import as_prefill, as_streams
 from baton.engine.stepping.tier_look_ups import look_up_tiers
 from baton.scheduling.step_plan import Prefill, StepPlanner
 
