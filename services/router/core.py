@@ -19,7 +19,6 @@ from baton.router.fleet.connections import Connections
 from baton.router.metrics import RouterMetrics
 from baton.router.pool.pools import LoadApi, Pools
 from baton.router.request.caller import Caller
-from baton.router.request.meter import Limiter
 from baton.router.request.recorder import Telemetry
 from baton.router.request.registry import Registry
 from baton.router.request.request import Shared
@@ -59,8 +58,10 @@ class Router:
         self._tasks = Tasks()
         self.request_limits = RequestLimits(self.store, self._tasks)
         self._members = Members(self.store)
-        limiter = Limiter(TokenBuckets(self.store), self._tasks)
-        shared = Shared(self.id, settings, self.telemetry, self.store, self.token_logs, self.responses, limiter)
+        buckets = TokenBuckets(self.store)
+        shared = Shared(
+            self.id, settings, self.telemetry, self.store, self.token_logs, self.responses, buckets, self._tasks
+        )
         self.requests = Registry(shared, self._members, self._former_keys)
         self.routers: list[Member] = []
         self.is_draining = False

@@ -12,9 +12,7 @@ When an attempt fails, `Recovery` judges the failure, and the next attempt conti
 import asyncio
 import contextlib
 import math
-from typing import NamedTuple
 
-from baton.common.settings import RouterSettings
 from baton.router.fleet.failure import RULES, WorkerFailure
 from baton.router.fleet.job import Job, Sink
 from baton.router.fleet.pin import Pin
@@ -33,27 +31,19 @@ from baton.v1.generation_pb2 import Start
 from baton.v1.types_pb2 import FAILURE_CODE_CROWDED, Output
 
 
-class Family(NamedTuple):
-    """What the sequences of one request share."""
-
-    tenant: Tenant
-    body_digest: str
-    turn: asyncio.Lock  # they join the queue one at a time, so that a batch cannot fill it
-
-    @classmethod
-    def of(cls, tenant: Tenant, body_digest: str) -> "Family":
-        return cls(tenant, body_digest, asyncio.Lock())
-
-
 class Dispatch:
     """Serves one sequence, with an attempt for each group of choices and one more for each failure or move."""
 
-    def __init__(self, pool: Pool, settings: RouterSettings, sequence: Sequence, family: Family) -> None:
+    def __init__(
+        self, pool: Pool, sequence: Sequence, tenant: Tenant, body_digest: str, turn: asyncio.Lock, max_retries: int
+    ) -> None:
+        """A request's sequences share `turn`. They join the queue one at a time, so that a batch cannot fill it."""
         self._pool = pool
         self._sequence = sequence
-        self._tenant, body_digest, self._turn = family
-        suspicion = Suspicion(pool.suspects.body(self._tenant.name, body_digest), sequence.position)
-        self._recovery = Recovery(pool, sequence, suspicion, settings.max_retries)
+        self._tenant = tenant
+        self._turn = turn
+        suspicion = Suspicion(pool.suspects.body(tenant.name, body_digest), sequence.position)
+        self._recovery = Recovery(pool, sequence, suspicion, max_retries)
         self._moved: Attempt | None = None  # the next attempt, once step 5 has placed it
 
     async def serve(self) -> None:

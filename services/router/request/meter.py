@@ -7,21 +7,10 @@ import time
 from baton.common.errors import RequestError
 from baton.common.tasks import Tasks, wait_at_most
 from baton.router.request.allowance import Allowance
-from baton.router.request.caller import Caller
-from baton.state.token_buckets import Bucket, TokenBuckets
+from baton.state.token_buckets import Bucket
 from baton.v1.types_pb2 import TokenLog
 
 _REFUND_CHECK_SECONDS = 1.0
-
-
-class Limiter:
-    def __init__(self, buckets: TokenBuckets, tasks: Tasks) -> None:
-        self._buckets = buckets
-        self._tasks = tasks
-
-    def meter(self, caller: Caller) -> "Meter | None":
-        limit = caller.tokens_per_minute
-        return Meter(Bucket(self._buckets, caller.label, limit), self._tasks) if limit else None
 
 
 class Meter:

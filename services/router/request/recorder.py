@@ -13,7 +13,7 @@ from baton.common.tracing import Tracer
 from baton.router.fleet.failure import Against, WorkerFailure
 from baton.router.metrics import RouterMetrics, VllmSeries
 from baton.router.pool.reservation import Reservation
-from baton.router.request.targets import NO_TARGETS, OwnTargets
+from baton.router.request.targets import OwnTargets
 from baton.scheduling.deadlines import default_first_token_target
 from baton.state.records import FINAL_STATES, Record, Records, Score, State, Step
 from baton.v1.types_pb2 import Output, Usage
@@ -53,7 +53,7 @@ class Recorder:
         series: VllmSeries | None,
         traceparent: str,
         arrived: float,
-        own_targets: OwnTargets = NO_TARGETS,
+        own_targets: OwnTargets,
     ) -> None:
         self.record = record
         self.series = series

@@ -12,21 +12,23 @@ from typing import Any
 from baton.common.budget import Budget
 from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
+from baton.common.tasks import Tasks
 from baton.frontend.interface import Decoded, Prompt
 from baton.router.pool.mixes import NO_ADAPTERS, Selection
 from baton.router.pool.pool import Pool
 from baton.router.request.allowance import Allowance
 from baton.router.request.caller import Caller
 from baton.router.request.delivery import Mailbox
-from baton.router.request.dispatch import Dispatch, Family
+from baton.router.request.dispatch import Dispatch
 from baton.router.request.journal import Journal
-from baton.router.request.meter import Limiter
+from baton.router.request.meter import Meter
 from baton.router.request.recorder import Recorder, Telemetry
 from baton.router.request.sequence import Sequence
 from baton.router.request.targets import NO_TARGETS, OwnTargets
 from baton.state.records import Record
 from baton.state.responses import Responses
 from baton.state.store import Store
+from baton.state.token_buckets import Bucket, TokenBuckets
 from baton.state.token_logs import OwnedLog, TokenLogs
 
 logger = logging.getLogger(__name__)
@@ -56,7 +58,8 @@ class Shared:
     store: Store
     token_logs: TokenLogs
     responses: Responses
-    limiter: Limiter
+    buckets: TokenBuckets
+    tasks: Tasks  # for work that outlives its request
     live: dict[str, "Request"] = field(default_factory=dict)  # those that have a record
 
 
@@ -69,14 +72,15 @@ class Request:
         self.budget = Budget(shared.settings)
         self.cache = call.caller.cache
         self.mix = call.adapters.mix
-        self.meter = shared.limiter.meter(call.caller)
+        limit = call.caller.tokens_per_minute
+        self.meter = Meter(Bucket(shared.buckets, call.caller.label, limit), shared.tasks) if limit else None
         self.error: RequestError | None = None
         self.ended = asyncio.Event()
         self.on_end: Callable[[], None] | None = None
         self.recorder: Recorder | None = None  # from the first prompt on: a call that generates nothing has no record
         self._shared = shared
         self._call = call
-        self._family = Family.of(call.caller.tenant, call.body_digest)
+        self._turn = asyncio.Lock()
         self._earlier = earlier
         self._arrived = time.monotonic()
         self._sequences: list[Sequence] = []
@@ -159,7 +163,8 @@ class Request:
             return
 
         def dispatch() -> Awaitable[None]:
-            return Dispatch(self._call.pool, self._shared.settings, sequence, self._family).serve()
+            call, retries = self._call, self._shared.settings.max_retries
+            return Dispatch(call.pool, sequence, call.caller.tenant, call.body_digest, self._turn, retries).serve()
 
         await (allowance.spend(sequence, dispatch) if allowance else dispatch())
 
