@@ -35,7 +35,7 @@ Check = Callable[[Metadata], str | None]  # why a call with this metadata is ref
 
 
 def _window(size: int) -> list[tuple[str, int]]:
-    """gRPC would take in megabytes of each call that nobody reads. It still widens the window for one long message."""
+    """Fixes the window, or gRPC would buffer megabytes of a call that nobody reads. One long message still fits."""
     return [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", size)]
 
 
@@ -62,7 +62,7 @@ def worker_channel(address: str, tls: Certificates | None) -> grpc.aio.Channel:
 
 
 def status_text(message: str) -> str:
-    """Trailers hold 8 KiB, and each byte outside ASCII takes three there."""
+    """Shortens a message to fit gRPC's trailers, which hold 8 KiB and take three bytes for each one outside ASCII."""
     return message.encode(errors="replace")[:2000].decode(errors="ignore")
 
 

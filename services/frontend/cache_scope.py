@@ -1,4 +1,4 @@
-"""Keeps what workers cache for one caller from all others."""
+"""Keeps each caller's cached KV apart from that of all other callers."""
 
 import hashlib
 
@@ -7,9 +7,9 @@ from vllm.v1.engine import EngineCoreRequest
 
 
 def confine_to_cache(request: EngineCoreRequest, cache: str) -> None:
-    """The salt enters every block's hash and image's id, so it holds in tiers, fetches and the router's index too.
+    """Sets the request's salt. It is part of every block's hash and image's id, so it applies to tiers and fetches too.
 
-    A client's own salt is hashed with the cache's name, so no choice of it leads to another's cache.
+    A client's own salt is hashed with the cache's name, so a client cannot choose one that reaches another's cache.
     """
     if cache or request.cache_salt:
         request.cache_salt = hashlib.sha256(msgspec.json.encode([cache, request.cache_salt])).hexdigest()[:32]

@@ -91,7 +91,7 @@ class RouterEngineClient:
         options: Mapping[str, Any],
         call: Call | None = None,
     ) -> Prompt:
-        """Without a `call` the prompt is the router's own."""
+        """Checks a prompt and builds its token log. `call` is None for a prompt that the router itself has made."""
         budget, mix = (call.budget, call.mix) if call else (Budget(Limits()), None)
         self._check(params)
         request = self._process(prompt, params, request_id, options)
@@ -152,7 +152,7 @@ class RouterEngineClient:
 
 
 class _BlockHashes:
-    """A prompt's hashes as the workers' cache events have them: the last 64 bits. Each block size is computed once."""
+    """Computes a prompt's block hashes once for each block size, cut to 64 bits as in the workers' cache events."""
 
     def __init__(self, request: EngineCoreRequest, log: TokenLog, hash_block: Callable[[Any], bytes]) -> None:
         self._request = copy.copy(request)

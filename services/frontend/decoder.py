@@ -67,7 +67,7 @@ class VllmDecoder:
         self._shortcut: Shortcut | None = None
 
     def take_shortcut(self, shortcut: Shortcut) -> bool:
-        """Call it before the first output. Returns whether this stream's deltas are plain enough."""
+        """Returns whether this stream is plain text, and so uses the shortcut. Call it before the first output."""
         self._shortcut = shortcut if self._plain else None
         return bool(self._shortcut)
 
@@ -76,7 +76,7 @@ class VllmDecoder:
         if not state or self._unstarted or output.finish_reason:
             delta, stopped = self._process(output, token_ids)
         else:
-            # What the output processor does in the middle of a stream of bare text, by a shorter way.
+            # In the middle of a plain text stream, this does the output processor's work at less cost.
             detokenizer = state.detokenizer
             earlier_tokens = len(detokenizer.token_ids)
             if stop := detokenizer.update(token_ids, False):
@@ -114,7 +114,7 @@ class VllmDecoder:
         earlier.add(later, aggregate=self._is_delta)
 
     async def with_prompt_logprobs(self, outputs: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
-        """Decodes them once for all choices, and in the reader's thread."""
+        """Adds the prompt's logprobs to the outputs. They are decoded once for all choices, in the reader's thread."""
         processor: LogprobsProcessor | None = None
         async for output in outputs:
             if output.prompt_logprobs and self._first and self._first.HasField("input_logprobs"):
@@ -126,7 +126,7 @@ class VllmDecoder:
             yield output
 
     def _note_times(self, stats: RequestStateStats, output: Output) -> None:
-        """By the router's clock, as a request may have several engines."""
+        """Uses the router's clock, since a request may run on several engines."""
         stats.last_token_ts = now = time.monotonic()
         stats.num_generation_tokens += len(output.token_ids)
         if not stats.first_token_ts:

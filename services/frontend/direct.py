@@ -89,7 +89,7 @@ class DirectEndpoints:
             raise fault
 
     async def _respond(self, call: Request, fields: dict[str, Any] | None) -> tuple[Response, Exception | None]:
-        """Also gives the error behind a 500."""
+        """Returns the response and, for a 500, the error that caused it."""
         validate, endpoint = self._endpoints[call.scope["path"]]
         try:
             await validate_json_request(call)

@@ -18,7 +18,7 @@ from baton.frontend.interface import Decoded, Prompt, Request, current_request
 
 T = TypeVar("T")
 
-# Each takes turns with the main loop at Python's lock, so more of them would slow the streams.
+# Each loop competes with the main loop for the GIL, so more of them would slow the streams.
 _BACKGROUND_LOOPS = 2
 _MOST_UNCOLLECTED = 2_000_000
 
@@ -33,7 +33,7 @@ async def _run_on(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[
 
 
 class _CollectsWhenIdle(selectors.DefaultSelector):
-    """A large reply is a million objects that die together. Looking for cycles among them would stop every thread."""
+    """Turns garbage collection off while a background loop is busy, since walking a large reply stops every thread."""
 
     _busy: ClassVar[set[object]] = set()
     _lock = threading.Lock()
@@ -74,7 +74,7 @@ async def first_free_loop() -> asyncio.AbstractEventLoop:
 
 
 def in_background(app: ASGIApp) -> ASGIApp:
-    """For a route that reads no body and does not stream, but whose reply may be large."""
+    """Runs `app` on a background loop. Its routes must neither read a body nor stream."""
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         reply: asyncio.Queue[Message] = asyncio.Queue()
@@ -111,7 +111,7 @@ class HeavyCall:
         return await _run_on(self._background, as_this_call)
 
     async def stream(self, chunks: AsyncIterator[Any]) -> AsyncIterator[Any]:
-        """A stream comes back to the main loop once nothing heavy is left of it, so no other call can pause it."""
+        """Moves a stream back to the main loop once its heavy work is done, so that no heavy call can pause it."""
         while self._has_heavy_outputs or not self._has_started:
             if (chunk := await self.run(lambda: anext(chunks, None))) is None:
                 return
@@ -121,7 +121,7 @@ class HeavyCall:
 
     def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
         if self.block_size:
-            prompt.block_hashes(self.block_size)  # they are kept
+            prompt.block_hashes(self.block_size)  # computed here, and cached for the main loop
         self._has_started = True
         self._has_heavy_outputs |= prompt.has_heavy_outputs
         started: list[AsyncGenerator[Decoded, None]] = []

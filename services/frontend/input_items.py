@@ -1,4 +1,4 @@
-"""What a response was made from, in the forms of OpenAI's `input_items`. Loads without vLLM."""
+"""Converts a response's input to the form of OpenAI's `input_items`. Loads without vLLM."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "fun
 
 
 def listed(items: Iterable[Item], response_id: str) -> list[Item]:
-    """Fills in what a client may leave out. Pages are named by ids, so no two items keep the same one."""
+    """Fills in the fields that a client may leave out. Each item gets a unique id, since paging goes by ids."""
     by_id: dict[str, Item] = {}
     for position, given in enumerate(items):
         item = {"type": "message", "status": "completed"} | given

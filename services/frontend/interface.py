@@ -24,7 +24,7 @@ class Decoder(Protocol):
     """Detokenizes one prompt's outputs."""
 
     def decode(self, output: Output, token_ids: list[int]) -> tuple[Decoded | None, bool]:
-        """What to pass on, if anything, and whether a stop string has ended the choice. The tokens are the output's."""
+        """Returns what to pass on, if anything, and whether a stop string has ended the choice."""
 
     def merge(self, earlier: Decoded, later: Decoded) -> None:
         """Adds `later` to `earlier`, for a client that reads more slowly than the model writes."""
@@ -37,7 +37,7 @@ class Prompt:
     log: TokenLog
     block_hashes: Callable[[int], Sequence[int]]  # by block size, equal to those in the workers' cache events
     decoder: Decoder
-    has_heavy_outputs: bool = False  # reading them is much work
+    has_heavy_outputs: bool = False  # decoding its outputs is too slow for the main loop
 
 
 class Weight(Enum):
@@ -73,11 +73,11 @@ class Request(Protocol):
     cache: str  # whose cached KV it may use
     budget: Budget
     mix: Adapter | None  # for a prompt that names the base model
-    first_called: datetime | None  # of a resumable request, in the zone of its first router
+    first_called: datetime | None  # when a resumable request first arrived, in that router's time zone
 
     @property
     def block_size(self) -> int:
-        """The one that `Prompt.block_hashes` will be asked for; 0 while there is no worker."""
+        """The workers' block size, or 0 while there is no worker."""
 
     def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
         """Serves the prompt until it ends or the call does."""
@@ -86,7 +86,7 @@ class Request(Protocol):
         """Answers the client with this error, whatever the API layer goes on to send."""
 
     def random_bits(self) -> int | None:
-        """The next 128 bits of a reproducible reply's ids."""
+        """Returns 128 bits for a resumable reply's next id, the same on every router. Other replies get None."""
 
     def will_store(self, *, is_asked: bool) -> bool:
         """Whether its response is to be stored. Raises RequestError if it should be, and cannot."""
@@ -108,29 +108,29 @@ class ApiLayer(Protocol):
 
     @property
     def fingerprint(self) -> Fingerprint:
-        """The fields that a router can know."""
+        """The fields of the fingerprint that a router can know without an engine."""
 
     @property
     def model_names(self) -> Sequence[str]: ...
 
     @property
     def static_adapters(self) -> Mapping[str, str] | None:
-        """Paths by name; None when LoRA is off."""
+        """The paths of --lora-modules, by name. None when LoRA is off."""
 
     @property
     def cors(self) -> Mapping[str, Any]:
-        """Arguments of Starlette's CORS middleware."""
+        """The arguments for Starlette's CORS middleware."""
 
     @property
     def docs(self) -> ASGIApp | None: ...
 
     @property
     def histogram_buckets(self) -> Mapping[str, Sequence[float]]:
-        """By vLLM's names for their families. Empty when vLLM's series are off."""
+        """The buckets of each of vLLM's histogram families. Empty when vLLM's series are off."""
 
     @property
     def needs_tasks(self) -> bool:
-        """Only an engine can tell what a pooling model does."""
+        """Whether it still waits for `take_tasks`. Only an engine knows which tasks a pooling model has."""
 
     def take_tasks(self, tasks: Sequence[str]) -> None: ...
 
@@ -139,7 +139,7 @@ class ApiLayer(Protocol):
     def with_middleware(self, app: ASGIApp) -> ASGIApp: ...
 
     async def model_cards(self) -> list[dict[str, Any]]:
-        """Its part of /v1/models."""
+        """Returns this model's entries for /v1/models."""
 
     def probe_log(self, prompt_tokens: int) -> TokenLog:
         """A request for two tokens, whose prompt no cache holds."""

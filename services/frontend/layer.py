@@ -49,7 +49,7 @@ class VllmApiLayer:
     """Blocks while it loads the tokenizer, so build it in a thread."""
 
     def __init__(self, settings: RouterSettings, worker_flags: Sequence[str] | None = None) -> None:
-        """`worker_flags` are those of a further model. The router's own flags are for its first."""
+        """The router's own model takes the router's flags. Any other model takes its workers', in `worker_flags`."""
         arguments = parse_vllm_arguments(settings, worker_flags)
         if worker_flags is None:
             arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # each has a copy of the tokenizer

@@ -1,4 +1,4 @@
-"""What a request may make the router fetch."""
+"""Limits the media that a request can make the router fetch."""
 
 import threading
 from typing import Any
@@ -13,7 +13,7 @@ _NO_DOMAIN = "none; see --allowed-media-domains"
 
 
 class _OfThisThread(threading.local):
-    """A connection belongs to one event loop."""
+    """Holds a connection for each thread, since a connection works on only one event loop."""
 
     def __init__(self) -> None:
         self.connection = HTTPConnection()

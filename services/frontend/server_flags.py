@@ -30,7 +30,7 @@ class Middleware:
             inner = BaseHTTPMiddleware(inner, kind) if inspect.iscoroutinefunction(kind) else kind(inner)
 
         async def outer(scope: Scope, receive: Receive, send: Send) -> None:
-            scope.pop(WRITE_NOW, None)  # it would write past them
+            scope.pop(WRITE_NOW, None)  # it would bypass the middleware
             await inner({**scope, "app": self._app}, receive, send)
 
         return outer if self._kinds else inner
@@ -48,7 +48,7 @@ def _imported(name: str) -> Any:
 
 
 def documentation(arguments: Any) -> ASGIApp | None:
-    """/docs and /openapi.json, of every route that some model could serve."""
+    """Returns the app for /docs and /openapi.json. It lists every route that some model could serve."""
     if arguments.disable_fastapi_docs:
         return None
     app = FastAPI(title="Baton", docs_url=None if arguments.enable_offline_docs else "/docs")

@@ -25,7 +25,7 @@ class Shortcut:
         self._write_now = write_now
         self._event = b""  # with %b for the text
         self._prompts = 0
-        self._unsent_tokens = 0  # on their way through the handler, and so not to be overtaken
+        self._unsent_tokens = 0  # still in the handler; no later token may be written before them
         self._bypassed: list[int] = []
 
     def write(self, text: str, token_ids: list[int]) -> bool:

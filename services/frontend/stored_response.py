@@ -25,7 +25,7 @@ class StoredResponse(msgspec.Struct):
         return stored
 
     def input_items(self) -> list[Item]:
-        """Of the whole chain, the oldest first."""
+        """Returns the input items of the whole chain of responses, the oldest first."""
         if (items := msgspec.json.decode(self.items, type=list[Item] | None)) is not None:
             return list(items)
         messages, response = msgspec.json.decode(self.messages), msgspec.json.decode(self.response)

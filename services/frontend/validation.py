@@ -36,7 +36,7 @@ def validator(model: Any) -> Callable[[Any], Any]:
 
 
 def _frugal(schema: Any) -> Any:
-    """A copy whose collections stop at their first bad item."""
+    """Returns a copy of the schema in which each collection stops at its first bad item."""
     if isinstance(schema, list | tuple):
         return type(schema)(map(_frugal, schema))
     if not isinstance(schema, dict):
@@ -54,5 +54,5 @@ def _frugal(schema: Any) -> Any:
 
 
 def _let_others_run(item: Any) -> Any:
-    """Python changes threads only in Python code."""
+    """Gives other threads a chance to take the GIL, which pydantic's compiled code never does."""
     return item

@@ -82,7 +82,7 @@ class Router:
             self._tasks.supervise(self._former_keys.keep_storing)
 
     def set_callers(self, callers: Collection[Caller]) -> None:
-        """Those with a key."""
+        """Takes every caller that has a key."""
         is_open = not (self.settings.api_key or self.settings.keys)
         self.quota.callers = max(1, len(callers) + is_open)
         self._former_keys.note(callers)
@@ -98,7 +98,7 @@ class Router:
         self.telemetry.tracer.close()
 
     def why_closed(self) -> str | None:
-        """Why requests are not taken yet. Once they have been, they wait for workers instead."""
+        """Says why the router takes no requests yet. Once open, it stays open, and requests wait for workers."""
         if self._has_opened:
             return None
         if self.pool.api is None:
@@ -109,7 +109,7 @@ class Router:
             refusals += [(f"a worker of {pool.model}", pool.problem) for pool in self.pools if pool.problem]
             refused = "".join(f"; {worker} is refused: its {why}" for worker, why in refusals)
             return f"{workers} of {needed} workers are ready{refused}"
-        # Further models' workers are there already, and would let it take over from routers that serve more.
+        # In a rolling update, other models' workers must not make this router ready before its own model has any.
         if not self.pool.available_workers and any(each.rollout != self.settings.rollout for each in self.routers):
             return f"no worker of {self.pool.name} is ready for this --rollout"
         self._has_opened = True
@@ -143,7 +143,7 @@ class Router:
         try:
             self.quota.maxmemory = (await health.probe(self.store)).limit
         except RedisAway:
-            if not self.store.is_up:  # one that is only full still knows the members
+            if not self.store.is_up:  # a Redis that is only full can still list the members
                 raise
 
     async def _keep_in_step(self) -> None:

@@ -95,10 +95,10 @@ class VllmSeries(Collector):
 
 
 class Joined(Collector):
-    """Prometheus wants the samples of one name together, whichever collector has them."""
+    """Merges several collectors, since Prometheus wants all samples of one name together."""
 
     def __init__(self, collectors: Iterable[Collector], shows_key: Callable[[str], bool]) -> None:
-        """`shows_key` takes a value of the label `key`, which is a team's name."""
+        """`shows_key` says whether to show a team's samples, given the team's name from their label `key`."""
         self._collectors = collectors
         self._shows_key = shows_key
 

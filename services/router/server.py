@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # One engine step makes thousands of objects that die with the next. Python's 700 would collect them all in vain.
 _YOUNG_OBJECTS = 50_000
-# While a thread does a heavy call's work, the loop waits this long after each of its system calls.
+# Python's switch interval. While another thread is busy, the main loop waits this long after each system call.
 _TURN_SECONDS = 0.0005
 
 

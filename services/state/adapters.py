@@ -7,7 +7,7 @@ import msgspec
 
 from baton.state.store import Store, digest
 
-# The keys: the model's own, one of version 1 that names no model, and which model that one has gone to.
+# KEYS[1] is the model's own key. KEYS[2] is version 1's, which names no model, and KEYS[3] says which model took it.
 _MERGE = """
 local model, is_first = ARGV[1], ARGV[2] == '1'
 local heir = redis.call('GET', KEYS[3])
@@ -49,7 +49,7 @@ Change = TypeVar("Change", AdapterChange, ScalesChange)
 
 class StoredAdapters:
     def __init__(self, store: Store, model: str, *, is_first: bool) -> None:
-        """A key that names no model goes to the first model of the first router that finds it."""
+        """Version 1's key names no model. The first router that finds it gives it to its own --model."""
         self._store = store
         self._model = digest(model)
         self._is_first = is_first

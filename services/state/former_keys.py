@@ -50,7 +50,7 @@ class Owner(Protocol):
 
     @property
     def key_digests(self) -> tuple[str, ...]:
-        """Empty for all but teams."""
+        """The digests of a team's keys. Empty for a caller that is not a team."""
 
 
 class _Signature(msgspec.Struct):
@@ -69,14 +69,14 @@ class FormerKeys:
         self._scanning = asyncio.Lock()
 
     def note(self, callers: Collection[Owner]) -> None:
-        """All that have a key now."""
+        """Takes every caller that has a key now."""
         self._holders = {key: caller.name for caller in callers for key in caller.key_digests or [caller.name]}
         self._unnamed = [caller.name for caller in callers if not caller.key_digests]
         if self._store.is_configured:
             self._unstored.update((team.label, key) for team in callers for key in team.key_digests)
 
     async def of(self, owner: Owner) -> list[str]:
-        """The digests of its present keys, and of former ones that nobody else has. It works on a full Redis."""
+        """Returns the digests of a team's keys, and of its former keys that nobody else has. Works on a full Redis."""
         if not (owner.key_digests and self._store.is_configured):
             return []
         await self._scan_once()
@@ -99,7 +99,7 @@ class FormerKeys:
         teams, digests = zip(*news, strict=True)
         keys = list(map(self._key, teams))
         await self._store.run(_ADD, keys, [_MOST_KEYS, *digests])
-        if self._unnamed:  # what they store must not fall to a team when they are gone
+        if self._unnamed:  # a team must not inherit their data when their keys are removed
             await self._store.run(_REMOVE, keys, self._unnamed)
         if self._must_mark_scan:
             await self._store.run(_MARK_SCANNED, [self._store.key("team-keys", "scanned")])
@@ -115,7 +115,7 @@ class FormerKeys:
                 self._has_scanned = True
 
     async def _scan_records(self) -> None:
-        """Once for a Redis. Only records tell whose a key was that had left the keys file before the upgrade."""
+        """Reads old records, once for each Redis, to learn which team had a key that was removed before the upgrade."""
         mark, cursor = [self._store.key("team-keys", "scanned")], b"0"
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", self._store.key("request", "req_")) + "*"
         while (page := await self._store.run(_SCAN_RECORDS, mark, [cursor, pattern])) != b"done":

@@ -17,7 +17,7 @@ return {tonumber(memory:match('used_memory:(%d+)')), tonumber(memory:match('maxm
 
 class Memory(NamedTuple):
     used: int
-    limit: int = 0  # if Redis has none, or may not be asked
+    limit: int = 0  # 0 if Redis has no limit, or refuses INFO
 
 
 async def probe(store: Store) -> Memory:

@@ -46,7 +46,7 @@ class Member(msgspec.Struct, frozen=True):
     rollout: str | None = None
 
     def may_use(self, worker: "Member") -> bool:
-        """A router has its own model's flags, so it leaves that model's workers of another rollout to their routers."""
+        """Whether this router may use the worker. For its own model, it takes only workers of its own rollout."""
         rollouts = {self.rollout, worker.rollout} - {None}
         return worker.role != "router" and (worker.model != self.model or len(rollouts) < 2)
 

@@ -82,9 +82,9 @@ class Quota:
         return int(self.bytes_per_caller * _RECORDS_PART)
 
     def content(self, caller: str) -> Ledger:
-        """For responses and token logs."""
+        """Returns the ledger of a caller's responses and token logs."""
         return Ledger(self._store.key("ledger", "content", caller), self.bytes_per_caller - self.record_bytes)
 
     def record_ledger(self, caller: str) -> str:
-        """For records and their other ids."""
+        """Returns the key of the ledger of a caller's records and their aliases."""
         return self._store.key("ledger", "records", caller)

@@ -107,7 +107,7 @@ class Record(msgspec.Struct):
     version: int = 1
 
     def resumed(self, router: str, epoch: int) -> "Record":
-        """A copy for its next owner, who counts the tokens afresh. A finished record stays final, and is not saved."""
+        """Returns a copy, without token counts, for the router that resumes it. A finished record stays finished."""
         record = copy.deepcopy(self)
         record.router, record.epoch, record.prompt_tokens, record.output_tokens = router, epoch, 0, 0
         if record.state != "finished":
@@ -148,13 +148,13 @@ class Records:
             unwritten.aliases.append(self._alias_key(alias))
 
     async def load(self, request_id: str) -> Record | None:
-        # Before Redis is asked: by the time that it answers, a record may have been written and left these.
+        # The buffers are read first, since a record may be written and leave them while Redis is answering.
         found = [each[request_id].record for each in (self._buffer, self._writing) if request_id in each]
         found += await self._read([request_id])
         return max(found, key=lambda record: record.epoch, default=None)
 
     async def find_id(self, alias: str, callers: Sequence[str] | None) -> str | None:
-        """The latest request with this alias: of the first of these callers that has one, or of any caller."""
+        """Returns the id of the latest request with this alias. It tries `callers` in order, and None means any."""
         key = self._alias_key(alias)
         for each in itertools.chain(reversed(self._buffer.values()), reversed(self._writing.values())):
             if key in each.aliases and (callers is None or each.record.caller in callers):
@@ -163,7 +163,7 @@ class Records:
         return next((each.decode() for each in found if each), None)
 
     async def latest(self, *, failed: bool) -> list[Record]:
-        """Of the requests that have ended, the newest first."""
+        """Returns the records of the requests that have ended, the newest first."""
         return await self._read([each.decode() for each in await self._store.run(_LIST, [self._lists[failed]])])
 
     async def keep_flushing(self) -> None:

@@ -43,7 +43,7 @@ class Responses:
         await self._store.commit(_SAVE, keys, [response, self._quota.retention_seconds, ledger.most_bytes])
 
     async def delete(self, owner: Owner, response_id: str) -> bool:
-        """Whether there was one."""
+        """Returns whether the response existed."""
         keys = [_key(self._store, name, response_id) for name in (owner.name, *await self._former_keys.of(owner))]
         return bool(await self._store.commit(_DELETE, [self._quota.content(owner.name).key, *keys]))
 

@@ -53,7 +53,7 @@ class RedisAway(RequestError):
 
 
 def digest(text: str) -> str:
-    """Any text, as a part of a key."""
+    """Makes any text safe to use as a part of a key."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
@@ -66,7 +66,7 @@ class Store:
         self._scripts: dict[str, Any] = {}
         self._connections = asyncio.Semaphore(_CONNECTIONS)  # Sentinel's pool would raise rather than wait
         self.is_up = bool(url)
-        self._lack: str | None = None  # of memory or disk, in words
+        self._lack: str | None = None  # says that Redis is out of memory or disk
 
     @property
     def is_configured(self) -> bool:
@@ -77,7 +77,7 @@ class Store:
         return "off" if not self.is_configured else "away" if not self.is_up else "full" if self._lack else "up"
 
     def require_room(self) -> None:
-        """Refuses work at once whose result is known not to be storable."""
+        """Raises RedisAway if Redis is known to take no writes, so that a request is refused before its work."""
         if self.state != "up":
             raise RedisAway({"off": _OFF, "away": "away"}.get(self.state) or str(self._lack))
 
@@ -117,7 +117,7 @@ class Store:
         return result
 
     async def commit(self, script: str, keys: Sequence[str], args: Sequence[bytes | str | int] = ()) -> Any:
-        """Runs a script whose writes a client will be told of."""
+        """Runs a script, and waits until its writes are in Redis's file. Use it before telling a client of a write."""
         result = await self.run(script, keys, args)
         await self.wait_until_on_file()
         return result

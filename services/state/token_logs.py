@@ -1,4 +1,4 @@
-"""The stored outputs of resumable requests. One router owns a log at a time; the newest to open it."""
+"""The stored outputs of resumable requests. The router that opened a log last is its only owner."""
 
 import hashlib
 import math
@@ -66,7 +66,7 @@ end
 
 
 class Head(msgspec.Struct, frozen=True):
-    """What makes a replayed reply equal to the first one."""
+    """The values that make a replayed reply equal to the first one."""
 
     request_id: str
     created: int
@@ -151,7 +151,7 @@ class TokenLogs:
         await self._store.run(_DISCARD, owned_log.keys, [owned_log.owner, int(even_if_used)])
 
     async def _name(self, caller: Owner, key: bytes) -> str:
-        """A log that was begun under the digest of a team's key stays there."""
+        """Returns the log's key in Redis. A log that was begun under the digest of a team's key keeps that name."""
         names = [
             self._store.key("log", hashlib.sha256(credential.encode() + b"\0" + key).hexdigest())
             for credential in (caller.credential, *await self._former_keys.of(caller))
@@ -160,7 +160,7 @@ class TokenLogs:
         return found.decode() if found else names[0]
 
     async def _read(self, keys: Sequence[str], length: int) -> list[Entry]:
-        """In pages, as a long log would hold up both Redis and the event loop."""
+        """Reads in pages, since a long log would hold up both Redis and the event loop."""
         entries: list[Entry] = []
         while len(entries) < length:
             page = await self._store.run(_READ, keys, [len(entries), min(len(entries) + _PAGE, length) - 1])

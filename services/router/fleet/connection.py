@@ -28,7 +28,7 @@ from baton.v1.worker_pb2_grpc import WorkerServiceStub
 
 logger = logging.getLogger(__name__)
 
-# In the silence that counts as a hang.
+# Within --hang-seconds, the router checks this many times, and the worker sends this many reports.
 _TICKS, _REPORTS = 10, 5
 _RECONNECT_SECONDS = 0.2
 _PREFILL_SECONDS = 3600
@@ -120,7 +120,7 @@ class Connection:
             job.ask_to_move(pb.FAILURE_CODE_DRAINED)
 
     def move_newest_stream(self) -> None:
-        """That is the one that vLLM would preempt."""
+        """The newest stream is the one that vLLM would preempt."""
         streams = (job for job in reversed(self._generate.jobs.values()) if job.status is JobStatus.STREAMING)
         if job := next(streams, None):
             job.ask_to_move(pb.FAILURE_CODE_CROWDED)

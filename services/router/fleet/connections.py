@@ -16,7 +16,7 @@ _FORGET_SECONDS = 10.0
 
 class Connections:
     def __init__(self, router_id: str, settings: RouterSettings, fleet_of: Callable[[str], Fleet]) -> None:
-        """`fleet_of` takes a model, which is empty for a worker that has not answered yet."""
+        """`fleet_of` takes a model's name. The name is empty for a worker that has not answered yet."""
         self._router_id = router_id
         self._settings = settings
         self._tls = Certificates.of_cluster(settings.cluster_tls)
@@ -51,7 +51,7 @@ class Connections:
         self._file(worker).take_report(worker)
 
     def _file(self, worker: Connection) -> Fleet:
-        """An address changes its model only with a new process, so its old fleet has seen it die."""
+        """Puts the worker in its model's fleet. Only a restart changes the model, so the old fleet has seen it die."""
         fleet, old = self._fleet_of(worker.report.model), self._fleets.get(worker)
         if fleet is not old:
             if old:

@@ -9,7 +9,7 @@ from baton.router.fleet.verify import FINISH_REASONS
 from baton.v1 import types_pb2 as pb
 from baton.v1.generation_pb2 import GenerateRequest, Start, Stop
 
-# Takes an output and its tokens, and returns whether its choice has ended, by the engine's word or by a stop string.
+# Takes an output and its tokens, and returns whether the engine or a stop string has ended its choice.
 Sink = Callable[[pb.Output, list[int]], bool]
 
 _MAX_BATCH_BYTES = 1 << 20
@@ -17,10 +17,10 @@ _STARTING = JobStatus.STARTING  # read at every token, and an enum is slow to lo
 
 
 class GenerateCall:
-    """Batches the commands that have not been sent yet. Stops go first, and one cancels its job's unsent start."""
+    """Batches the commands that have not been sent yet. Stops go first, and a stop cancels its job's unsent start."""
 
     def __init__(self) -> None:
-        self.jobs: dict[str, Job] = {}  # that have not ended, the oldest first
+        self.jobs: dict[str, Job] = {}  # the running jobs, the oldest first
         self._starts: dict[str, Start] = {}
         self._stops: list[Stop] = []
         self._filled = asyncio.Event()
@@ -36,7 +36,7 @@ class GenerateCall:
             self._filled.set()
 
     def close(self) -> None:
-        """gRPC goes on waiting for the next batch of a call that has failed."""
+        """Ends `batches`. Otherwise gRPC would wait for the next batch even after the call has failed."""
         self._is_closed = True
         self._filled.set()
 

@@ -49,7 +49,7 @@ class WorkerLoad:
 
     @property
     def is_crowded(self) -> bool:
-        """Whether its streams have outgrown their room so far that it will preempt one within a second."""
+        """Whether the worker's cache is so full that it will preempt a stream within a second."""
         view, stats = self.view, self._report.stats
         if stats.running < 2 or not (stats.preempted or view.kv_tokens > view.kv_total_tokens):
             return False
@@ -71,7 +71,7 @@ class WorkerLoad:
             self._set_aside_until, self.view.can_transfer = 0.0, True
 
     def count_transfer_fault(self, partner: str) -> bool:
-        """Returns whether this sets the worker aside. It may still serve whole requests, and is tried again later."""
+        """Returns whether this fault excludes the worker from transfers for a while. It still serves whole requests."""
         self._transfer_faults.append(partner)
         if len(self._transfer_faults) < _FAULTS_TO_SET_ASIDE or not self.view.can_transfer:
             return False

@@ -28,7 +28,7 @@ class Model(Protocol):
 
     @property
     def fingerprint(self) -> pb.Fingerprint | None:
-        """The fields that the router itself knows. None while it cannot serve the model."""
+        """The fields of the fingerprint that the router knows, or None while it cannot serve the model."""
 
     @property
     def loaded_adapters(self) -> Collection[pb.Adapter]: ...
@@ -40,7 +40,7 @@ class Fleet:
     def __init__(self, model: Model) -> None:
         self.workers: dict[str, Connection] = {}  # by address
         self.usable: dict[int, Connection] = {}  # by slot
-        self.leaving: dict[int, Connection] = {}  # by slot: those that drain, whose cache can still be fetched
+        self.leaving: dict[int, Connection] = {}  # by slot: draining workers, whose caches can still be fetched
         self.snapshot = Snapshot(())
         self.directory = Directory()
         self.refusals: dict[Connection, str] = {}
@@ -59,12 +59,12 @@ class Fleet:
         ]
 
     def look_up(self, hashes: Sequence[int], tokens: int) -> Holdings:
-        """What the workers hold of a prompt, but for its last token, which is always computed."""
+        """Returns how much of a prompt each worker has cached. The last token is left out, as it is always computed."""
         shape = self.snapshot.usual_cache
         return self.directory.look_up(hashes[: (tokens - 1) // shape.block_size], shape.hit_blocks)
 
     def forget(self, worker: Connection) -> None:
-        """For one that is dead."""
+        """Removes a dead worker."""
         del self.workers[worker.address]
         self._introduced.pop(worker, None)
 
@@ -75,11 +75,11 @@ class Fleet:
                 self._tasks.spawn(self._wake(worker))
 
     def pause(self, worker: Connection) -> None:
-        """It gets no work until its next report."""
+        """Gives the worker no work until its next report."""
         self._file(worker, self.leaving if worker.state == "draining" else None)
 
     def count_transfer_fault(self, ends: Sequence[Connection]) -> None:
-        """Either end may be at fault. The sound one is cleared by a success, or by the other's death."""
+        """Counts a failed transfer against both ends. A later success, or the other end's death, clears a worker."""
         for worker, partner in zip(ends, reversed(ends), strict=True):
             if partner.state != "dead" and worker.load.count_transfer_fault(partner.address):
                 logger.warning("Worker %s is set aside from hand-offs, as they keep failing", worker.id)

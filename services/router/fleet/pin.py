@@ -7,7 +7,7 @@ from baton.v1.types_pb2 import DisaggregatedParams, Job
 
 
 class Pin:
-    """Make it before the call that pins, and close it however that call ends: the holder may have acted on it."""
+    """Create it before the call that pins, and always close it: the holder may have pinned even if the call failed."""
 
     def __init__(self, holder: Connection, reader: Connection, job_id: str) -> None:
         self.holder = holder
@@ -25,7 +25,7 @@ class Pin:
         self.params.worker_address = holder.address
 
     def mark_fetched(self) -> None:
-        """A reader releases what it has fetched."""
+        """The reader releases a pin that it has fetched, so the router need not."""
         self._needs_release = False
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ FINISH_REASONS = ("", "stop", "length", "repetition")
 
 
 def checked_results(reply: PrefillResponse, job: pb.Job, worker: str) -> Sequence[pb.Output]:
-    """The reply's structure. It says nothing of the params, which a finished request does not need."""
+    """Checks the reply's outputs and returns them. It skips the params, which a finished request does not need."""
 
     def require(condition: bool, problem: str) -> None:
         if not condition:
@@ -34,7 +34,7 @@ def checked_results(reply: PrefillResponse, job: pb.Job, worker: str) -> Sequenc
 def verified_params(
     reply: PrefillResponse | PinResponse, job: pb.Job, worker: str, sender: pb.EngineInfo, reader: pb.EngineInfo
 ) -> pb.DisaggregatedParams:
-    """The params for the reader. That the handle is unused is for its holder to say, when the reader claims it."""
+    """Checks the params, and returns them for the reader. The holder checks later that the handle is still unused."""
     method = "Prefill" if isinstance(reply, PrefillResponse) else "Pin"
 
     def require(condition: bool, problem: str, code: pb.FailureCode.ValueType = pb.FAILURE_CODE_BAD_REPLY) -> None:

@@ -1,4 +1,4 @@
-"""TLS on both fronts."""
+"""TLS for a router's HTTP and gRPC ports."""
 
 import contextlib
 import ssl

@@ -23,7 +23,7 @@ _PREFILL_SECONDS = 1.0  # sizes the prompt: enough KV for a bandwidth, and littl
 
 
 async def try_transfers(router: Router) -> list[dict[str, Any]]:
-    """Every worker takes part at least once."""
+    """Tries hand-offs between pairs of workers, so that every worker takes part at least once."""
     tries = [_try_pair(router, pool, *pair) for pool in router.pools for pair in _pairs(pool)]
     return await asyncio.gather(*tries)
 
@@ -91,5 +91,5 @@ async def _transfer(
         job.log.choices[0].output_token_ids.extend(first.token_ids)
         with contextlib.closing(generation.generate(Start(job=job, disaggregated_params=pin.params), keep)) as decoding:
             while await decoding.wait_for_wake():
-                pass  # it is not worth moving
+                pass  # ignores requests to move this short job
     return outputs[0].usage

@@ -39,7 +39,7 @@ class Adapters:
         return {name: scale for name, scale in self._scales.scales.items() if name in self.loaded}
 
     def loaded_at(self, name: str) -> int:
-        """In milliseconds since the epoch; 0 for an adapter of --lora-modules."""
+        """Returns when the adapter was loaded, in milliseconds since the epoch, or 0 for one of --lora-modules."""
         return self._changes[name].changed
 
     async def sync(self) -> None:
@@ -119,7 +119,7 @@ class Adapters:
             await self._unload_from_workers(replaced)
 
     async def _unload_from_workers(self, adapter: Adapter) -> None:
-        """Each engine drops it once its last request for it has ended."""
+        """Each engine drops the adapter once its last request that uses it has ended."""
         request, workers = UnloadAdapterRequest(adapter=adapter), self._fleet.usable.values()
         calls = (worker.control.UnloadAdapter(request, timeout=10, metadata=worker.metadata) for worker in workers)
         await asyncio.gather(*calls, return_exceptions=True)
@@ -143,7 +143,7 @@ def _after(milliseconds: int) -> int:
 
 
 def _ids(changes: Iterable[AdapterChange]) -> dict[str, int]:
-    """The same on every router, also where two of them gave out one id, or an earlier release gave none."""
+    """Assigns ids in the same way on every router, even if two of them gave out one id, or a stored adapter has none."""
     names: dict[int, str] = {}
     for change in sorted(changes, key=lambda each: (each.id is None, each.changed, each.name)):
         names[next(number for number in itertools.count(change.id or 0) if number not in names)] = change.name
@@ -151,7 +151,7 @@ def _ids(changes: Iterable[AdapterChange]) -> dict[str, int]:
 
 
 def _for_engine(change: AdapterChange) -> Adapter:
-    """Names one load, not one adapter: the KV of weights that were replaced must not be found again."""
+    """Gives each load of an adapter its own name, so that the KV of replaced weights is never reused."""
     name = f"{change.name}@{change.changed}"
     return Adapter(engine_name=name, engine_id=engine_id(f"{name}\0{change.path}"), path=change.path or "")
 

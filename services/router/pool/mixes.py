@@ -43,7 +43,7 @@ class Mixes:
         self._ranks: dict[str, int] = {}  # by the name in the engines
 
     async def select(self, model: Any, entries: Any) -> Selection:
-        """Takes those two fields of a request."""
+        """Chooses a request's adapters from its fields `model` and `lora`."""
         if isinstance(model, str) and model in self._adapters.loaded:
             if entries is not None:
                 raise RequestError(
@@ -54,7 +54,7 @@ class Mixes:
         return Selection(scales, await self.mix(scales)) if scales else NO_ADAPTERS
 
     def read(self, entries: Any) -> dict[str, float]:
-        """The scales that are not zero."""
+        """Checks a `lora` list, and returns its scales by name, without those that are zero."""
         try:
             parsed: list[_Entry] = msgspec.convert(entries, _Entries)
         except msgspec.ValidationError as error:
@@ -78,7 +78,7 @@ class Mixes:
         return {name: scale for name, scale in scales.items() if scale}
 
     async def mix(self, scales: Mapping[str, float]) -> Adapter | None:
-        """Its name, which KV's hashes cover, is a digest of its parts and their scales."""
+        """Builds one adapter from several. Block hashes include its name, a digest of the parts and scales."""
         parts = [AdapterPart(adapter=self._adapters.loaded[name], scale=scales[name]) for name in sorted(scales)]
         if not parts:
             return None
@@ -90,7 +90,7 @@ class Mixes:
         return Adapter(engine_name=name, engine_id=engine_id(name), path=name, parts=parts)
 
     async def _check_ranks(self, adapters: list[Adapter]) -> None:
-        """Here, so that a stream gets a status too. With no worker to ask, the engine checks them."""
+        """Checks the ranks early, so that a stream gets a 400 too. With no worker to ask, the engine checks later."""
         worker = next(iter((*self._fleet.usable.values(), *self._fleet.resting)), None)
         if worker is None:
             return

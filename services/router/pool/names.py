@@ -1,4 +1,4 @@
-"""Whose a name is, among a router's models and their adapters. Every router gives the same answer."""
+"""Decides which model or adapter a name refers to. Every router gives the same answer."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -7,14 +7,14 @@ from baton.router.pool.pool import Pool
 
 
 def model_names(pool: Pool) -> Collection[str]:
-    """While a model loads, its workers tell them."""
+    """While a model's API layer loads, its names come from its workers' reports."""
     if pool.served:
         return pool.served.api.model_names
     return {pool.model, *(name for worker in pool.fleet.workers.values() for name in worker.report.model_names)}
 
 
 def owners(pools: Sequence[Pool], name: str) -> list[Pool]:
-    """A model comes before any adapter. There are several while one model replaces another under the same name."""
+    """Returns the pools that have this name, as a model or else as an adapter. A model update can make two."""
     if models := [pool for pool in pools if name in model_names(pool)]:
         return models
     adapted = [pool for pool in pools if name in _adapter_names(pool)]
@@ -35,5 +35,5 @@ def _adapter_names(pool: Pool) -> Collection[str]:
 
 
 def _claimed(pool: Pool, adapter: str) -> float:
-    """An adapter is loaded only under a free name, so one of --lora-modules with the same name has come later."""
+    """Returns when the pool took the name. Loading needs a free name, so one from --lora-modules counts as later."""
     return (pool.served and pool.served.adapters.loaded_at(adapter)) or math.inf

@@ -18,10 +18,10 @@ from baton.state.store import Store
 
 logger = logging.getLogger(__name__)
 
-# Takes a model, and its workers' flags unless it is the router's own.
+# Takes a model's name, and its workers' flags. The flags are None for the router's own model.
 LoadApi = Callable[[str, Sequence[str] | None], ApiLayer]
 
-_MOST_MODELS = 256  # the workers of any more are refused, as the first model's
+_MOST_MODELS = 256  # workers of further models join the first model's fleet, which refuses them
 _RETRY_SECONDS = 30.0
 
 
@@ -48,7 +48,7 @@ class Pools:
 
     @property
     def _is_first_unwanted(self) -> bool:
-        """A first model that nobody has asked for comes and goes with its workers, as a further one does."""
+        """Whether the first model is only the default of --model, and has had no workers for a while."""
         return (
             self._settings.is_model_implied
             and time.monotonic() - self._first_reported > self._settings.no_worker_seconds
@@ -97,7 +97,7 @@ class Pools:
         return Pool(model, self._settings, self._store, self._quarantine)
 
     async def _keep(self, pool: Pool) -> None:
-        """Gives a further model an API layer with its workers' flags, anew once they all have others."""
+        """Loads a further model's API layer with its workers' flags, and again when all of them have new flags."""
         flags: list[str] | None = None
         had_workers = tried = time.monotonic()
         while (

@@ -19,7 +19,7 @@ _LEAST_PIN_SECONDS = 1.0
 
 
 async def pin_prefix(reservation: Reservation, job: Job, directory: Directory, running_job_id: str) -> Pin | None:
-    """None if the prefix cannot be had in the time that it is worth. Its tokens are then computed."""
+    """Returns None if pinning fails, or takes longer than the prefix is worth. Its tokens are then computed."""
     holder, reader, prefix = reservation.prefix_holder, reservation.prefiller, reservation.plan.prefix
     assert holder, "the plan has no prefix from another worker"
     worth = WORK_PRICE * reader.load.view.cost.prefill_seconds(prefix.tokens - prefix.own_tokens, prefix.own_tokens)

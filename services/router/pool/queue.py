@@ -66,13 +66,13 @@ class Queue:
         self.shares = Shares()
         self._queues: dict[str, list[Ticket]] = {}
         self._turn: str | None = None  # the queue whose first ticket waits for room
-        # By `suspects`, not for lack of room, so others may pass them. They are placed only from their queues.
+        # Tickets that `suspects` does not let start yet. Others may pass them, since they do not wait for room.
         self._held_back: dict[tuple[str, Body], list[Ticket]] = {}
         self._arrivals = itertools.count()
         self.queued = 0
 
     async def admit(self, ticket: Ticket, *, bounded: bool) -> None:
-        """However it ends, the ticket must `leave`. `bounded` is false for more work of a call that is already in."""
+        """Waits for room. Always call `leave` afterwards. --max-queued applies only if `bounded`, as for a new call."""
         self.enter(ticket)
         if ticket.outcome is None and bounded and self.queued > self._settings.max_queued:
             self._refuse_one(ticket)
@@ -132,7 +132,7 @@ class Queue:
                 self._bring_back_first(ticket.group)
 
     def _bring_back_first(self, group: tuple[str, Body]) -> None:
-        """What holds back the first of a group holds back the rest, so one is enough to try."""
+        """Returns a group's first ticket to its queue. If that one cannot start, neither can the rest."""
         if held := self._held_back.get(group):
             self._unqueue(ticket := held[0])
             ticket.is_held_back = False
@@ -189,7 +189,7 @@ class Queue:
         return place(demand, holdings, Snapshot(views, self._fleet.snapshot.holders.values()), self._policy, self._rng)
 
     def _engines(self, plan: Plan) -> list[str]:
-        """The prefiller's comes first."""
+        """Returns the incarnations of the plan's engines, with the prefiller's first."""
         views = (plan.context, plan.generation)
         return [self._fleet.usable[view.slot].incarnation for view in views if view]
 

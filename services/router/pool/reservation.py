@@ -47,7 +47,7 @@ class Reservation:
         self.prefiller.load.add(kv_tokens=self._context_tokens, prefill_tokens=plan.prefill_tokens)
 
     def context_load(self) -> Load:
-        """What the job on the context worker counts as, for other routers."""
+        """Returns the load that the context worker reports to other routers for this job."""
         return Load(kv_tokens=self._context_tokens, prefill_tokens=self.plan.prefill_tokens)
 
     def generation_load(self) -> Load:

@@ -24,7 +24,7 @@ _REMEMBERED_BODIES = 1000
 
 
 class Body:
-    """What the calls share in which one caller has sent the same bytes. Its prompts are named by their positions."""
+    """The state shared by all calls in which one caller sent the same body. Prompts are named by their positions."""
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -35,7 +35,7 @@ class Body:
 
 
 class Suspicion:
-    """What speaks against one prompt of one call."""
+    """The crashes that one prompt of one call is suspected of."""
 
     def __init__(self, body: Body, position: int) -> None:
         self.body = body
@@ -49,7 +49,7 @@ class Suspicion:
 
     @property
     def deaths(self) -> int:
-        """An untried prompt answers for the others too, or each of a killer's prompts could cost its own workers."""
+        """A body's untried prompts share their count. Otherwise each of them could kill --max-crashes workers."""
         return max(len(self.own_deaths), len(self.body.deaths) if self.is_untried else 0)
 
     @property
@@ -74,7 +74,7 @@ class Suspicion:
 class _Engine:
     def __init__(self) -> None:
         self.starting: set[Presence] = set()
-        self.suspects: set[Presence] = set()  # for as long as they are there
+        self.suspects: set[Presence] = set()  # until they leave the engine
         self.likely_killers: set[Body] | None = None  # once it has died
 
 
@@ -139,7 +139,7 @@ class Suspects:
         return self._refusal(seconds) if seconds else None
 
     def to_avoid(self, suspicion: Suspicion) -> Collection[str]:
-        """A newcomer that killed one of these engines would get the request on trial there blamed."""
+        """Returns the engines with a trial. If another request killed one, the request on trial would be blamed."""
         return () if suspicion.needs_trial else {engine for trial in self._trials for engine in trial.engines}
 
     def may_start(self, suspicion: Suspicion, names: Sequence[str]) -> bool:
@@ -179,7 +179,7 @@ class Suspects:
         return RequestError(500, message, retry_after=seconds, should_retry=False)
 
     def _likely_killers(self, engine: _Engine, name: str) -> set[Body]:
-        """Those on trial there, or else all newcomers and suspects. Fixed at the first news, as they then leave."""
+        """Returns the bodies on trial there, or else all that were starting or suspect when the engine died."""
         if engine.likely_killers is None:
             self._engines.pop(name, None)  # it is back if only the way to it was cut
             likely = (engine.starting & self._trials) or (engine.starting | engine.suspects)

@@ -1,4 +1,4 @@
-"""Keeps one sequence's output within the tokens that were drawn for it."""
+"""Pauses a sequence when it has used up the tokens that it took from its team's rate limit."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,7 +12,7 @@ Deliver = Callable[[Output, Decoded | None], None]
 
 
 class Allowance:
-    """Draws tokens in parts, ahead of need. A sequence that runs out leaves its worker, and is placed again later."""
+    """Takes tokens in parts, before they are needed. A sequence that runs out leaves its worker until it has more."""
 
     def __init__(self, log: TokenLog, draw: Callable[[int], Awaitable[None]]) -> None:
         self._log = log

@@ -47,7 +47,7 @@ class Attempt:
 
     @property
     def ends_of_transfer(self) -> list[Connection]:
-        """The workers between which a fault of a transfer lies, were it to happen now."""
+        """The workers to blame if a transfer fails now."""
         if self.prefix and self.status is AttemptStatus.PREFILLING:
             return [self.prefix.holder, self.prefix.reader]
         return self.reservation.workers

@@ -8,7 +8,7 @@ from baton.scheduling.shares import Tenant
 @dataclass(frozen=True, slots=True)
 class Caller:
     name: str  # whose records and responses it may see; a team's follows from the team's name, not from its keys
-    credential: str  # scopes Idempotency-Key. It is `name`, but on an open router a digest of whatever key was sent
+    credential: str  # owns its Idempotency-Keys: `name`, or on a router without keys a digest of the key sent
     tenant: Tenant
     label: str = "anyone"  # in metrics and records
     is_admin: bool = False
@@ -21,5 +21,5 @@ class Caller:
     concurrent_requests: int | None = None
 
     def may_use(self, *names: str) -> bool:
-        """By any of the names."""
+        """Whether the caller may use at least one of these models or adapters."""
         return self.models is None or not self.models.isdisjoint(names)

@@ -155,7 +155,7 @@ class Dispatch:
                 move.close()
 
     def _sink(self, reservation: Reservation) -> Sink:
-        """A suspect's start lasts through a decode step at least. Others pay nothing for watching that."""
+        """Returns what takes the job's outputs. For a suspect, it also notes when the attempt is past its start."""
         sequence = self._sequence
         if not reservation.presence.is_suspect:
             return sequence.accept

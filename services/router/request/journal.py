@@ -82,7 +82,7 @@ class Journal:
             self._call_next()
 
     async def keep_storing(self) -> None:
-        """Ends only by RequestError: Redis is away, or the log is no longer ours."""
+        """Stores outputs as they come. Raises RequestError if Redis is away, or another call has taken the log over."""
         while True:
             await wait_at_most(self._has_unstored, _OWNER_CHECK_SECONDS)
             self._has_unstored.clear()

@@ -24,14 +24,14 @@ class Meter:
         self.bucket = bucket
         self.has_max_tokens = True  # if the client gave none, the limit is its max_tokens
         self._tasks = tasks
-        self._prompt_tokens = self._most = 0  # the second is what the request can come to
+        self._prompt_tokens = self._most = 0  # `_most` is the most that the request can spend
         self._wanted = self._drawn = self._usable = 0
         self._drawing: asyncio.Task[None] | None = None
         self._refusal: RequestError | None = None
         self._is_settled = asyncio.Event()
 
     def expect(self, log: TokenLog) -> Allowance:
-        """May lower the log's max_tokens: by the limit and not by the level, so a resumed request gets the same."""
+        """Adds a prompt. It may lower max_tokens to fit the limit, which unlike the level is the same at a resume."""
         prompt, limit = len(log.prompt_token_ids), self.bucket.limit
         choices = 0 if log.params.HasField("pooling") else len(log.choices)
         if choices and not self.has_max_tokens:
@@ -56,7 +56,7 @@ class Meter:
         return max(self._most, self._wanted) <= self.bucket.limit
 
     async def _draw(self, tokens: int) -> None:
-        """Returns once they may be spent. The draws of a batch's prompts go to Redis together."""
+        """Returns once the tokens may be spent. The draws of a batch's prompts go to Redis together."""
         wanted = self._wanted = self._wanted + tokens
         while self._usable < wanted and not self._refusal:
             if self._drawing is None or self._drawing.done():
@@ -82,7 +82,7 @@ class Meter:
             self._usable = self._drawn
 
     async def _wait_out_debt(self) -> None:
-        """Later draws do not put its end off, and what other requests return may bring it forward."""
+        """Waits until the debt is repaid. Later draws do not lengthen the wait, and refunds may shorten it."""
         bucket = self.bucket
         repaid = time.monotonic() + bucket.seconds_until(0)
         while (wait := min(repaid - time.monotonic(), bucket.seconds_until(0))) > 0:

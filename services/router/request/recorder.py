@@ -34,13 +34,13 @@ class Telemetry:
     first_token_target: float | None
     requests: int = 0
     output_tokens: int = 0
-    evicted_tokens: int = 0  # of prompts, computed again since no cache had kept them
+    evicted_tokens: int = 0  # prompt tokens that were computed again because no cache had kept them
     recoveries: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=10))
     prompt_sources: Counter[str] = field(default_factory=Counter)
     _published_tokens: int = 0
 
     def publish_tokens(self) -> None:
-        """At a scrape, which spares each token the counter's lock."""
+        """Updates the counter at a scrape, so that no token has to take its lock."""
         self.metrics.output_tokens.inc(self.output_tokens - self._published_tokens)
         self._published_tokens = self.output_tokens
 
@@ -115,7 +115,7 @@ class Recorder:
         self._step("queued", note=str(failure))
 
     def note_pause(self) -> None:
-        """The wait is for its caller's own limit, so it is no gap of the cluster's."""
+        """Notes a wait for the caller's own rate limit, which does not count as a gap between tokens."""
         self._is_paused = True
         self._step("queued", note="it waits for its key's tokens a minute")
 
@@ -218,7 +218,7 @@ class Recorder:
 
 
 def _summary(record: Record) -> str:
-    """Without the error, which may quote the request."""
+    """Describes a request for the log. It leaves out the error, which may quote the request."""
     timings = record.timings
     first = f", first token in {timings['first_token_seconds']:.2f} s" if "first_token_seconds" in timings else ""
     workers = " > ".join(filter(None, (record.context_worker, *record.generation_workers)))

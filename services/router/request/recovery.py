@@ -23,7 +23,7 @@ class Recovery:
         self._max_retries = max_retries
         self._failures = self._bad_transfers = self._last_attempt_tokens = 0
         self._tokens_at_failure = sequence.output_tokens
-        self._choices = len(sequence.open_choices)  # that run at once
+        self._choices = len(sequence.open_choices)  # how many run at once
 
     @property
     def may_transfer(self) -> bool:
@@ -35,7 +35,7 @@ class Recovery:
 
     @property
     def start_tokens(self) -> int:
-        """After a second death, a trial lasts until it has got further than the attempt that died."""
+        """How many tokens a trial must last. After a second death, it must get further than the attempt that died."""
         return self._last_attempt_tokens if len(self.suspicion.own_deaths) > 1 else 0
 
     def forgive_if_going_well(self) -> None:

@@ -30,13 +30,13 @@ class Registry:
         return Request(self._shared, call, log, earlier)
 
     async def take_cancels(self) -> None:
-        """Those that came in at other routers."""
+        """Carries out the cancels that clients have sent to other routers."""
         for request_id in await self._records.take_cancels(self._shared.router_id) if self.live else ():
             if request := self.live.get(request_id):
                 request.end(RequestError(499, CANCELLED))
 
     async def find_record(self, request_id: str, caller: Caller) -> Record:
-        """By Baton's id, the one in the reply's body, or the client's own."""
+        """Finds a record by Baton's id, by the id in the reply's body, or by the client's own X-Request-Id."""
         record = await self._visible_record(request_id, caller)
         if record is None and self._shared.store.is_configured:
             names = None if caller.sees_all else [caller.name, *await self._former_keys.of(caller)]

@@ -60,7 +60,7 @@ class Shared:
     responses: Responses
     buckets: TokenBuckets
     tasks: Tasks  # for work that outlives its request
-    live: dict[str, "Request"] = field(default_factory=dict)  # those that have a record
+    live: dict[str, "Request"] = field(default_factory=dict)  # the running requests that have a record
 
 
 class Request:

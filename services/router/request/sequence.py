@@ -21,7 +21,7 @@ class Sequence:
         self._deliver = deliver
         self.block_hashes = prompt.block_hashes
         self.prompt_tokens = len(prompt.log.prompt_token_ids)
-        self.output_tokens = self.new_tokens = 0  # the second leaves out what an earlier owner of the request got
+        self.output_tokens = self.new_tokens = 0  # `new_tokens` leaves out those from before a resume
         self.was_placed = False
         self._prefiller = ""
         self._decoder = prompt.decoder
@@ -93,7 +93,7 @@ class Sequence:
         return ended
 
     def append(self, output: pb.Output, tokens: list[int]) -> tuple[Decoded | None, bool]:
-        """Alone, this is for an output that an earlier owner of the request has counted."""
+        """Adds an output to the log without counting it in the metrics. A resume replays stored outputs with this."""
         self._was_prefilled = True
         self.output_tokens += len(tokens)
         self.recorder.record.output_tokens += len(tokens)
@@ -105,5 +105,5 @@ class Sequence:
         return decoded, ended
 
     def _waited_seconds(self) -> float:
-        """For a first token. A stream that is computed again gets the time of a new prompt."""
+        """Returns the wait for the first token so far. It is 0 for a stream that has begun and is computed again."""
         return 0.0 if self.output_tokens else time.monotonic() - self.recorder.arrived

@@ -13,7 +13,7 @@ _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=_MOST_MILLISECONDS)]
 
 
 class OwnTargets(NamedTuple):
-    """In seconds."""
+    """A request's targets, in seconds."""
 
     first_token: float | None = None
     pace: float | None = None  # the mean time for each later token

@@ -40,11 +40,11 @@ class Keys:
 
     @property
     def callers(self) -> set[Caller]:
-        """All that a key names."""
+        """Every caller that has a key."""
         return set(self._callers.values())
 
     def find(self, headers: Mapping[bytes, bytes]) -> Caller | None:
-        """An SDK may fill one header with a placeholder, and a proxy may use the other for itself."""
+        """Tries the key in both headers: an SDK may fill one with a placeholder, and a proxy may use one for itself."""
         authorization, api_key = headers.get(b"authorization", b""), headers.get(b"x-api-key", b"")
         for key in (_bearer(authorization), api_key, authorization, _bearer(api_key)):
             if key and (caller := self._callers.get(_digest(key))):

@@ -1,4 +1,4 @@
-"""The file of `--keys`. No message quotes it, as any part of it may be a key."""
+"""Reads the file of `--keys`. No error message quotes the file, since any part of it may be a key."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -60,7 +60,7 @@ def parse_keys(text: bytes, path: Path) -> list[NamedKey]:
 
 
 def _under_keys(document: yaml.MappingNode) -> yaml.Node | None:
-    """Beside `keys:` there can be anchors for its entries. Anything else would be ignored, so it is refused."""
+    """Returns the list under `keys:`. Other top-level fields may only hold anchors that the list uses."""
     fields = yaml_file.fields(document)
     if "keys" not in fields:
         return None
@@ -100,7 +100,7 @@ def _value(field: str, node: yaml.Node) -> Any:
         case "admin":
             return yaml.SafeLoader.bool_values.get(_text(node).lower(), _text(node))
         case "share_cache":
-            # As names, `true` and `false` would each join teams that never meant to share.
+            # If `true` or `false` counted as a name, all teams that wrote it would share one cache by accident.
             shares = yaml.SafeLoader.bool_values.get(_text(node).lower())
             if shares:
                 raise YamlMistake(node, "share_cache takes a name, which the teams that share all give")

@@ -29,7 +29,7 @@ _INPUT_FIELDS = (
 # A call with any of these, or past any of these sizes, may take the API layer more than a few milliseconds.
 _HEAVY_FIELDS = (*_SCHEMA_FIELDS, "echo", "prompt_logprobs", "previous_response_id", "bad_words", "chat_template")
 _LIGHT_BYTES, _LIGHT_CONTAINERS, _LIGHT_SEQUENCES = 32 << 10, 64, 8
-_TINY_BYTES = 4 << 10  # of text, which takes the tokenizer about 2 ms
+_TINY_BYTES = 4 << 10  # this much text takes the tokenizer about 2 ms
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 
 
@@ -48,7 +48,7 @@ async def read_body(receive: Receive, headers: Mapping[bytes, bytes], limits: Li
 
 
 def parse_json(body: bytes, limits: Limits) -> Any:
-    """For Baton's own routes."""
+    """Parses the body of one of Baton's own routes."""
     check_shape(body, limits)
     return _decode(body, Any, "JSON")
 
@@ -132,7 +132,7 @@ def _check_fields(fields: dict[str, Any], limits: Limits) -> None:
 
 
 def _check_totals(fields: dict[str, Any], size: int, values: int, limits: Limits, *, is_pooling: bool) -> int:
-    """The limits that span fields. Returns the number of sequences."""
+    """Checks the limits that span several fields, and returns the number of sequences."""
     prompts = _prompts(fields.get("input") if is_pooling else fields.get("prompt") or fields.get("tokens"))
     if values - sum(len(each) for each in prompts if isinstance(each, list)) > limits.max_message_values:
         raise past_limit(limits, "max_message_values", "the number of JSON values, token ids aside,")
@@ -153,7 +153,7 @@ def _check_totals(fields: dict[str, Any], size: int, values: int, limits: Limits
 
 
 def _check_inputs(fields: dict[str, Any], limits: Limits) -> int:
-    """Returns their number. A query is tokenized again with each of its documents, and so is what all inputs share."""
+    """Checks a pooling call's inputs, and returns their number. A query counts once for each of its documents."""
     batches = {name: _prompts(fields[name]) for name in _INPUT_FIELDS if name in fields}
     if (count := max(map(len, batches.values()), default=1)) > limits.max_inputs:
         raise past_limit(limits, "max_inputs", "the number of inputs")

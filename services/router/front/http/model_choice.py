@@ -1,4 +1,4 @@
-"""Which model a call is for."""
+"""Finds the model that a call is for."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from baton.router.request.caller import Caller
 
 
 def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist: bool = False) -> tuple[Pool, Served]:
-    """Without a name it is the first model that serves the path and that the caller may use, or has an adapter of."""
+    """Without a name, it takes the first model that serves the path and that the caller may use, with any adapter."""
     offered = pools.offered
     if not (isinstance(name, str) and name):
         pool = _default(offered, path, caller)
@@ -22,7 +22,7 @@ def find_model(pools: Pools, name: Any, path: str, caller: Caller, *, must_exist
             raise RequestError(403, f"this key may not use the model {name[:256]!r}", param="model")
     elif must_exist or path == "/tokenizer_info" or caller.models is not None or not _any_serves(offered, path):
         raise unknown_model(name)
-    else:  # vLLM's handler says so, unless it was told to take any name
+    else:  # vLLM's handler refuses the name, unless it was told to take any
         pool = next(pool for pool in offered if _any_serves([pool], path))
     if not (served := pool.served):
         raise not_served(pool)
@@ -44,7 +44,7 @@ def not_served(pool: Pool) -> RequestError:
 
 
 def default_adapter(pools: Pools, pool: Pool, caller: Caller) -> str | None:
-    """What a call without `model` means, if its key has adapters of this model but not the model itself."""
+    """Returns the adapter for a call without `model`, if its key may use adapters but not their base model."""
     if caller.models is None or caller.may_use(*model_names(pool)):
         return None
     return min(_adapters_of(caller, pool, pools.offered), default=None)
@@ -73,7 +73,7 @@ def _versions(pool: Pool, among: Sequence[Pool], path: str) -> list[Pool]:
 
 
 def _readiness(pool: Pool) -> tuple[bool, bool]:
-    """Chooses while one model replaces another under the same name."""
+    """Ranks the pools that have the same name while one model replaces another."""
     return bool(pool.available_workers), bool(pool.served)
 
 

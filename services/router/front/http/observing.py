@@ -22,7 +22,7 @@ _STATES = ("loading", "ready", "draining", "sleeping", "dead")
 
 
 def open_route(router: Router, path: str, identify: Callable[[], Caller | None]) -> Response | None:
-    """These need no key."""
+    """Answers the routes that need no key. Returns None for any other path."""
     match path:
         case "/live":
             return _probe(None)
@@ -40,7 +40,7 @@ def open_route(router: Router, path: str, identify: Callable[[], Caller | None])
 
 
 def render_metrics(router: Router, caller: Caller | None) -> Response:
-    """A team's series are for that team and for admins."""
+    """Only a team itself and admins see that team's series."""
 
     def shows_key(label: str) -> bool:
         return caller is not None and (caller.sees_all or caller.label == label)
@@ -92,7 +92,7 @@ def describe_cluster(router: Router) -> dict[str, Any]:
 
 
 def scrape_targets(router: Router) -> list[dict[str, Any]]:
-    """Prometheus's HTTP service discovery."""
+    """Lists the workers in the form of Prometheus's HTTP service discovery."""
     return [
         {"targets": [address], "labels": {"worker": worker.id, "model": pool.name}}
         for pool, worker in workers_of(router)

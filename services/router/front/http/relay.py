@@ -59,7 +59,7 @@ class Relay:
                     logger.exception("A handler failed", extra={"request_id": request.id})
             finally:
                 current_request.reset(token)
-                self._scope.pop(WRITE_NOW, None)  # a circle, which would keep the request until a collection
+                self._scope.pop(WRITE_NOW, None)  # a reference cycle, which would keep the request in memory
                 request.end(RequestError(500, "the router failed; its log has the cause"))
             if request.error and request.error.status < 499:  # vLLM has only logged what the client is told
                 lines.clear()

@@ -15,14 +15,14 @@ from baton.state.token_logs import OwnedLog
 
 _MAX_KEY_BYTES = 1024
 _CREATED = re.compile(rb'("created(?:_at)?":)\d{10}')
-# What Anthropic's `messages.stream()` builds its message on. It fails on a stream that starts without them.
+# The events that Anthropic's `messages.stream()` needs first. A resumed stream repeats them, or that SDK would fail.
 _FRAME = re.compile(rb'event: (?:message_start|content_block_start)\n|[^\n]*\ndata: [^\n]*"type":"input_json_delta"')
 
 
 async def open_log(
     router: Router, path: str, fields: dict[str, Any], headers: Mapping[bytes, bytes], caller: Caller, request_id: str
 ) -> OwnedLog | None:
-    """None for a call that is not resumable."""
+    """Opens the stored token log of a resumable call. Returns None for any other call."""
     key, resuming = headers.get(b"idempotency-key"), bool(headers.get(b"last-event-id"))
     if key is None:
         if resuming:
@@ -63,7 +63,7 @@ class Resuming:
         return _CREATED.sub(rb"\g<1>%d" % self._created, body, count=1)
 
     def event(self, body: bytes, *, is_new: bool) -> bytes:
-        """`is_new`: it comes of an output that was not stored before this call."""
+        """Numbers an event, or drops one that the client has. `is_new` says that its tokens are not replayed."""
         if body.startswith(b":"):
             return body
         was_behind = self.is_behind_client

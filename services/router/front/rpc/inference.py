@@ -140,7 +140,7 @@ class InferenceService:
         return b"".join([chunk async for chunk in self._call(method, path, body, context)])
 
     async def _call(self, method: str, path: str, body: bytes, context: Context) -> AsyncGenerator[bytes, None]:
-        """The chunks of a successful reply. Ending early, by a cancel or a deadline too, is a disconnect."""
+        """Yields the chunks of a successful reply. The HTTP front sees a cancel or a deadline as a disconnect."""
         scope = {
             "type": "http",
             "method": method,

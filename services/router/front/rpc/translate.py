@@ -1,4 +1,4 @@
-"""Between the Inference API's messages and the JSON of the HTTP API."""
+"""Converts between the Inference API's messages and the JSON of the HTTP API."""
 
 import base64
 import math
@@ -16,7 +16,7 @@ AnyRequest = pb.CompleteRequest | pb.StreamCompleteRequest | pb.EmbedRequest | p
 
 
 def to_http(request: AnyRequest, limits: Limits) -> tuple[str, dict[str, Any]]:
-    """The route and its body."""
+    """Returns the HTTP route and the body for it."""
     if isinstance(request, pb.CompleteRequest | pb.StreamCompleteRequest):
         return _completion_call(request, limits)
     body = _extra_fields(request.extra_json or "{}", "extra_json", limits) | {"model": request.model or None}

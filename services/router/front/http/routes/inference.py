@@ -81,7 +81,7 @@ async def _after_error(router: Router, request: Request, error: RequestError) ->
     is_refused = error.status < 499 and not (request.recorder and request.recorder.record.placement)
     if is_refused:
         router.metrics.rejected.labels(error.status).inc()
-    # With outputs added, the log would fit the client's event id at the next try.
+    # The log now has new outputs, so a retry with the same event id would get the end of a different answer.
     is_spliced = isinstance(error, PastTheEnd) and request.has_new_outputs
     if request.owned_log and (is_refused or is_spliced):
         with contextlib.suppress(RedisAway):
