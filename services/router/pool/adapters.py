@@ -143,7 +143,7 @@ def _after(milliseconds: int) -> int:
 
 
 def _ids(changes: Iterable[AdapterChange]) -> dict[str, int]:
-    """Assigns ids in the same way on every router, even if two of them gave out one id, or a stored adapter has none."""
+    """Assigns the same ids on every router, even if two of them gave out one id, or a stored adapter has none."""
     names: dict[int, str] = {}
     for change in sorted(changes, key=lambda each: (each.id is None, each.changed, each.name)):
         names[next(number for number in itertools.count(change.id or 0) if number not in names)] = change.name
