@@ -1,5 +1,7 @@
 """Carries out the table of failures for one sequence."""
 
+from typing import assert_never
+
 from baton.common.errors import RequestError
 from baton.router.fleet.failure import Against, Next, WorkerFailure
 from baton.router.pool.pool import Pool
@@ -56,6 +58,8 @@ class Recovery:
                         fleet.pause(worker)
             case Next.COMPUTE:
                 self._bad_transfers += 1
+            case _:
+                assert_never(rule.next)
         self._sequence.recorder.note_failure(failure)
         self._choices = reservation.demand.choices
         self.forgive_if_going_well()
@@ -68,6 +72,8 @@ class Recovery:
                 fleet.count_transfer_fault(attempt.ends_of_transfer)
             case Against.REQUESTS:
                 self._pool.suspects.count_death(reservation.presence, reservation.engines[failure.worker])
+            case _:
+                assert_never(rule.against)
         self._last_attempt_tokens = self._sequence.output_tokens - self._tokens_at_failure
         self._tokens_at_failure = self._sequence.output_tokens
         self._failures += 1
