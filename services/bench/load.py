@@ -41,7 +41,7 @@ async def warm_up(client: Client) -> None:
 async def run_load(
     client: Client, schedule: Schedule, on_outcome: Callable[[Outcome], None] = lambda _: None, skip_idle: bool = False
 ) -> Run:
-    """With `skip_idle`, the clock jumps to the next arrival when nothing is in flight. No overlap changes by that."""
+    """With `skip_idle`, the clock jumps to the next arrival when nothing is in flight. The load stays the same."""
     prompts = Prompts()
     origin = time.monotonic()
     threads: dict[object, list[int]] = {}

@@ -5,14 +5,14 @@ import msgspec
 
 class Outcome(msgspec.Struct, omit_defaults=True):
     prompt_tokens: int
-    # On the schedule's clock.
+    # When it was due, on the schedule's clock.
     sent_seconds: float = 0.0
     # How far behind its schedule the load generator sent it. Counted in the times below.
     late_seconds: float = 0.0
-    # Until every choice has begun.
+    # The time until every choice had its first token.
     first_token_seconds: float | None = None
     total_seconds: float = 0.0
-    # One list a choice.
+    # One list for each choice.
     gaps_seconds: list[list[float]] = []
     output_tokens: int = 0
     server_prompt_tokens: int | None = None

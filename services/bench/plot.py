@@ -9,7 +9,7 @@ from baton.bench.summary import Summary
 
 
 def plot(path: Path, workloads: Mapping[str, Mapping[str, Summary]], required_share: float) -> None:
-    """One row of panels a workload, one line a system. The band spans the seeds."""
+    """Each workload gets a row of panels, and each system a line. The band spans the seeds."""
     # Importing takes most of a second, which no other command should pay.
     from matplotlib.figure import Figure
 

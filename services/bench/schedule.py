@@ -16,7 +16,7 @@ from baton.common.trace import TraceRequest, shrunk_blocks
 class Arrival:
     seconds: float
     request: Request
-    # It is sent as long after the reply to the last of its thread as it is due after that one.
+    # A later turn of a thread waits for the reply before it, and then for the time between the two arrivals.
     thread: int | None = None
 
 

@@ -19,7 +19,7 @@ class Percentiles(msgspec.Struct, frozen=True):
 
 
 class RateSummary(msgspec.Struct, frozen=True):
-    """All seeds of one rate together."""
+    """The results at one rate, over all seeds."""
 
     rate: float
     requests: int

@@ -23,7 +23,7 @@ class Request:
 
     @property
     def prompt_tokens(self) -> int:
-        """The same for every server: it leaves out what a chat template adds."""
+        """The prompt's length without what a chat template adds, so that it is the same for every server."""
         replies = 0 if self.conversation is None else len(self.passages) - 2
         return sum(passage.tokens for passage in self.passages) + replies * self.output_tokens
 

@@ -16,7 +16,7 @@ KEY_HELP = "the admin key (default: BATON_ADMIN_KEY, that of your own `baton up`
 
 def add_url_argument(parser: argparse.ArgumentParser) -> None:
     url = os.environ.get("BATON_URL", "http://127.0.0.1:8000")
-    parser.add_argument("--url", default=url, help="a router (default: BATON_URL, else http://127.0.0.1:8000)")
+    parser.add_argument("--url", default=url, help="a router's URL (default: BATON_URL, else http://127.0.0.1:8000)")
 
 
 def add_router_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_router_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def with_key(url: str, given: str | None) -> tuple[str, str, bool]:
-    """The URL to call, the key to send there, and whether that key is of this user's own `baton up`."""
+    """The URL to call, the key to send there, and whether that key came from this user's own `baton up`."""
     parts, key = split_url(url), given or os.environ.get("BATON_ADMIN_KEY", "")
     if not key.strip() and (own := own_admin_key(parts)):
         return own[0].geturl(), own[1], True

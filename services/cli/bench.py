@@ -26,31 +26,55 @@ CALIBRATION_REPEATS = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--url", default="http://127.0.0.1:8000", help="with or without /v1 (default: %(default)s)")
-    add("--model", help="default: the first that the server lists")
+    add("--url", default="http://127.0.0.1:8000", help="the server, with or without /v1 (default: %(default)s)")
+    add("--model", help="the model to ask for (default: the first that the server lists)")
     add("--api-key", default=os.environ.get("BATON_API_KEY"), help="bearer token (default: $BATON_API_KEY)")
-    add("--timeout", type=positive_float, default=120.0, help="seconds for one request (default: %(default)s)")
+    add("--timeout", type=positive_float, default=120.0, help="seconds that a request may take (default: %(default)s)")
 
     load = parser.add_argument_group("load")
     source = load.add_mutually_exclusive_group()
-    source.add_argument("--workload", choices=WORKLOADS, help="sent with Poisson arrivals (default: mixed)")
+    source.add_argument(
+        "--workload", choices=WORKLOADS, help="the prompts to send, with Poisson arrivals (default: mixed)"
+    )
     source.add_argument("--trace", type=Path, help=TRACE_HELP)
     add = load.add_argument
     add("--shrink", type=positive_int, help="divide a trace's lengths by this, to fit a small model")
-    add("--conversations", type=positive_int, help="replay only the first so many of a folder or archive")
+    add("--conversations", type=positive_int, help="replay only this many conversations of a folder or archive")
     add("--rates", type=positive_float, nargs="+", help="requests/s (default: 0.25 0.5 1, or the trace's own)")
-    add("--seeds", type=natural_int, nargs="+", help="one run a rate for each arrival seed (default: 0)")
+    add(
+        "--seeds",
+        type=natural_int,
+        nargs="+",
+        help="seeds for the arrival times; each rate runs once with each (default: 0)",
+    )
     add("--requests", type=positive_int, default=45, help="requests in one run (default: %(default)s)")
     add("--skip-idle", action="store_true", help="jump to the next arrival whenever nothing is in flight")
 
     add = parser.add_argument_group("what counts as good").add_argument
-    add("--calibration", type=Path, help="unloaded times: read if the file exists, else measured and written to it")
-    add("--calibrate-only", action="store_true", help="write the --calibration file anew and stop")
-    add("--first-token-factor", type=positive_float, default=5.0, help="times the unloaded time (default: 5)")
-    add("--gap-factor", type=positive_float, default=8.0, help="times the unloaded gap (default: 8)")
+    add(
+        "--calibration", type=Path, help="file with the server's times when idle; measured and written if it is missing"
+    )
+    add("--calibrate-only", action="store_true", help="measure again, write the --calibration file and stop")
+    add(
+        "--first-token-factor",
+        type=positive_float,
+        default=5.0,
+        help="a good first token takes at most this many times its time on an idle server (default: 5)",
+    )
+    add(
+        "--gap-factor",
+        type=positive_float,
+        default=8.0,
+        help="a good gap is at most this many times the gap on an idle server (default: 8)",
+    )
     add("--good-share", type=share, default=0.9, help="share of requests that must be good (default: 0.9)")
 
-    parser.add_argument("--output", type=Path, default=Path("bench.json"), help="results; the plot goes beside as .png")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("bench.json"),
+        help="file for the results; a plot is written beside it as .png",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ _FLOAT32 = ("float32", "float")
 @dataclass
 class Checkpoint:
     config: Mapping[str, Any]  # its config.json
-    file_bytes: int  # of its weights
+    file_bytes: int  # the size of its weight files
     is_downloaded: bool
 
     @property
@@ -20,7 +20,7 @@ class Checkpoint:
         return "float16" if self._setting("dtype", "torch_dtype") == "float16" else "bfloat16"
 
     def loaded_bytes(self, dtype: str | None) -> int:
-        """Left to itself, vLLM loads 16-bit floats."""
+        """The size of the weights in memory. Without a dtype, vLLM loads them as 16-bit floats."""
         if self._setting("quantization_config"):
             return self.file_bytes
         return self.file_bytes * (1 + (dtype in _FLOAT32)) // (1 + (self._setting("dtype", "torch_dtype") in _FLOAT32))

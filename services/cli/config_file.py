@@ -25,7 +25,7 @@ _SETTINGS = {
     for name, kind in typing.get_type_hints(settings).items()
 }
 _TEXT_SETTINGS = {flag for flag, kind in _SETTINGS.items() if str in (kind, *typing.get_args(kind))}
-# Left blank by a template, these would open what was meant to be shut.
+# If a template left one of these blank, the cluster would run without that protection.
 _GUARDS = ("--api-key", "--admin-key", "--keys", "--worker-token", "--cluster-tls", "--ssl-certfile", "--ssl-cert-reqs")
 _JSON_LISTS = ("--allowed-origins", "--allowed-methods", "--allowed-headers")
 

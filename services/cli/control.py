@@ -48,7 +48,7 @@ def split_url(url: str) -> SplitResult:
 
 @contextlib.contextmanager
 def own_cluster(url: SplitResult, seconds: float = _INFO_SECONDS) -> Iterator[tuple[ClusterInfo, BufferedRWPair]]:
-    """This user's `baton up` with the URL's port, if the URL is of this machine. Raises OSError or ValueError."""
+    """Connects to this user's `baton up` at a URL on this machine. Raises OSError or ValueError if there is none."""
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rwb") as lines:
         connection.settimeout(_INFO_SECONDS)
         connection.connect(control_address(_port(url)))

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 def fit_in_memory(
     choices: Sequence[list[WorkerSpec]], running: Sequence[WorkerSpec], args: argparse.Namespace
 ) -> list[WorkerSpec]:
-    """The first of the choices that fits. The faster dtype gains more than a second worker, so it is given up last."""
+    """Returns the first choice that fits. A worker is dropped before float32 is, since float32 gains more speed."""
     routers = 0 if running else args.routers * args.processes
     for may_widen, workers in itertools.product((True, False), choices):
         for worker in workers:
@@ -36,7 +36,7 @@ def fit_in_memory(
 
 
 def _dtype(worker: WorkerSpec, running: Sequence[WorkerSpec], *, may_widen: bool) -> str | None:
-    """The workers of a model must agree on it, so it is not left to each engine's view of the memory."""
+    """All workers of a model need the same dtype, so it is chosen here and not by each engine."""
     model = worker.model
     known = [*map(model.dtype, (worker.role, *ROLES)), *(each.dtype for each in running if each.model is model)]
     if any(known) or not _prefers_float32(worker):

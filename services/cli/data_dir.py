@@ -30,7 +30,7 @@ class DataDir:
 
     @property
     def run(self) -> Path:
-        """For what lasts no longer than this start."""
+        """The folder for files that are deleted when `baton up` ends."""
         return self.path / "run"
 
     @property
@@ -71,7 +71,7 @@ def open_data_dir(path: Path) -> Iterator[DataDir]:
 
 
 def check_data_dir(path: Path) -> None:
-    """Changes nothing."""
+    """Raises StartError if the folder cannot be used. Changes nothing."""
     with naming_failures(path):
         if not os.access(next(each for each in (path, *path.parents) if each.exists()), os.W_OK):
             raise PermissionError(errno.EACCES, "it cannot be written")
@@ -108,11 +108,11 @@ def naming_failures(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise StartError(f"cannot keep state in {folder}: {cause}. Mend that, or give another --data-dir") from None
+        raise StartError(f"cannot keep state in {folder}: {cause}. Fix that, or give another --data-dir") from None
 
 
 def _lock(stack: contextlib.ExitStack, path: Path, seconds: float, holder: str) -> int:
-    """It goes with the last process that has the descriptor, however that ends."""
+    """Returns the descriptor. The lock is released when the last process that has it ends, even by a crash."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     stack.callback(os.close, descriptor)
     deadline = time.monotonic() + seconds

@@ -66,7 +66,7 @@ def assign_beside(running: Sequence[WorkerSpec], new: Sequence[WorkerSpec], gpus
 def divide_shared_gpus(workers: Sequence[WorkerSpec], gpus: Sequence[str], total: str | None, folder: Path) -> None:
     """Workers on one GPU load in turn and divide `total`, the cluster's --gpu-memory-utilization.
 
-    A role's or a further model's own value of that flag stands.
+    A role or a further model that sets that flag itself keeps its value.
     """
     users = {gpu: [worker for worker in workers if gpu in worker.devices] for gpu in gpus}
     sharing = [worker for worker in workers if any(len(users[gpu]) > 1 for gpu in worker.devices)]
@@ -79,7 +79,7 @@ def divide_shared_gpus(workers: Sequence[WorkerSpec], gpus: Sequence[str], total
 
 
 def _memory_shares(users: Sequence[WorkerSpec], total: str | None, memory: int | None) -> dict[WorkerSpec, float]:
-    """Of one GPU, for each worker on it: room for its weights, and an equal part of what is left."""
+    """Each worker's share of one GPU: room for its weights, and an equal part of what is left."""
     try:
         whole = float(total or _SHARED_GPU_MEMORY)
     except ValueError:

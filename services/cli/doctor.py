@@ -1,4 +1,4 @@
-"""`baton doctor`: each check says what it found, or how to mend it."""
+"""`baton doctor`: each check says what it found, or how to fix it."""
 
 import argparse
 import asyncio
@@ -34,14 +34,16 @@ class Finding:
     def __str__(self) -> str:
         if not self.mend:
             return f"ok    {self.text}"
-        return f"{'warn' if self.is_warning else 'FAIL'}  {self.text}\n      To mend: {self.mend}"
+        return f"{'warn' if self.is_warning else 'FAIL'}  {self.text}\n      To fix: {self.mend}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_router_arguments(parser)
     parser.add_argument("--redis", default=os.environ.get("BATON_REDIS"), help="also try this Redis URL")
     parser.add_argument(
-        "--cluster", default=os.environ.get("BATON_CLUSTER") or "baton", help="the prefix of its keys (default: baton)"
+        "--cluster",
+        default=os.environ.get("BATON_CLUSTER") or "baton",
+        help="the cluster's prefix in that Redis (default: baton)",
     )
 
 

@@ -23,7 +23,11 @@ logger = logging.getLogger(__name__)
 
 _PARALLEL_FILES = 8
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-_WEIGHTS = (("*.safetensors", "consolidated*"), ("*.safetensors", ""), ("*.bin", ""))  # wanted and not, in turn
+_WEIGHTS = (
+    ("*.safetensors", "consolidated*"),
+    ("*.safetensors", ""),
+    ("*.bin", ""),
+)  # (include, exclude), tried in turn
 
 
 def inspect_model(wanted: Model) -> Checkpoint:
@@ -108,6 +112,6 @@ def _naming_failures(model: str) -> Iterator[None]:
         raise StartError(f"the model {model!r} is gated: accept its terms on Hugging Face, and set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise StartError(f"no folder or Hugging Face model is named {model!r}; a private one needs HF_TOKEN") from None
-    except Exception as error:  # the client lets through those of whichever HTTP library it uses
+    except Exception as error:  # the hub client passes on the errors of whichever HTTP library it uses
         verb = "read" if Path(model).is_dir() else "download"
         raise StartError(f"cannot {verb} the model {model!r}: {one_line(error)[:200]}") from None

@@ -6,7 +6,7 @@ from baton.cli.admin import add_router_arguments, call_router, quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("worker", help="its id, as `baton status` shows it")
+    parser.add_argument("worker", help="the worker's id, as `baton status` shows it")
     add_router_arguments(parser)
 
 

@@ -1,4 +1,4 @@
-"""`python -m baton.cli.flag_check engines|router`: takes services' flags as far as can be done without weights.
+"""`python -m baton.cli.flag_check engines|router`: checks services' flags as far as it can without weights.
 
 It reads the arguments and variables of a router and of some workers, and its last line names the first mistake.
 """
@@ -74,7 +74,7 @@ def _configure_engines(workers: Sequence[Command]) -> None:
 
 @contextlib.contextmanager
 def _as_service(kind: type[S], command: Command) -> Iterator[S]:
-    """With that service's variables, but for its GPUs: one process cannot change those."""
+    """Sets the service's variables and yields its settings. Its GPUs are left out, as a process cannot change them."""
     arguments, variables = command
     before = dict(os.environ)
     os.environ.update({name: value for name, value in variables.items() if name != "CUDA_VISIBLE_DEVICES"})

@@ -94,7 +94,7 @@ def worker_flags(text: str) -> list[str]:
 
 
 def not_blank(text: str) -> str:
-    """An unset shell variable must not become a key that anyone can guess, or a key that is no key."""
+    """An unset shell variable must not become an empty key, which would leave the cluster open."""
     if not text.strip():
         raise argparse.ArgumentTypeError("must not be empty")
     return text.strip()

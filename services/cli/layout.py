@@ -32,7 +32,7 @@ class Layout:
 
 
 def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], Checkpoint]) -> Layout:
-    """Downloads and starts nothing."""
+    """Plans every service, without downloading weights or starting anything."""
     if not 0 < args.port <= 65536 - args.routers:
         raise StartError(f"--port must be from 1 to {65536 - args.routers}")
     if args.uds and args.routers > 1:

@@ -23,7 +23,7 @@ _PORT_SETTINGS = ("port", "http_port", "kv_port")
 
 
 class LocalWorkers:
-    """It only plans them. A `Supervisor` runs their `services`."""
+    """Plans the workers. A `Supervisor` runs their `services`."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class LocalWorkers:
         inspect: Callable[[Model], Checkpoint],
         reserved_ports: Container[int],
     ) -> None:
-        """`shared` are settings of every worker."""
+        """`shared` holds the settings that all workers have in common."""
         self.services: dict[WorkerSpec, Service] = {}
         self.models: dict[str, Model] = {}
         self.addresses_file = folder / "workers"
@@ -87,7 +87,7 @@ class LocalWorkers:
         self.write_addresses()
 
     def write_addresses(self) -> None:
-        """Tells the routers."""
+        """Writes the file from which the routers learn where the workers are."""
         lines = (f"{join_address(LOOPBACK, worker.settings['port'])}\n" for worker in self.services)
         with naming_failures(self._folder):
             write_private(self.addresses_file, "".join(lines))

@@ -31,7 +31,7 @@ def visible_gpus() -> list[str]:
 
 
 def gpu_memory() -> dict[str, int]:
-    """Of each GPU, by its index and by its UUID."""
+    """Each GPU's memory in bytes, by its index and by its UUID."""
     rows = (line.split(", ") for line in _ask_driver("index,uuid,memory.total"))
     return {name: int(row[-1]) << 20 for row in rows if row[-1].isdigit() for name in row[:-1]}
 
@@ -54,7 +54,7 @@ def usable_cores() -> list[str]:
 
 
 def free_memory() -> int:
-    """A container's limit counts too."""
+    """The available memory in bytes, or the container's limit if that is lower."""
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.exists() else "max"
     return min(psutil.virtual_memory().available, int(text) if text.isdigit() else 1 << 62)

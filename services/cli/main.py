@@ -21,7 +21,7 @@ COMMANDS = {
     "context": ("worker", "run one context (prefill) worker"),
     "generation": ("worker", "run one generation (decode) worker"),
     "status": ("status", "show workers, caches, queues and recoveries"),
-    "request": ("request", "draw one request's timeline"),
+    "request": ("request", "show one request's record and timeline"),
     "requests": ("requests", "list recent, slowest or failed requests"),
     "drain": ("drain", "move a worker's streams away and stop it"),
     "scale": ("scale", "add workers or models to a running `baton up`, or take them away"),

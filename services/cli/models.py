@@ -47,12 +47,12 @@ class Model:
         return [self.option(flag) for flag in ("--revision", "--hf-token", "--download-dir")]
 
     def dtype(self, role: Role) -> str | None:
-        """None if it is left to the engine."""
+        """The --dtype that was given, or None if the engine is to choose."""
         dtype = self.option("--dtype", role=role)
         return None if dtype == "auto" else dtype
 
     def ranks(self, role: Role) -> int:
-        """The devices of one worker."""
+        """How many devices one worker needs."""
         ranks = 1
         for flag in _PARALLEL_SIZES:
             size = self.option(flag, role) or "1"
@@ -71,7 +71,9 @@ def flag_value(flags: Sequence[str], *spellings: str) -> str | None:
 
 def add_count_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     for role in ROLES:
-        parser.add_argument(f"--{role}", type=number(int, 0, 256), help=f"{role} workers (default: {default})")
+        parser.add_argument(
+            f"--{role}", type=number(int, 0, 256), help=f"number of {role} workers (default: {default})"
+        )
 
 
 def add_role_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,7 +20,7 @@ _CHECK_SECONDS = 600
 
 
 def fetch_once_checked(layout: Layout, workers: Sequence[WorkerSpec]) -> None:
-    """With nothing to download there is no check, since the services find the same mistakes as soon."""
+    """Checks the flags, then downloads. If nothing is missing it skips the check, which would save no time."""
     missing = {worker.model.name: worker for worker in workers if not worker.checkpoint.is_downloaded}
     if missing:
         asyncio.run(check_with_vllm(layout, workers))
@@ -30,7 +30,7 @@ def fetch_once_checked(layout: Layout, workers: Sequence[WorkerSpec]) -> None:
 
 
 async def check_with_vllm(layout: Layout, workers: Sequence[WorkerSpec]) -> None:
-    """In two processes, as a router and an engine import vLLM for different devices."""
+    """Uses two processes, since a router and an engine import vLLM for different devices."""
     logger.info("Checking the flags with vLLM")
     distinct = {(worker.model.name, worker.role): layout.workers.services[worker] for worker in workers}.values()
     services = msgspec.json.encode([(each.command[3:], each.environment) for each in (layout.routers[0], *distinct)])

@@ -35,7 +35,7 @@ def redis_program() -> str | None:
 
 
 def private_redis(data: DataDir, port: int) -> tuple[Service, str] | None:
-    """The service and its URL. The password is new at each start, which also shuts out what an earlier one left."""
+    """The service and its URL. The password is new at each start, which shuts out processes of earlier starts."""
     program = redis_program()
     if not program:
         logger.warning(

@@ -16,7 +16,13 @@ from baton.cli.status import plain_table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = ("recent", "slowest", "failed")
-    parser.add_argument("kind", nargs="?", choices=kinds, default="recent", help="of the last 1,000 (default: recent)")
+    parser.add_argument(
+        "kind",
+        nargs="?",
+        choices=kinds,
+        default="recent",
+        help="which of the last 1,000 requests to list (default: recent)",
+    )
     parser.add_argument("--limit", type=number(int, 1), default=20, help="how many to show (default: 20)")
     add_router_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the records")

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def set_api_environment(settings: RouterSettings) -> None:
-    """Before vLLM is imported, unless that was with the `import_environment`."""
+    """Call this before vLLM is imported, unless a fork server imported it with `import_environment`."""
     defaults = {
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",  # or an allowed domain could lead anywhere
         "VLLM_MAX_IMAGE_PIXELS": str(settings.max_image_pixels),
@@ -70,7 +70,7 @@ def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] |
 
 
 async def _serve(settings: RouterSettings, process: int) -> None:
-    # Only here, as a router that has itself forked would import these twice.
+    # Imported late, because `run` may first replace this process with a fork proxy, which needs neither.
     from baton.router.core import Router
     from baton.router.server import serve_router
 

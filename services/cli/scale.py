@@ -15,7 +15,9 @@ _REPLY_SECONDS = 2 * 3600  # a download, and a worker's longest start
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", help="as it was given to `baton up` (default: the first)")
+    parser.add_argument(
+        "model", nargs="?", help="the model to scale, as it was given to `baton up` (default: the first)"
+    )
     add_count_arguments(parser, "as many as now")
     parser.add_argument("--add-model", metavar='"NAME [FLAGS]"', help="one more model, as for `baton up`")
     add_url_argument(parser)

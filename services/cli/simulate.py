@@ -1,4 +1,4 @@
-"""`baton simulate`: replays a trace on each split of a fleet, and says which to deploy."""
+"""`baton simulate`: replays a trace on each way to divide the workers between the roles, and names the best."""
 
 import argparse
 import os
@@ -32,28 +32,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("load").add_argument
     add("trace", type=Path, metavar="TRACE", help=TRACE_HELP)
     add("--rate", type=positive_float, help="requests/s (default: the trace's own)")
-    add("--requests", type=positive_int, help="replay only the first so many")
-    add("--conversations", type=positive_int, help="replay only the first so many of a folder or archive")
+    add("--requests", type=positive_int, help="replay only this many requests")
+    add("--conversations", type=positive_int, help="replay only this many conversations of a folder or archive")
     add("--shrink", type=positive_int, default=1, help="divide the trace's lengths by this, to fit a small model")
 
     add = parser.add_argument_group("fleet").add_argument
-    add("--workers", type=positive_int, default=8, help="of both roles together (default: %(default)s)")
-    add("--context", type=natural_int, nargs="+", help=f"context workers to try (default: up to {MAX_SPLITS} counts)")
+    add(
+        "--workers",
+        type=positive_int,
+        default=8,
+        help="number of workers, of both roles together (default: %(default)s)",
+    )
+    add(
+        "--context",
+        type=natural_int,
+        nargs="+",
+        help=f"numbers of context workers to try (default: up to {MAX_SPLITS})",
+    )
     add("--profile", help="a router's URL, or a saved reply of its /admin/cluster (default: an estimate for an H100)")
     add("--api-key", help=KEY_HELP)
     add("--overlap-transfers", action="store_true", help="workers go on decoding during a transfer, as with RDMA")
-    add("--kv-ram", type=parse_size, default=0, metavar="SIZE", help="a tier of this size on each worker")
-    add("--kv-disk-size", type=parse_size, default=0, metavar="SIZE", help="a tier of this size that all workers share")
-    add("--disaggregate", choices=("auto", "always"), default="auto", help="as the router's (default: %(default)s)")
+    add("--kv-ram", type=parse_size, default=0, metavar="SIZE", help="size of each worker's cache tier in RAM")
+    add(
+        "--kv-disk-size",
+        type=parse_size,
+        default=0,
+        metavar="SIZE",
+        help="size of a cache tier on disk that all workers share",
+    )
+    add(
+        "--disaggregate",
+        choices=("auto", "always"),
+        default="auto",
+        help="as for `baton router` (default: %(default)s)",
+    )
 
     add = parser.add_argument_group("what counts as good").add_argument
-    add("--first-token-target", type=positive_float, help="seconds (default: 5 times the request's unloaded time)")
-    add("--gap-target", type=positive_float, help="seconds (default: 8 times the request's unloaded gap)")
+    add(
+        "--first-token-target",
+        type=positive_float,
+        help="seconds until the first token (default: as for `baton router`)",
+    )
+    add("--gap-target", type=positive_float, help="longest gap between tokens, in seconds (default: as for a worker)")
     add("--good-share", type=share, default=0.9, help="share of requests that must be good (default: %(default)s)")
 
     add = parser.add_argument
-    add("--processes", type=positive_int, default=os.cpu_count() or 1, help="splits at once (default: one a core)")
-    add("--output", type=Path, default=Path("simulate.json"), help="results; the plot goes beside as .png")
+    add(
+        "--processes",
+        type=positive_int,
+        default=os.cpu_count() or 1,
+        help="simulations to run at once (default: one for each core)",
+    )
+    add(
+        "--output",
+        type=Path,
+        default=Path("simulate.json"),
+        help="file for the results; a plot is written beside it as .png",
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -35,7 +35,7 @@ class Service:
     private_folder: Path | None = None  # it runs there, and makes files that only their owner can read
     is_quiet: bool = False  # only the last lines of its log are shown, and only if it fails
     process: asyncio.subprocess.Process | None = None
-    last_exit: str | None = None  # why
+    last_exit: str | None = None  # why it last exited
     is_wanted: bool = True
 
 
@@ -64,7 +64,7 @@ class Supervisor:
         self._runners[service].add_done_callback(stop_if_failed)
 
     async def remove(self, service: Service) -> None:
-        """Returns once it has drained."""
+        """Stops the service for good, and returns once it has drained."""
         service.is_wanted = False
         await self._stop(service)
         (runner := self._runners.pop(service)).cancel()
@@ -139,7 +139,7 @@ class Supervisor:
 
 
 async def _relay(log: asyncio.StreamReader) -> str:
-    """Passes whole lines on, so that those of two services never mix. Keeps back why the service could not start."""
+    """Passes whole lines on, so that those of two services never mix. Returns the line with a start error instead."""
     error_line = ""
     async for line in lines_of(log):
         if line.startswith(_ERROR_PREFIX):

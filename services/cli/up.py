@@ -91,9 +91,9 @@ def run(args: argparse.Namespace) -> int:
     if not installed_vllm():
         raise StartError("vLLM is not installed: install Baton with its `cpu` or `cuda` extra")
     join_fork_servers()
-    os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(args.max_stop_strings))  # the routers need it in the import
+    os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(args.max_stop_strings))  # vLLM reads it when it is imported
     with contextlib.closing(ForkServer(fork_environment(args.log_level))) as fork_server:
-        fork_server.ensure_running()  # first, as the import takes longest
+        fork_server.ensure_running()  # early, since importing vLLM is the slowest part of a start
         if args.dry_run:
             _print_plan(args)
             return 0
@@ -151,7 +151,7 @@ async def _announce_when_ready(args: argparse.Namespace, layout: Layout, began: 
 
 
 async def _probe(socket: str) -> dict[str, Any]:
-    """On a socket of its own, since the front may want a client's certificate."""
+    """Asks for /health on the router's probe socket, since its HTTP port may require a client certificate."""
     timeout = aiohttp.ClientTimeout(total=5)
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket), timeout=timeout) as session:

@@ -31,7 +31,7 @@ def check_flags(vllm_args: Sequence[str], own_flags: Collection[str]) -> None:
 
 
 def warn_of_mistyped_variables(all_flags: Collection[str]) -> None:
-    """`all_flags` are those of every command, as services share an environment."""
+    """`all_flags` has the flags of every command, since services share an environment."""
     variables = {variable_name(flag) for flag in (*all_flags, *known_flags())}
     for name in os.environ.keys() - variables:
         if name.startswith("BATON_") and (suggestion := _suggestion(name, variables, 0.9)):

@@ -38,7 +38,7 @@ class WorkerSpec:
         return self.checkpoint.loaded_bytes(self.dtype)
 
     def service(self, args: argparse.Namespace, shared: Mapping[str, Any]) -> Service:
-        """`shared` are settings of every worker."""
+        """`shared` holds the settings that all workers have in common."""
         flags = (*self.model.flags, *self.flags, *self.model.role_flags[self.role])
         if self.dtype and not self.model.dtype(self.role):
             flags += (f"--dtype={self.dtype}",)

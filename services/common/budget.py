@@ -1,4 +1,4 @@
-"""The limits that a call can only be held to as its work goes on."""
+"""The limits on a call that can only be checked while it runs."""
 
 from collections import Counter
 

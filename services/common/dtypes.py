@@ -13,8 +13,9 @@ _FLAGS_WITH_A_DTYPE = ("--dtype", "--quantization", "--kv-cache-dtype", "--lora-
 
 
 def prefers_float32(config: Mapping[str, Any], option: Callable[[str], object]) -> bool:
-    """For a CPU engine. `config` is the model's config.json, and `option` gives the value of one of vLLM's flags.
+    """Whether a CPU engine should run the model in float32.
 
+    `config` is the model's config.json, and `option` gives the value of one of vLLM's flags.
     A float16 checkpoint gains as much as a bfloat16 one, and float32 holds both exactly.
     """
     keys = {key for part in (config, config.get("text_config") or {}) for key, value in part.items() if value}
@@ -26,7 +27,7 @@ def prefers_float32(config: Mapping[str, Any], option: Callable[[str], object]) 
 
 @functools.cache
 def emulates_bfloat16() -> bool:
-    """Only x86 and Arm list their features so. Other CPUs keep vLLM's choice."""
+    """Only x86 and Arm list their features in this form. Other CPUs keep vLLM's choice."""
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     features = {feature for name, _, text in lines if name.strip() in ("flags", "Features") for feature in text.split()}
     return bool(features) and not features & _NATIVE_BFLOAT16

@@ -40,18 +40,18 @@ class _Version(NamedTuple):
 
 
 class Snapshot:
-    """Files as they are before something loads them. One that is missing counts as such."""
+    """The state of some files before something loads them, including which of them are missing."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self._versions = _versions(list(paths))
 
     @property
     def digests(self) -> dict[str, str]:
-        """By file name."""
+        """Each file's digest, by its name."""
         return {path.name: version.digest for path, version in self._versions.items() if version}
 
     def require_unchanged(self) -> None:
-        """Call it after the load, whose bytes are then those of `digests`."""
+        """Call this after the load. If it passes, `digests` describes the bytes that were loaded."""
         for path, version in _versions(list(self._versions)).items():
             if version != self._versions[path]:
                 raise FileChanged(path)
@@ -59,7 +59,7 @@ class Snapshot:
 
 @contextlib.contextmanager
 def unchanged(paths: Iterable[Path]) -> Iterator[str]:
-    """Around a load. Gives a digest of the files."""
+    """Wraps a load. Yields a digest of the files, and raises FileChanged if they changed meanwhile."""
     snapshot = Snapshot(paths)
     yield digest_of(snapshot.digests)
     snapshot.require_unchanged()
@@ -92,7 +92,7 @@ def _stamp(path: Path) -> _Stamp:
 
 @functools.lru_cache(4096)
 def _remembered_digest(path: Path, stamp: _Stamp) -> str:
-    """There is one note for each path. One that is missing, torn or cannot be written only costs a reading."""
+    """Caches each path's digest in a small file. If that is missing or damaged, the digest is computed again."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     note = cache / "baton" / "file-digests-v1" / blake3(bytes(path)).hexdigest(20)
     with contextlib.suppress(OSError, msgspec.DecodeError):

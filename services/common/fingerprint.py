@@ -1,4 +1,4 @@
-"""What two workers must have in common: little to continue each other's logs, and all to read each other's KV."""
+"""Compares two workers. To continue each other's token logs some fields must match, and to share KV all must."""
 
 from collections.abc import Iterable
 
@@ -22,12 +22,12 @@ def log_part(fingerprint: Fingerprint) -> Fingerprint:
 
 
 def log_difference(theirs: Fingerprint, ours: Fingerprint, *, partial: bool = False) -> str | None:
-    """Why they may not continue our logs. With `partial`, fields that `ours` leaves empty may be anything."""
+    """Why the other worker cannot continue our logs, or None. `partial` skips the fields that are empty in `ours`."""
     return _first_difference(theirs, ours, (name for name in _LOG_FIELDS if getattr(ours, name) or not partial))
 
 
 def kv_difference(theirs: Fingerprint, ours: Fingerprint) -> str | None:
-    """Why we may not read their KV."""
+    """Why we cannot read the other worker's KV, or None."""
     if theirs == ours:
         return None
     return log_difference(theirs, ours) or _first_difference(theirs, ours, Fingerprint.DESCRIPTOR.fields_by_name)

@@ -1,7 +1,7 @@
 """`python -m baton.common.fork_proxy MODULE ARGUMENTS` is `python -m MODULE ARGUMENTS`, without the import of vLLM.
 
-It has a fork server run the module, and stands in for the forked process: it passes signals on, exits as that process
-does, and takes it along if it is killed. If no server can do so, it becomes a plain `python -m`.
+The proxy asks a fork server to run the module. It then passes signals on to the fork, and exits with the fork's status.
+If the proxy is killed, so is the fork. If no server can run the module, the proxy becomes a plain `python -m`.
 Every start waits for this module, so it imports only the standard library.
 """
 
@@ -20,7 +20,7 @@ from pathlib import Path
 SERVER_VARIABLE = "BATON_FORK_SERVER"  # a random secret; processes that have the same one share their servers
 TITLE_PREFIX = "proxy:"  # before the forked process's pid, in the name that `top` shows
 
-# Those that a forked process may have other values of than its server. Any other may have shaped the import.
+# A fork may have its own values of these. All other variables must match the server's, since imports may read them.
 LATE_VARIABLES = re.compile(
     r"BATON_\w+|CUDA_VISIBLE_DEVICES|VLLM_HOST_IP|VLLM_NIXL_SIDE_CHANNEL_\w+|GLOO_SOCKET_IFNAME"
     r"|UCX_(NET_DEVICES|TCP_AF_PRIO|PROTO_INFO)|_|PWD|OLDPWD|SHLVL"

@@ -27,13 +27,14 @@ _SERVER_MODULE = "baton.engine.fork_server"
 _DEFAULTS = {
     "GRPC_ENABLE_FORK_SUPPORT": "0",
     "GRPC_VERBOSITY": "NONE",
-    "TOKENIZERS_PARALLELISM": "false",  # vLLM tokenizes one text at a time, for which more threads are only a detour
+    "TOKENIZERS_PARALLELISM": "false",  # vLLM tokenizes one text at a time, so more threads only add overhead
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # or a CPU engine starts one more process
     "VLLM_MAX_STOP_STRINGS": str(Limits.max_stop_strings),
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_SSM_CONV_STATE_LAYOUT": "DS",  # NIXL needs it for recurrent states, and only CPUs default to it
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    "GLIBC_TUNABLES": MALLOC_TUNABLES,  # not first: glibc moves it, and setproctitle finds the title by the first one
+    # This must not be the first variable: glibc moves it in memory, and setproctitle relies on the first one's address.
+    "GLIBC_TUNABLES": MALLOC_TUNABLES,
 }
 _QUIET = {
     "VLLM_LOGGING_LEVEL": "ERROR",
@@ -48,7 +49,7 @@ _QUIET = {
 
 
 def fork_environment(log_level: str, given: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """`given`, over the defaults for every process that imports vLLM. Routers and engines agree, to share a server."""
+    """Adds Baton's defaults for vLLM to `given`. Routers and engines get the same ones, so they can share a server."""
     defaults = _DEFAULTS | ({} if log_level == "debug" else _QUIET)
     if versions().is_for_cpus:
         defaults["VLLM_TARGET_DEVICE"] = "cpu"
@@ -56,7 +57,7 @@ def fork_environment(log_level: str, given: Mapping[str, str] = os.environ) -> d
 
 
 def forked_command(module: str, *arguments: str) -> list[str]:
-    """In place of `python -m`. Run it with a `fork_environment`."""
+    """The command to use in place of `python -m`. Run it with a `fork_environment`."""
     return [sys.executable, "-m", "baton.common.fork_proxy", module, *arguments]
 
 
@@ -68,7 +69,7 @@ def forked_process(pid: int) -> psutil.Process:
 
 
 def join_fork_servers() -> None:
-    """Shares the fork servers of whoever started this process, or else shares its own with what it starts."""
+    """Keeps the parent's secret for fork servers, or makes a new one. Child processes inherit it."""
     os.environ[SERVER_VARIABLE] = os.environ.get(SERVER_VARIABLE) or secrets.token_hex(16)
 
 

@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from baton.common.tasks import wait_at_most
 
 IDLE_SECONDS = 75  # above the idle time of common clients and load balancers
-# In a scope: adds a chunk to a reply that is being streamed, or returns false if that would have to wait.
+# The key, in an ASGI scope, of a function that writes a chunk of a streamed reply. It returns False if it cannot now.
 WRITE_NOW = "baton.write_now"
 _MAX_HEAD_BYTES = 1 << 18
 _UNREAD_SECONDS = 300
@@ -48,7 +48,7 @@ class _GatheringTransport:
 
 
 class _Protocol(HttpToolsProtocol):
-    """uvicorn's own deadline starts only with a reply, and any byte ends it. This one ends with a whole head."""
+    """Gives each request's headers a deadline. uvicorn's own starts only after a reply, and any byte ends it."""
 
     _deadline: asyncio.TimerHandle | None = None
     _head_bytes: int | None = None
@@ -102,7 +102,7 @@ class _Server(uvicorn.Server):
     stop: asyncio.Event
 
     async def main_loop(self) -> None:
-        """The parent wakes ten times a second. The Date header needs one."""
+        """uvicorn's loop wakes ten times a second, but the Date header needs only one update a second."""
         await self.on_tick(0)
         while not await wait_at_most(self.stop, 1):
             await self.on_tick(0)

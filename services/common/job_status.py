@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class JobStatus(Enum):
-    """The values of the final ones label a worker's metrics and spans."""
+    """The values of the final statuses label a worker's metrics and spans."""
 
     STARTING = "starting"  # it waits, fetches KV or prefills, and has had no output
     STREAMING = "streaming"

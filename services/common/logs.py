@@ -37,7 +37,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def _redact_vllm(record: logging.LogRecord) -> bool:
-    """Its handlers and parsers quote requests and replies in their errors."""
+    """vLLM's handlers and parsers quote requests and replies in their errors."""
     if record.name.startswith("vllm"):
         kind = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else "an error"
         record.msg, record.args = (
@@ -69,7 +69,7 @@ def holding_vllms_lines() -> Iterator[deque[logging.LogRecord]]:
 
 
 def show_requests(logger_name: str) -> None:
-    """For an operator who has asked for prompts or replies in the log."""
+    """Lets a logger's lines through unredacted, when the operator has asked for prompts or replies in the log."""
     handler = logging.StreamHandler()
     handler.setFormatter(next((each.formatter for each in logging.getLogger().handlers), None))
     logger = logging.getLogger(logger_name)

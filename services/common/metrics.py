@@ -37,7 +37,7 @@ VLLM_REQUEST_SERIES = (*VLLM_REQUEST_HISTOGRAMS, "request_success", "prompt_toke
 
 
 class QuickHistogram(Collector):
-    """For one thread. The library's own takes locks and tries bucket after bucket, which tells at every token."""
+    """A histogram for one thread. prometheus_client's takes locks and scans its buckets, too slow for every token."""
 
     def __init__(
         self, name: str, help: str, bounds: Sequence[float] = SECONDS_BUCKETS, labels: Mapping[str, str] | None = None
@@ -61,7 +61,7 @@ class QuickHistogram(Collector):
 
 
 def never_fails(observe: Callable[P, None]) -> Callable[P, None]:
-    """For code that only tells of a request, and so must not be able to end it."""
+    """Logs and swallows errors in code that only observes a request, so that they cannot end the request."""
 
     @functools.wraps(observe)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:

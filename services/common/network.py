@@ -14,7 +14,7 @@ from baton.common.errors import StartError
 # Below the ports that Linux gives out by default, so that no connection takes one while its service is loading.
 _SPARE_PORTS = range(10_000, 30_000)
 _ports_in_turn = itertools.cycle(random.Random().sample(_SPARE_PORTS, len(_SPARE_PORTS)))
-_MOST_TAKEN_PORTS = 200  # that `free_ports` passes over
+_MOST_TAKEN_PORTS = 200  # `free_ports` gives up after this many ports that are in use
 
 
 def join_address(host: str, port: int) -> str:

@@ -63,7 +63,7 @@ def share(devices: Sequence[str], users: int, each: int | None = None) -> list[l
 
 @contextlib.contextmanager
 def holding_locks(paths: Iterable[str]) -> Iterator[None]:
-    """Blocks until it has them all. They go with the process, however it ends."""
+    """Blocks until it holds every lock. Linux releases them if the process dies."""
     with contextlib.ExitStack() as files:
         for path in sorted(paths):
             fcntl.flock(files.enter_context(open(path, "a")), fcntl.LOCK_EX)

@@ -30,17 +30,21 @@ class ServiceSettings:
     redis: str | None = setting(None, "redis://, rediss:// or redis+sentinel://HOST:PORT,.../SERVICE URL")
     cluster: str = setting("baton", "prefix of the Redis keys; clusters that share a Redis need different ones")
     rollout: str | None = setting(
-        None, "name for the model's present flags, so that a rolling update can change them within one --cluster"
+        None, "name of this version of the model's flags; give a new one in a rolling update that changes them"
     )
     worker_token: str | None = setting(None, "shared secret that workers require on every call")
     cluster_tls: str | None = setting(None, "folder with tls.crt, tls.key and ca.crt, for mutual TLS to workers")
-    hang_seconds: float = setting(5.0, "silence after which a worker or engine counts as hung", minimum=1.0)
-    drain_seconds: float = setting(25.0, "time that SIGTERM allows for live requests")
-    log_format: str = setting("text", "form of log lines", choices=("text", "json"))
-    log_level: str = setting("info", "debug includes vLLM's own lines", choices=("debug", "info", "warning"))
+    hang_seconds: float = setting(
+        5.0, "how long a worker or engine may be silent before it counts as hung", minimum=1.0
+    )
+    drain_seconds: float = setting(25.0, "how long running requests may go on after SIGTERM")
+    log_format: str = setting("text", "format of log lines", choices=("text", "json"))
+    log_level: str = setting(
+        "info", "how much to log; debug includes vLLM's own lines", choices=("debug", "info", "warning")
+    )
     otlp_traces_endpoint: str | None = setting(None, "OTLP gRPC collector to send traces to")
     split_prefill: str = setting(
-        "auto", "whether a CPU worker may borrow the cores of idle ones in its `baton up`", choices=("auto", "off")
+        "auto", "whether the CPU workers of one `baton up` lend idle cores to each other", choices=("auto", "off")
     )
     vllm_args: tuple[str, ...] = ()
 
@@ -52,25 +56,34 @@ class WorkerSettings(ServiceSettings):
     kv_port: int = port_setting(9002, "port on which other workers fetch NIXL's connection details")
     kv_cache_size: int | None = setting(
         None,
-        "cache size, such as 4GB; 0 commits memory as it fills, on CPUs only, as a GPU's cache is static "
-        "(default: 0 on CPUs, vLLM's --gpu-memory-utilization on GPUs)",
+        "size of the KV cache, such as 4GB. On CPUs, 0 makes it grow as it fills, up to --kv-cache-cap "
+        "(default: 0 on CPUs; on GPUs it follows --gpu-memory-utilization)",
         size=True,
     )
-    kv_cache_cap: int = setting(4 << 30, "most memory that a dynamic cache commits", size=True, minimum=1)
+    kv_cache_cap: int = setting(4 << 30, "largest size of a cache that grows as it fills", size=True, minimum=1)
     kv_ram: int | None = setting(
-        None, "size of a cache tier in RAM, for each worker (default: none, or two windows with --kv-disk)", size=True
+        None,
+        "size of each worker's cache tier in RAM (default: none; with --kv-disk, twice --max-model-len tokens)",
+        size=True,
     )
     kv_disk: str | None = setting(None, "folder for a cache tier on disk, which workers may share")
-    kv_disk_size: int | None = setting(None, "most that this folder holds (default: 20.0 GB)", size=True, minimum=1)
+    kv_disk_size: int | None = setting(
+        None, "largest size of the --kv-disk folder (default: 20.0 GB)", size=True, minimum=1
+    )
     cpus: str | None = setting(None, "cores to run on, such as 0-3,8 (default: all)")
-    core_table: str | None = setting(None, "file through which CPU workers on one machine lend each other idle --cpus")
+    core_table: str | None = setting(None, "file that CPU workers on one machine share, to lend each other idle cores")
     load_locks: tuple[str, ...] = setting((), "files to lock while loading; give workers that share a GPU the same one")
     gap_target: float | None = setting(
-        None, "longest wanted gap between tokens, in seconds (default: 8 unloaded gaps)", minimum=0.001
+        None,
+        "target for the longest gap between tokens, in seconds "
+        "(default: 8 times the gap on an idle worker, and at least 0.1)",
+        minimum=0.001,
     )
-    lease_seconds: float = setting(10.0, "how long a handle's blocks stay after its last renewal", minimum=1.0)
-    sleep_idle_seconds: float | None = setting(None, "give back model and cache memory after this long idle")
-    status_seconds: float = setting(10.0, "interval of a busy worker's status line", minimum=0.1)
+    lease_seconds: float = setting(10.0, "how long to keep KV for a worker that has stopped asking for it", minimum=1.0)
+    sleep_idle_seconds: float | None = setting(
+        None, "free the model's and the cache's memory after being idle this long"
+    )
+    status_seconds: float = setting(10.0, "how often a busy worker logs its status", minimum=0.1)
 
     def __post_init__(self) -> None:
         if self.kv_disk_size and not self.kv_disk:
@@ -94,12 +107,21 @@ class Limits:
     max_schema_size: int = setting(256 << 10, "largest grammar, schema or list of tools", size=True, minimum=1)
     max_images: int = setting(16, "most images in one request")
     max_image_pixels: int = setting(25_000_000, "most pixels in one image", minimum=1)
-    max_message_values: int = setting(60_000, "most values in a request's JSON, token ids aside", minimum=1)
-    max_text_size: int = setting(8 << 20, "largest request body, images aside", size=True, minimum=1)
-    max_text_tokens: int = setting(300_000, "most tokens in one text, if the model's window is smaller", minimum=1)
-    max_sequences: int = setting(4096, "most prompts times n", minimum=1)
-    max_params_size: int = setting(4 << 20, "largest size of the parameters, times prompts and n", size=True, minimum=1)
-    max_request_tokens: int = setting(2 << 20, "most tokens in a request's prompts times n, or in one reply", minimum=1)
+    max_message_values: int = setting(60_000, "most values in a request's JSON, not counting token ids", minimum=1)
+    max_text_size: int = setting(8 << 20, "largest request body, not counting images", size=True, minimum=1)
+    max_text_tokens: int = setting(
+        300_000, "most tokens in one text; --max-model-len applies instead if it is larger", minimum=1
+    )
+    max_sequences: int = setting(4096, "most sequences in one request, which is its prompts times n", minimum=1)
+    max_params_size: int = setting(
+        4 << 20,
+        "largest size of a body without its prompts, multiplied by the number of prompts and by n",
+        size=True,
+        minimum=1,
+    )
+    max_request_tokens: int = setting(
+        2 << 20, "most tokens in all of a request's prompts times n, and in a reply that is not streamed", minimum=1
+    )
     max_logprob_values: int = setting(100_000, "most logprobs in one reply or event", minimum=1)
     max_pooled_values: int = setting(4 << 20, "most numbers in one reply's embeddings or scores", minimum=1)
 
@@ -109,11 +131,16 @@ class RouterSettings(ServiceSettings, Limits):
     port: int = port_setting(8000, "HTTP port")
     grpc_port: int = port_setting(8001, "gRPC port")
     processes: int = setting(1, "router processes that share the ports", minimum=1)
-    metrics_port: int | None = port_setting(None, "first of one /metrics port for each process")
+    metrics_port: int | None = port_setting(
+        None, "the first of consecutive ports for /metrics, one for each of --processes"
+    )
     workers: tuple[str, ...] = setting((), "HOST:PORT of workers to use besides those in Redis")
-    workers_file: str | None = setting(None, "file with more of them, one on each line; reread as it changes")
+    workers_file: str | None = setting(None, "file with a worker's HOST:PORT on each line; reread as it changes")
     worker_flags: str = setting(
-        "safe", "whether a further model's flags may make the router run code or read files", choices=("safe", "any")
+        "safe",
+        "`any` also accepts a further model whose workers have flags that make the router run code or read files, "
+        "such as --trust-remote-code",
+        choices=("safe", "any"),
     )
     min_workers: int = setting(1, "workers that must be ready before the router first takes requests", minimum=1)
     api_key: tuple[str, ...] = setting((), "keys that clients may use; each is a separate caller")
@@ -121,33 +148,44 @@ class RouterSettings(ServiceSettings, Limits):
     admin_key: str | None = setting(
         None, "key for the admin routes (default: none, and they are open only while no other key is set)"
     )
-    ssl_certfile: str | None = setting(None, "PEM certificate chain, for TLS on both fronts")
+    ssl_certfile: str | None = setting(None, "PEM certificate chain, for TLS on HTTP and gRPC")
     ssl_keyfile: str | None = setting(None, "PEM private key of the certificate")
     ssl_ca_certs: str | None = setting(None, "PEM certificates of the authorities that sign clients' certificates")
-    ssl_cert_reqs: int = setting(0, "a client's certificate is 0 ignored, 1 optional or 2 required", maximum=2)
-    ssl_ciphers: str | None = setting(None, "OpenSSL cipher list of the HTTP front, for TLS 1.2")
+    ssl_cert_reqs: int = setting(0, "whether clients need a certificate: 0 no, 1 optional, 2 required", maximum=2)
+    ssl_ciphers: str | None = setting(None, "OpenSSL cipher list for HTTP over TLS 1.2")
     uds: str | None = setting(None, "Unix socket for HTTP, in place of the port")
     root_path: str | None = setting(None, "path prefix under which a proxy serves the router")
-    probe_socket: str | None = setting(None, "abstract Unix socket on which `baton up` asks whether it is ready")
-    disaggregate: str = setting("auto", "when to prefill on a context worker", choices=("auto", "always"))
+    probe_socket: str | None = setting(None, "abstract Unix socket on which `baton up` checks the router's health")
+    disaggregate: str = setting(
+        "auto",
+        "`always` prefills on a context worker and decodes on a generation worker; "
+        "`auto` does so only when that is predicted to be better",
+        choices=("auto", "always"),
+    )
     first_token_target: float | None = setting(
-        None, "wanted time to first token, in seconds (default: 5 times each prompt's unloaded time)", minimum=0.001
+        None,
+        "target for the time to the first token, in seconds "
+        "(default: 5 times what the prompt takes on an idle worker, and at least twice the default --gap-target)",
+        minimum=0.001,
     )
     max_queued: int = setting(1024, "most requests that wait for room; more get 429")
     queue_seconds: float = setting(300.0, "longest wait for room, or for a sleeping worker to wake")
     no_worker_seconds: float = setting(60.0, "longest wait while there is no worker at all")
     max_retries: int = setting(8, "most failures in a row of a request that makes no progress")
-    max_crashes: int = setting(2, "workers that one request may crash before it is refused for a time", minimum=1)
-    sse_keep_alive_interval: float = setting(0.0, "longest silence of a stream, in seconds, kept by comments; 0 is off")
+    max_crashes: int = setting(2, "how many workers one request may crash before it is refused for a time", minimum=1)
+    sse_keep_alive_interval: float = setting(
+        0.0, "send a comment before a stream has been silent for this many seconds; 0 is off"
+    )
     resume_grace_seconds: float = setting(30.0, "how long a resumable request runs on after its client has gone")
     retention_seconds: int = setting(3600, "lifetime of records, token logs and stored responses", minimum=1)
     max_stored_size: int | None = setting(
         None,
-        "most that one caller keeps in Redis; its oldest goes first (default: an equal share of Redis's maxmemory)",
+        "most that one caller may store in Redis; beyond it, that caller's oldest data is deleted "
+        "(default: an equal share of Redis's maxmemory)",
         size=True,
         minimum=1,
     )
-    is_model_implied: bool = False  # nobody gave --model, so the workers' may stand in for it
+    is_model_implied: bool = False  # nobody gave --model, so the router uses its workers' model
 
     def __post_init__(self) -> None:
         if bool(self.ssl_certfile) != bool(self.ssl_keyfile):

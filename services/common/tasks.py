@@ -32,7 +32,7 @@ class Tasks:
         return task
 
     def supervise(self, life: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Task[Any]:
-        """For a loop that a service cannot do without: it is started again after any error."""
+        """Runs a loop that the service cannot do without, and starts it again after any error."""
 
         async def keep_alive() -> None:
             delay = _FIRST_RESTART_SECONDS
@@ -81,7 +81,7 @@ async def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
 
 
 async def in_daemon_thread(load: Callable[[], T]) -> T:
-    """For a long start, which a stop signal need not wait for. Any failure is a StartError."""
+    """Runs a slow start in a thread that cannot delay an exit. Any failure becomes a StartError."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -21,7 +21,7 @@ class Pems(NamedTuple):
 
 
 class Certificates:
-    """Files that do not fit together, as in the middle of a rotation, leave the last good ones in use."""
+    """Keeps the last good certificates while the files do not match, as in the middle of a rotation."""
 
     def __init__(self, flags: str, chain: str | Path, key: str | Path, authorities: str | Path | None) -> None:
         """`flags` name the files in messages."""
@@ -40,7 +40,7 @@ class Certificates:
         return cls(f"--cluster-tls {folder}", *(Path(folder, name) for name in ("tls.crt", "tls.key", "ca.crt")))
 
     def current(self) -> Pems:
-        """Reads the files, so it is for a new connection and not for each call."""
+        """Reads the files, so call it for each new connection and not for each RPC."""
         try:
             if (found := self._read()) != self._seen:
                 self._seen = found

@@ -31,14 +31,14 @@ class TraceError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class TraceRequest:
-    arrival_seconds: float  # of a later turn: if replies took no time
+    arrival_seconds: float  # for a conversation's later turn, as if replies took no time
     input_tokens: int
     output_tokens: int
     # One id for each `block_tokens` of the prompt, as far as they are known. Equal leading ids mean a shared prefix.
     hash_ids: tuple[int, ...] = ()
     block_tokens: int = BLOCK_TOKENS
     scope: int = 0  # ids of different scopes have nothing to do with each other
-    conversation: int | None = None  # a turn is sent as long after the last reply as its arrival is after that turn's
+    conversation: int | None = None  # its turns are sent in order, each a think time after the reply before
 
 
 class _Line(msgspec.Struct):
@@ -49,7 +49,7 @@ class _Line(msgspec.Struct):
 
 
 class _Turn(msgspec.Struct):
-    """Or a subagent, which has only `requests`."""
+    """One turn of a conversation, or a subagent, which has only `requests`."""
 
     input_tokens: _TokensOrNone = msgspec.field(name="in", default=0)
     out: _TokensOrNone = 0
@@ -147,7 +147,7 @@ def _conversation(content: bytes) -> _Conversation:
 
 
 def _of_conversations(files: list[_Conversation]) -> list[TraceRequest]:
-    """Their clocks are their own, so they start evenly over the length of a typical one."""
+    """Each conversation has its own clock, so their starts are spread evenly over the length of a typical one."""
     chains: list[list[TraceRequest]] = []
 
     def follow(turns: Iterable[_Turn], seconds: float, scope: int, block_size: int) -> float:

@@ -36,12 +36,12 @@ def cached_folder(model: str, revision: str | None, cache: str | None = None) ->
 
 
 def adapter_files(folder: str) -> list[Path]:
-    """All that vLLM may read, whether they are there or not."""
+    """Every file of an adapter that vLLM may read, whether it exists or not."""
     return [Path(folder, name) for name in _ADAPTER_FILES]
 
 
 def adapter_rank(path: str) -> int:
-    """The highest of its modules'. Raises OSError or ValueError."""
+    """The highest rank among the adapter's modules. Raises OSError or ValueError."""
     config = Path(path).expanduser() / "adapter_config.json"
     if not config.exists():
         config = Path(str(huggingface_hub.try_to_load_from_cache(path, config.name) or config))

@@ -49,7 +49,7 @@ class _Request(NamedTuple):
 
 
 def serve(device: Callable[[], object]) -> None:
-    """`device` names what the imports may have noted of the first visible device. A fork needs the same kind."""
+    """`device` returns the kind of the first visible device. Imports may have cached it, so a fork needs the same."""
     setproctitle("baton.engine.fork_server")
     imported_for = device()
     if _has_started_cuda():
@@ -92,7 +92,7 @@ def _report_exits(clients: dict[int, socket.socket]) -> None:
         has_exited, status = os.waitpid(pid, os.WNOHANG)
         if has_exited:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)  # whatever it has left
+                os.killpg(pid, signal.SIGKILL)  # any processes that it left behind
             with clients.pop(pid) as client, contextlib.suppress(OSError):
                 client.send(f"exited {os.waitstatus_to_exitcode(status)}".encode())
 

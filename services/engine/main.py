@@ -44,7 +44,7 @@ def main() -> None:
 
 
 def _run_on(cores: set[int]) -> None:
-    """OpenMP is loaded first, as in a fork server: it stops spinning in a team of more cores than it saw then."""
+    """Loads OpenMP before it restricts the cores. OpenMP slows down with more threads than it saw cores at first."""
     import torch
 
     os.sched_setaffinity(0, cores)

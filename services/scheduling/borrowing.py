@@ -8,13 +8,13 @@ from baton.scheduling.fit import StepWork
 # The slower way is tried again now and then, since machines change. Those tries cost this share of the time.
 _TRYING_SHARE = 0.01
 _WEIGHT = 0.3
-# One stalled step must not rule a way out for long.
+# Ratios are capped, so that one stalled step cannot make either choice look bad for long.
 _MOST_RATIO = 2.0
 
 
 @dataclass(slots=True)
 class _Record:
-    """For steps of one size. A ratio is a step's time over what the cost model predicts on the engine's own cores."""
+    """How steps of one size have fared. A ratio is a step's time over the time predicted without borrowing."""
 
     ratios: dict[bool, float] = field(default_factory=lambda: {False: 1.0})  # by whether the step borrowed
     steps_since_try: int = 0

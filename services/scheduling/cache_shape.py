@@ -29,7 +29,7 @@ class CacheShape(NamedTuple):
         return cls(info.fingerprint.block_size or 1, parts or (Part(),), info.kv_hit_blocks)
 
     def room(self, prompt_tokens: int, output_tokens: int = 0, choices: int = 1) -> int:
-        """Cache tokens for a family. Layers that keep every token keep the prompt's whole blocks only once."""
+        """The cache tokens that a prompt and its choices take. In full attention, choices share its whole blocks."""
         shared = prompt_tokens - prompt_tokens % self.block_size
         own = -(-(prompt_tokens - shared + output_tokens) // self.block_size) * self.block_size
         room = 0.0

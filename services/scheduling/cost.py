@@ -6,7 +6,7 @@ from baton.v1.types_pb2 import Cost
 
 # Commands, cancels and new prompts wait for the end of a step, so one without streams is no longer than this.
 MAX_SLICE_SECONDS = 0.7
-# A fit that overprices prefill cuts chunks, and smaller ones than this could never show it that it is wrong.
+# A fit that overestimates prefill makes chunks small. Below this size, their times could never correct the fit.
 MIN_CHUNK_TOKENS = 16
 
 
@@ -41,7 +41,7 @@ class CostModel:
         return new_tokens * (self.prefill_token + self.prefill_attention * (known_tokens + new_tokens / 2))
 
     def chunk_tokens(self, seconds: float, known_tokens: int) -> int:
-        """The inverse of `prefill_seconds`: how many tokens fit in that time. Never too few to learn from."""
+        """The inverse of `prefill_seconds`: how many tokens fit in that time, and at least `MIN_CHUNK_TOKENS`."""
         linear = self.prefill_token + self.prefill_attention * known_tokens
         seconds = max(seconds, 0.0)
         divisor = linear + (linear**2 + 2 * self.prefill_attention * seconds) ** 0.5

@@ -40,7 +40,7 @@ class StepWork:
 
 
 class _CopyRate:
-    """Seconds for a token, over the latest copies."""
+    """The seconds that it takes to copy one token's KV, averaged over the latest copies."""
 
     def __init__(self) -> None:
         self._tokens = self._seconds = 0.0
@@ -86,7 +86,7 @@ class CostFit:
         )
 
     def add_transfer(self, tokens: int, least_seconds: float, most_seconds: float) -> None:
-        """On a busy worker the two are a step apart. The model moves only as far as they prove it wrong."""
+        """A busy worker knows a transfer's time only to within a step. The model changes only if it is outside that."""
         seconds = min(max(tokens * self.model.transfer_token, least_seconds), most_seconds)
         self.model = replace(self.model, transfer_token=self._transfers.add(tokens, seconds))
 
@@ -94,7 +94,7 @@ class CostFit:
         self.model = replace(self.model, restore_token=self._restores.add(tokens, seconds))
 
     def rest(self) -> None:
-        """Stands in for a step while there is none, or a worker that was slow once would never be tried again."""
+        """Lets the slowdown fade while the worker is idle. Otherwise a worker that was slow once would get no work."""
         self._slowdown += _SLOWDOWN_WEIGHT * (1 - self._slowdown)
 
     def refit(self) -> None:

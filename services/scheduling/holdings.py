@@ -20,7 +20,7 @@ class PendingBlocks:
 
 @dataclass(frozen=True, slots=True)
 class Holdings:
-    """Of one prompt, in leading blocks."""
+    """Where the leading blocks of one prompt are."""
 
     cached: Match = field(default_factory=Match)
     stored: Match = field(default_factory=Match)
@@ -29,7 +29,7 @@ class Holdings:
 
 
 class Directory:
-    """Of the whole fleet. Its size is bounded by the fleet's blocks and the prompts that have room."""
+    """Where every block in the fleet is. Its size is bounded by the fleet's blocks and the admitted prompts."""
 
     def __init__(self) -> None:
         self.cached = PrefixIndex()
@@ -46,7 +46,7 @@ class Directory:
         return Holdings(cached, stored, pending, depth)
 
     def evicted_tokens(self, hashes: Sequence[int], block_size: int, tokens: int, known_tokens: int) -> int:
-        """Of a prompt's tokens after `known_tokens`, those that the fleet once had, and now has nowhere."""
+        """How many of a prompt's tokens after `known_tokens` the fleet once had, and has since evicted everywhere."""
         usable = hashes[known_tokens // block_size : (tokens - 1) // block_size]
         if not usable or usable[0] in self.cached or usable[0] in self.stored:
             return 0

@@ -32,7 +32,7 @@ class Plan:
 
 
 def first_group(demand: Demand, fleet: Snapshot, policy: Policy) -> Demand:
-    """As many of the choices as these workers could run at once, were they idle. The rest follow later."""
+    """Cuts the demand to as many choices as these workers could run at once when idle. The rest follow later."""
     decoders = _decoders(fleet, policy)
     prefillers = fleet.context if policy.always_disaggregate and fleet.context else decoders
     while demand.choices > 1 and not (
@@ -104,7 +104,7 @@ def _with_room(workers: Sequence[WorkerView], demand: Demand, decodes: bool) -> 
 
 
 def _could_hand_off(demand: Demand, fleet: Snapshot, decoders: Sequence[WorkerView]) -> bool:
-    """A stream that moves brings its KV along, and so has no prefill to speak of."""
+    """A stream that is moving is never handed off: it brings its KV along, so it has almost nothing to prefill."""
     readers = [worker for worker in decoders if not worker.is_context and demand.may_transfer and not demand.leaves]
     return any(reader.can_transfer_from(sender) for reader in readers for sender in fleet.context)
 
@@ -142,7 +142,7 @@ def _pairs(
 
 
 def _reason(best: Option, decoders: Sequence[WorkerView], demand: Demand, fleet: Snapshot, policy: Policy) -> str:
-    """A word for the outcome. It decides nothing."""
+    """The `placement_reason` of the request's record. It has no effect on the choice."""
     worker = best.decoder
     if best.prefiller is not worker:
         return "always" if policy.always_disaggregate else "protects_streams"

@@ -11,7 +11,7 @@ WORK_PRICE = 9.0
 
 
 class Terms(NamedTuple):
-    """The score is their sum."""
+    """The parts of a score, in seconds. The score is their sum."""
 
     wait: float  # for the prompts ahead of it
     fetch: float  # of a prefix, from another worker or a tier
@@ -32,7 +32,7 @@ class Prefix(NamedTuple):
     copy_seconds: float = 0.0
     source: WorkerView | None = None  # None for the worker's own cache or tiers
     pending: PendingBlocks | None = None  # to wait for first
-    own_tokens: int = 0  # of one from a source, what the worker has already
+    own_tokens: int = 0  # with a source: how many of the tokens the worker has already
 
 
 class Option(NamedTuple):
@@ -72,7 +72,7 @@ class Scorer:
         return option._replace(misses=option.misses + 1) if will_stall else option
 
     def prefill(self, worker: WorkerView) -> Option:
-        """From the cheapest prefix that the worker can get."""
+        """The option in which the worker prefills, starting from the cheapest prefix that it can get."""
         cost, known = worker.cost, self._known
         step = worker.step_seconds()
         stretch = 1 + step / worker.prefill_budget()
@@ -95,7 +95,7 @@ class Scorer:
         return best
 
     def handed_off(self, prefill: Option, decoder: WorkerView) -> Option:
-        """A `prefill` option, with another decoder."""
+        """The `prefill` option, changed so that `decoder` decodes."""
         copy = (self._known - self._cached(decoder)) * decoder.cost.transfer_token
         move = copy + 2 * decoder.step_seconds()  # it waits for the step under way, and for its own
         terms = prefill.terms._replace(
@@ -129,7 +129,7 @@ class Scorer:
         return min(blocks, (self._known - 1) // size) * size
 
     def _queued_seconds(self, worker: WorkerView) -> float:
-        """A queue holds prompts of unknown length; this one's stands in for them."""
+        """The lengths of the queued prompts are unknown, so each of their tokens is priced like this prompt's."""
         return worker.prefill_tokens * worker.cost.prefill_seconds(self._known) / self._known
 
     def _decode_seconds(self, worker: WorkerView) -> float:

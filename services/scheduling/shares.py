@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-_MOST_TENANTS = 4096  # past this, the oldest are forgiven what they have had
+_MOST_TENANTS = 4096  # past this, the usage of the oldest tenants is forgotten
 
 
 class Tenant(NamedTuple):
@@ -12,7 +12,7 @@ class Tenant(NamedTuple):
 
 
 class Shares:
-    """A tenant's tag is the tokens that it has had over its weight. The lowest goes next."""
+    """A tenant's tag is the tokens that it has used, divided by its weight. The lowest tag goes next."""
 
     def __init__(self) -> None:
         self._tags: dict[str, float] = {}
@@ -20,7 +20,7 @@ class Shares:
         self._last_start = 0.0
 
     def join(self, tenant: Tenant) -> None:
-        """For a tenant that had nothing waiting. It has saved nothing up, and starts level with the work under way."""
+        """Call this when a tenant had nothing waiting. Idle time earns no credit: it starts level with the others."""
         now = min((next(iter(starts.values())) for starts in self._prefilling.values()), default=self._last_start)
         if len(self._tags) > _MOST_TENANTS:
             for name in [name for name in self._tags if name not in self._prefilling][: _MOST_TENANTS // 2]:

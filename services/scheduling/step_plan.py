@@ -1,6 +1,7 @@
 """Which prefills an engine step carries. The engine's scheduler and the simulator both call this.
 
-Every request has a deadline for its next token. Those of the streams size a step, and those of the prompts order it.
+Every request has a deadline for its next token.
+The streams' deadlines decide how long a step may be, and the prompts' deadlines decide which prompt goes first.
 """
 
 import heapq
@@ -23,7 +24,7 @@ class Prefill(Generic[T]):
     known_tokens: int
     remaining_tokens: int
     waited_seconds: float  # since it reached the router
-    target_seconds: float  # the cluster's, for its first token
+    target_seconds: float  # the cluster's first-token target for this prompt
     own_target_seconds: float | None = None
     caller: str = ""
     priority: int = 0
@@ -32,19 +33,19 @@ class Prefill(Generic[T]):
         return cost.prefill_seconds(self.remaining_tokens, self.known_tokens)
 
     def slack(self, *, strictly: bool) -> float:
-        """Seconds until it is due. Its own target counts if it is the later one, or else only `strictly`."""
+        """Seconds until the prompt is due. An own target that is earlier than the cluster's counts only `strictly`."""
         own = self.own_target_seconds or self.target_seconds
         return (own if strictly else max(own, self.target_seconds)) - self.waited_seconds
 
 
 @dataclass(frozen=True, slots=True)
 class Streams:
-    """Those that the step decodes."""
+    """The streams that the step decodes."""
 
     count: int
     context_tokens: int
-    has_newcomer: bool = False  # one whose KV has just arrived
-    slack: Mapping[str, float] = field(default_factory=dict)  # by caller: the least, of streams with their own pace
+    has_newcomer: bool = False  # whether the KV of one of them has just arrived
+    slack: Mapping[str, float] = field(default_factory=dict)  # each caller's least slack under its own gap targets
 
 
 class _Schedule(NamedTuple, Generic[T]):

@@ -135,7 +135,7 @@ class Cluster:
             job = self._waiting[0]
             blocks = job.request.blocks[: job.request.prompt_tokens // self._block_size]
             holdings = self.directory.look_up(blocks)
-            if self._disk:  # which is filed under one slot for all
+            if self._disk:  # the index lists the shared disk under one slot, but every worker can read it
                 holdings = replace(
                     holdings, stored=Match([(holdings.stored.most_blocks, (1 << len(self.workers)) - 1)])
                 )

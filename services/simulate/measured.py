@@ -44,7 +44,10 @@ class _Worker(msgspec.Struct):
 
 
 def load_profile(source: str, api_key: str | None = None) -> Profile:
-    """From a router's URL or a file. Each role gets the medians of its first model's ready workers, or the other's."""
+    """Reads a router's URL or a file, and takes each role's medians over the first model's ready workers.
+
+    A role without workers gets the other role's medians.
+    """
     content = asyncio.run(_fetch(source, api_key)) if source.startswith(("http://", "https://")) else _read(source)
     try:
         listed = msgspec.json.decode(content, type=_Cluster).workers

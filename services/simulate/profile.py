@@ -24,10 +24,10 @@ class Profile:
     source: str
     context: WorkerProfile
     generation: WorkerProfile
-    # As with RDMA. Otherwise the generation worker copies the blocks itself, between two steps.
+    # Whether steps go on during a transfer, as with RDMA. Otherwise the reader copies the blocks between two steps.
     overlaps_transfers: bool = False
-    ram_tokens: int = 0  # of each worker's tier
-    disk_tokens: int = 0  # of one that all share
+    ram_tokens: int = 0  # the size of each worker's RAM tier
+    disk_tokens: int = 0  # the size of the disk tier that all workers share
 
     def fleet(self, context: int, generation: int, block_size: int | None = None) -> list[WorkerView]:
         """Idle workers. `block_size` replaces theirs, for requests that are hashed by another."""

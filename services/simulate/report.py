@@ -47,11 +47,13 @@ def sizing_advice(needs: Sequence[Need], worker: WorkerProfile, workers: int) ->
     have = worker.kv_total_tokens * workers
     if needs[-1].cache_tokens <= have:
         return f"The engines' caches, {size(have)} in all, hold all that this traffic uses again. It needs no tier."
-    lines = [f"The engines' caches hold {size(have)}. To compute, of what an unbounded cache would, at most:"]
+    lines = [f"The engines' caches hold {size(have)}. Compared with a cache of unlimited size:"]
     for need in needs:
         tokens = need.cache_tokens
         tiers = f"a shared --kv-disk of {size(tokens)}, or a --kv-ram of {size(tokens / workers)} on each worker"
-        lines.append(f"  {need.factor:.2f} times: {tiers if tokens > have else 'no tier'}")
+        lines.append(
+            f"  to compute at most {need.factor:.2f} times as much, use {tiers if tokens > have else 'no tier'}"
+        )
     return "\n".join(lines)
 
 

@@ -20,7 +20,7 @@ class Need:
 
 
 def cache_needs(workload: Workload, factors: Sequence[float] = FACTORS) -> list[Need]:
-    """For one cache that evicts the least recently used block. A hit needs room for all blocks used since."""
+    """Models a single LRU cache, in which a block is a hit if all blocks since its last use fit."""
     size, requests = workload.block_size, workload.requests
     last_user: dict[int, int] = {}
     owned = np.zeros(len(requests), np.int64)  # blocks by the request that used them last

@@ -1,4 +1,4 @@
-"""Simulates the splits of a fleet, and says which to deploy."""
+"""Simulates each split, a way to divide the workers between the two roles, and says which to deploy."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor

@@ -9,7 +9,7 @@ from baton.simulate.request import Job
 
 @dataclass(frozen=True, slots=True)
 class Targets:
-    """In seconds. One that is not given is the default of a worker with the `unloaded` costs."""
+    """Latency targets in seconds. A missing one is the default for a worker with the `unloaded` costs."""
 
     unloaded: CostModel
     first_token: float | None = None

@@ -34,7 +34,7 @@ class EngineProcess:
         self._fork_server.ensure_running()
         ours, theirs = socket.socketpair()
         with theirs:
-            theirs.sendall(frame(EngineEvent(phase="importing vLLM").SerializeToString()))  # before it can say so
+            theirs.sendall(frame(EngineEvent(phase="importing vLLM").SerializeToString()))  # the engine cannot yet
             self._reader, self._writer = await asyncio.open_connection(sock=ours)
             self._process = await asyncio.create_subprocess_exec(
                 *forked_command("baton.engine.main", self._settings.id or "worker"),
@@ -67,7 +67,7 @@ class EngineProcess:
         return event
 
     def has_compiled(self) -> bool:
-        """Triton, FlashInfer and DeepGEMM all run their compilers as programs of their own."""
+        """Whether a compiler has run since the last call. Triton, FlashInfer and DeepGEMM run theirs as programs."""
         before, self._compiler_seconds = self._compiler_seconds, 0.0
         for process in self._processes():
             with contextlib.suppress(psutil.Error):
