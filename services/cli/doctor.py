@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.cli.admin import add_router_arguments, call_router
-from baton.cli.machine import installed_vllm
 from baton.cli.private_redis import redis_program
 from baton.common.errors import StartError
 from baton.common.sizes import format_size
+from baton.common.versions import versions
 from baton.state.health import memory_share
 from baton.state.members import Members
 from baton.state.store import RedisAway, Store
@@ -57,9 +57,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _install(args: argparse.Namespace) -> Iterator[Finding]:
-    vllm = installed_vllm()
-    if not vllm or vllm.split()[1].partition("+")[0] != _VLLM_VERSION:
-        yield Finding(f"Baton needs vLLM {_VLLM_VERSION}, and found {vllm or 'none'}", _INSTALL)
+    found = versions()
+    vllm = f"{found.vllm_distribution} {found.vllm}" if found.vllm else "none"
+    if (found.vllm or "").partition("+")[0] != _VLLM_VERSION:
+        yield Finding(f"Baton needs vLLM {_VLLM_VERSION}, and found {vllm}", _INSTALL)
     elif not importlib.util.find_spec("nixl"):
         yield Finding("NIXL is not installed", _INSTALL)
     else:

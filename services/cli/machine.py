@@ -16,14 +16,8 @@ _LEAST_CACHE_BYTES = 256 << 20
 _CACHE_SHARE = 0.6
 
 
-def installed_vllm() -> str | None:
-    """The name and version of the distribution that provides vLLM."""
-    found = versions()
-    return f"{found.vllm_distribution} {found.vllm}" if found.vllm else None
-
-
 def visible_gpus() -> list[str]:
-    if "cpu" in (installed_vllm() or "cpu") or not shutil.which("nvidia-smi"):
+    if not versions().vllm or versions().is_for_cpus or not shutil.which("nvidia-smi"):
         return []
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return [gpu for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu]

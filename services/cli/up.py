@@ -20,7 +20,6 @@ from baton.cli.data_dir import DataDir, check_data_dir, data_dir_path, open_data
 from baton.cli.download import inspect_model
 from baton.cli.flags import add_settings, not_blank, number, start_logging
 from baton.cli.layout import Layout, lay_out
-from baton.cli.machine import installed_vllm
 from baton.cli.models import add_role_arguments, added_model
 from baton.cli.plan import describe_plan
 from baton.cli.preflight import check_with_vllm, fetch_once_checked
@@ -29,6 +28,7 @@ from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
 from baton.common.forking import ForkServer, fork_environment, join_fork_servers
 from baton.common.settings import RouterSettings, WorkerSettings
+from baton.common.versions import versions
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     began = time.monotonic()
     start_logging("up", args)
-    if not installed_vllm():
+    if not versions().vllm:
         raise StartError("vLLM is not installed: install Baton with its `cpu` or `cuda` extra")
     join_fork_servers()
     os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(args.max_stop_strings))  # vLLM reads it when it is imported

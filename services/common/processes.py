@@ -7,7 +7,6 @@ import fcntl
 import gc
 import os
 import signal
-import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 _PR_SET_PDEATHSIG = 1
@@ -17,10 +16,8 @@ _PR_SET_PDEATHSIG = 1
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 
-def dies_with_parent() -> Callable[[], None] | None:
+def dies_with_parent() -> Callable[[], None]:
     """A `preexec_fn` that has Linux kill the child when this thread ends, even by SIGKILL."""
-    if sys.platform != "linux":
-        return None
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
     def arm() -> None:

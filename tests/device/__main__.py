@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from baton.cli.doctor import Finding, transfer_finding
-from baton.cli.machine import installed_vllm, visible_gpus
+from baton.cli.machine import visible_gpus
 from baton.cli.main import parse
 from baton.cli.models import flag_value
+from baton.common.versions import versions
 from baton.scheduling.cost import CostModel
 from harness.cluster import Cluster, baton_up
 from harness.programs import ROOT, ProgramFailed, run
@@ -60,7 +61,8 @@ def workers_for(given: argparse.Namespace) -> tuple[str, ...]:
 
 def describe_machine() -> Iterator[str]:
     libraries = ", ".join(f"{name} {version(name)}" for name in ("baton", "torch", "nixl"))
-    yield f"{libraries}, {installed_vllm()}, Python {platform.python_version()}, {platform.platform()}"
+    vllm = f"{versions().vllm_distribution} {versions().vllm}"
+    yield f"{libraries}, {vllm}, Python {platform.python_version()}, {platform.platform()}"
     if visible_gpus():
         yield run("nvidia-smi", "--query-gpu=index,name,memory.total,driver_version", "--format=csv,noheader").strip()
     else:

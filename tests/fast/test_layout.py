@@ -18,6 +18,7 @@ from baton.common import dtypes
 from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.common.processes import holding_locks
+from baton.common.versions import Versions
 from tests.support.stack import api_layer
 
 pytestmark = pytest.mark.thorough
@@ -130,7 +131,7 @@ def test_gpus_are_those_that_the_driver_lists_or_the_variable_names(tmp_path, mo
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a; echo GPU-b\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(machine, "installed_vllm", lambda: "vllm 0.32.0")
+    monkeypatch.setattr(machine, "versions", lambda: Versions("0.1.0", "0.32.0", "vllm"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
