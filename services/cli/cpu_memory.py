@@ -19,12 +19,11 @@ def fit_in_memory(
     choices: Sequence[list[WorkerSpec]], running: Sequence[WorkerSpec], args: argparse.Namespace
 ) -> list[WorkerSpec]:
     """Returns the first choice that fits. A worker is dropped before float32 is, since float32 gains more speed."""
-    routers = 0 if running else args.routers * args.processes
     for may_widen, workers in itertools.product((True, False), choices):
         for worker in workers:
             worker.dtype = _dtype(worker, running, may_widen=may_widen)
         try:
-            _cap_caches(workers, routers, args)
+            _cap_caches(workers, args, is_start=not running)
             break
         except StartError:
             if not may_widen and workers is choices[-1]:
@@ -49,10 +48,13 @@ def _prefers_float32(worker: WorkerSpec) -> bool:
     return all(prefers_float32(worker.checkpoint.config, option) for option in options)
 
 
-def _cap_caches(workers: Sequence[WorkerSpec], routers: int, args: argparse.Namespace) -> None:
+def _cap_caches(workers: Sequence[WorkerSpec], args: argparse.Namespace, *, is_start: bool) -> None:
+    """After the start, the routers and the fork server have taken their memory already."""
+    routers, fork_servers = (args.routers * args.processes, 1) if is_start else (0, 0)
     fixed = sum(worker.weight_bytes for worker in workers) // len(workers) + (args.kv_ram or 0)
-    # Besides its ranks, a parallel worker has a process that schedules.
-    others = routers + sum(worker.ranks for worker in workers if worker.ranks > 1)
-    room = machine.cache_room(machine.free_memory(), fixed, len(workers), others, args.kv_cache_size)
+    # Besides its ranks, a parallel worker has a process that schedules. The ranks are not forks.
+    ranks = sum(worker.ranks for worker in workers if worker.ranks > 1)
+    others, imports = routers + ranks, fork_servers + ranks
+    room = machine.cache_room(machine.free_memory(), fixed, len(workers), others, imports, args.kv_cache_size)
     for worker in workers:
         worker.settings["kv_cache_cap"] = min(room, args.kv_cache_cap)

@@ -11,7 +11,8 @@ from baton.common.errors import StartError
 from baton.common.sizes import format_size
 from baton.common.versions import versions
 
-_PROCESS_BYTES = 1200 << 20  # vLLM and torch, once imported
+_IMPORT_BYTES = 700 << 20  # vLLM and torch, which a fork server shares with its forks
+_PROCESS_BYTES = 500 << 20  # what a router or an engine adds to that: 300 MB with a tiny model, and some room
 _LEAST_CACHE_BYTES = 256 << 20
 _CACHE_SHARE = 0.6
 
@@ -54,9 +55,11 @@ def free_memory() -> int:
     return min(psutil.virtual_memory().available, int(text) if text.isdigit() else 1 << 62)
 
 
-def cache_room(free: int, weights: int, workers: int, other_processes: int, cache_size: int | None) -> int:
-    """The most that each CPU worker's cache may take."""
-    fixed = workers * (weights + _PROCESS_BYTES) + other_processes * _PROCESS_BYTES
+def cache_room(
+    free: int, weights: int, workers: int, other_processes: int, imports: int, cache_size: int | None
+) -> int:
+    """The most that each CPU worker's cache may take. `imports` is how many processes import vLLM themselves."""
+    fixed = workers * (weights + _PROCESS_BYTES) + other_processes * _PROCESS_BYTES + imports * _IMPORT_BYTES
     needed = fixed + workers * (cache_size or _LEAST_CACHE_BYTES)
     if needed > free:
         who = "one worker needs" if workers == 1 else f"{workers} workers need"

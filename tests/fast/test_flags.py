@@ -59,5 +59,5 @@ def test_each_worker_gets_its_own_devices_while_they_last():
 
 
 def test_too_little_memory_is_named():
-    with pytest.raises(StartError, match=r"too little memory: 2 workers need 6\.0 GB, and 4\.0 GB is free"):
-        cache_room(4 << 30, 1 << 30, workers=2, other_processes=1, cache_size=None)
+    with pytest.raises(StartError, match=r"too little memory: 2 workers need 4\.6 GB, and 4\.0 GB is free"):
+        cache_room(4 << 30, 1 << 30, workers=2, other_processes=1, imports=1, cache_size=None)

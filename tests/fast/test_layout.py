@@ -257,6 +257,7 @@ def test_a_cpu_without_bfloat16_computes_in_float32_where_it_can(lay, monkeypatc
         (True, 30, ["float32"]),
         (True, 16, ["bfloat16"]),
         (False, 30, [None] * 2),
+        (False, 23, [None] * 2),  # forks share one import of vLLM
         (False, 16, [None]),
     ],
 )
