@@ -76,7 +76,7 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
         arguments.block_size = arguments.block_size or CPU_BLOCK_SIZE
     dynamic = _size_cache(arguments, settings, on_cpu)
     if on_cpu and not any(flag.startswith(("--no-enforce-eager", "-O", "-cc")) for flag in settings.vllm_args):
-        arguments.enforce_eager = True  # compiling takes minutes there, for a tenth more speed
+        arguments.enforce_eager = True  # compiling takes minutes there, and gains little
     arguments.use_tqdm_on_load &= settings.log_level == "debug" or is_given(settings.vllm_args, "--use-tqdm-on-load")
     arguments.scheduling_policy = "fcfs"  # BatonScheduler orders that queue itself
     worker = "platform.cpu_worker.CpuWorker" if on_cpu else "model.worker.ContinuingWorker"
