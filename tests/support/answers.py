@@ -10,7 +10,10 @@ _PER_REPLY = ("id", "created", "system_fingerprint", "prompt_tokens_details", "t
 def comparable(value):
     """Without ids and times. Logprobs may differ in their last digits, as sums in a batch are ordered otherwise."""
     if isinstance(value, dict):
-        return {name: comparable(each) for name, each in value.items() if name not in _PER_REPLY}
+        fields = {name: comparable(each) for name, each in value.items() if name not in _PER_REPLY}
+        if "rank" in fields:  # those digits can also swap two unlikely tokens
+            fields["rank"] = pytest.approx(fields["rank"], rel=0.01)
+        return fields
     if isinstance(value, list):
         return list(map(comparable, value))
     return pytest.approx(value, abs=2e-3) if isinstance(value, float) else value
