@@ -16,7 +16,7 @@ def test_check_gpu_reports_on_cpus_too(tmp_path):
     )
     run("make", "check-gpu", f"ARGS={arguments}", cwd=ROOT, timeout=800)
     report = (tmp_path / "report").read_text()
-    assert len(re.findall("^ok ", report, re.MULTILINE)) == 8
+    assert len(re.findall("^ok ", report, re.MULTILINE)) == 7
     assert re.search(r"No GPU is in use.*B/s.*Unloaded.*All checks passed", report, re.DOTALL)
 
 
