@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 import msgspec
 
+from baton.common.service_tier import ServiceTier
 from baton.state.quota import RECORD_LEDGER, Quota
 from baton.state.store import RedisAway, Store, digest
 
@@ -104,6 +105,7 @@ class Record(msgspec.Struct):
     model: str | None = None
     adapters: dict[str, float] = {}  # their scales, by name
     caller_name: str | None = None
+    service_tier: ServiceTier = ServiceTier.DEFAULT
     version: int = 1
 
     def resumed(self, router: str, epoch: int) -> "Record":

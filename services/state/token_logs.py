@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from baton.common.errors import RequestError
+from baton.common.service_tier import ServiceTier
 from baton.state.former_keys import FormerKeys, Owner
 from baton.state.quota import CONTENT_LEDGER, KEY_BYTES, Quota
 from baton.state.store import Store
@@ -73,6 +74,7 @@ class Head(msgspec.Struct, frozen=True):
     id_seed: int
     version: int = _VERSION
     utc_offset: int | None = None  # of the first router, in seconds
+    service_tier: ServiceTier = ServiceTier.DEFAULT
 
     @property
     def local_time(self) -> datetime:
@@ -115,11 +117,22 @@ class TokenLogs:
         self._quota = quota
         self._former_keys = former_keys
 
-    async def open(self, caller: Owner, key: bytes, body_digest: str, request_id: str, *, resuming: bool) -> OwnedLog:
+    async def open(
+        self,
+        caller: Owner,
+        key: bytes,
+        body_digest: str,
+        request_id: str,
+        service_tier: ServiceTier = ServiceTier.DEFAULT,
+        *,
+        resuming: bool,
+    ) -> OwnedLog:
         self._store.require_room()
         name, ledger = await self._name(caller, key), self._quota.content(caller.name)
         keys, owner = [name, f"{name}:entries", ledger.key], secrets.token_hex(8)
-        head = Head(request_id, int(time.time()), secrets.randbits(63), utc_offset=time.localtime().tm_gmtoff)
+        head = Head(
+            request_id, int(time.time()), secrets.randbits(63), _VERSION, time.localtime().tm_gmtoff, service_tier
+        )
         args: list[bytes | str | int] = [msgspec.json.encode(head), body_digest, owner, self._quota.retention_seconds]
         # The head has a key of its own, beside that of the entries.
         found = await self._store.commit(_OPEN, keys, [*args, int(resuming), ledger.most_bytes, KEY_BYTES])

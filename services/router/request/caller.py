@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton.common.service_tier import ServiceTier
 from baton.scheduling.shares import Tenant
 
 
@@ -19,6 +20,7 @@ class Caller:
     tokens_per_minute: int | None = None
     requests_per_minute: int | None = None
     concurrent_requests: int | None = None
+    service_tier: ServiceTier = ServiceTier.DEFAULT  # its requests' default, and the best that they can get
 
     def may_use(self, *names: str) -> bool:
         """Whether the caller may use at least one of these models or adapters."""

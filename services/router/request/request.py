@@ -11,6 +11,7 @@ from typing import Any
 
 from baton.common.budget import Budget
 from baton.common.errors import RequestError
+from baton.common.service_tier import ServiceTier
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
 from baton.frontend.interface import Decoded, Prompt
@@ -46,6 +47,7 @@ class Call:
     traceparent: str = ""
     client_request_id: str = ""
     own_targets: OwnTargets = NO_TARGETS
+    service_tier: ServiceTier = ServiceTier.DEFAULT
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,7 @@ class Request:
         self.id = owned_log.head.request_id if owned_log else call.request_id
         self.owned_log = owned_log
         self.first_called = owned_log.head.local_time if owned_log else None
+        self.service_tier = call.service_tier.capped_by(call.caller.service_tier)
         self.budget = Budget(shared.settings)
         self.cache = call.caller.cache
         self.mix = call.adapters.mix
@@ -184,7 +187,7 @@ class Request:
         else:
             record = Record(self.id, call.caller.name, shared.router_id, time.time(), epoch)
         record.model, record.caller_name = call.pool.name, call.caller.label
-        record.adapters = dict(call.adapters.scales)
+        record.adapters, record.service_tier = dict(call.adapters.scales), self.service_tier
         self.recorder = Recorder(
             shared.telemetry, record, call.pool.series, call.traceparent, self._arrived, call.own_targets
         )

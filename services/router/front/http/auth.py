@@ -110,4 +110,5 @@ def _team(entry: NamedKey) -> Caller:
         tokens_per_minute=entry.tokens_per_minute,
         requests_per_minute=entry.requests_per_minute,
         concurrent_requests=entry.concurrent_requests,
+        service_tier=entry.service_tier,
     )

@@ -8,6 +8,7 @@ import yaml
 
 from baton.common import yaml_file
 from baton.common.errors import StartError
+from baton.common.service_tier import ServiceTier
 from baton.common.yaml_file import YamlMistake
 
 Key = Annotated[str, msgspec.Meta(pattern=r"^[!-~]+$")]
@@ -25,6 +26,7 @@ class NamedKey(msgspec.Struct):
     requests_per_minute: Limit | None = None
     concurrent_requests: Limit | None = None
     share_cache: Name | None = None  # teams that give the same name share one cache
+    service_tier: ServiceTier = ServiceTier.DEFAULT
 
 
 _FIELDS = ", ".join(NamedKey.__struct_fields__)
@@ -99,6 +101,10 @@ def _value(field: str, node: yaml.Node) -> Any:
             return _models(node)
         case "admin":
             return yaml.SafeLoader.bool_values.get(_text(node).lower(), _text(node))
+        case "service_tier":
+            if _text(node).lower() not in list(ServiceTier):
+                raise YamlMistake(node, "service_tier is `default` or `flex`")
+            return _text(node).lower()
         case "share_cache":
             # If `true` or `false` counted as a name, all teams that wrote it would share one cache by accident.
             shares = yaml.SafeLoader.bool_values.get(_text(node).lower())

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from baton.common.errors import RequestError
+from baton.common.service_tier import ServiceTier
 from baton.router.core import Router
 from baton.router.request.caller import Caller
 from baton.state.token_logs import OwnedLog
@@ -20,7 +21,13 @@ _FRAME = re.compile(rb'event: (?:message_start|content_block_start)\n|[^\n]*\nda
 
 
 async def open_log(
-    router: Router, path: str, fields: dict[str, Any], headers: Mapping[bytes, bytes], caller: Caller, request_id: str
+    router: Router,
+    path: str,
+    fields: dict[str, Any],
+    headers: Mapping[bytes, bytes],
+    caller: Caller,
+    request_id: str,
+    tier: ServiceTier,
 ) -> OwnedLog | None:
     """Opens the stored token log of a resumable call. Returns None for any other call."""
     key, resuming = headers.get(b"idempotency-key"), bool(headers.get(b"last-event-id"))
@@ -32,7 +39,7 @@ async def open_log(
         raise RequestError(400, f"an Idempotency-Key has 1 to {_MAX_KEY_BYTES} bytes")
     # Spacing and the order of top-level fields do not matter. Deeper order does, as in a schema's properties.
     digest = hashlib.sha256(msgspec.json.encode([path, sorted(fields.items())])).hexdigest()
-    return await router.token_logs.open(caller, key, digest, request_id, resuming=resuming)
+    return await router.token_logs.open(caller, key, digest, request_id, tier, resuming=resuming)
 
 
 def last_event_id(headers: Mapping[bytes, bytes]) -> int:

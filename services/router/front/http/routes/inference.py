@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 
 from baton.common.errors import RequestError
+from baton.common.service_tier import asked_tier
 from baton.frontend.interface import BODY, GENERATING_PATHS, POOLING_PATHS
 from baton.router.core import Router
 from baton.router.front.http.limits import parse_body
@@ -49,15 +50,17 @@ async def pass_to_vllm(call: RouteCall) -> None:
             model = body.fields["model"] = adapter
         adapters = await served.mixes.select(model, body.fields.get("lora"))
 
+    tier = asked_tier(body.fields.get("service_tier")).capped_by(caller.service_tier)
     log = resuming = None
     if path in GENERATING_PATHS:
         seen_events = last_event_id(headers)
-        if log := await open_log(router, path, body.fields, headers, caller, call.reply.request_id):
+        if log := await open_log(router, path, body.fields, headers, caller, call.reply.request_id, tier):
+            tier = log.head.service_tier
             # vLLM would name the completion after this header, which a retry may not repeat.
             scope["headers"] = [header for header in scope["headers"] if header[0] != b"x-request-id"]
             resuming = Resuming(log.head.created, seen_events, repeats_frame=b"x-stainless-stream-helper" in headers)
 
-    kept = Call(caller, call.reply.request_id, body.digest, pool, adapters, *_tracing_ids(headers), targets)
+    kept = Call(caller, call.reply.request_id, body.digest, pool, adapters, *_tracing_ids(headers), targets, tier)
     request = await router.requests.open_resumable(kept, log) if log else router.requests.open(kept)
     call.reply.request_id = request.id
     if meter := request.meter:
