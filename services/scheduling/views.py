@@ -31,6 +31,7 @@ class WorkerView:
     prefill_tokens: int = 0
     can_pin: bool = True  # whether it can pin a cached prefix, and fetch another worker's
     noise: float = 0.0  # as in `CostFit`
+    lock_step_id: str = ""  # equal for the data-parallel ranks that run every step together; otherwise empty
 
     @property
     def block_size(self) -> int:

@@ -65,6 +65,7 @@ class WatchResponse(_message.Message):
     HTTP_PORT_FIELD_NUMBER: _builtins.int
     MODEL_NAMES_FIELD_NUMBER: _builtins.int
     ADAPTER_NAMES_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     role: _builtins.str
     """"context" or "generation"."""
@@ -107,6 +108,10 @@ class WatchResponse(_message.Message):
 
     @_builtins.property
     def adapter_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def group(self) -> Global___Group:
+        """Absent for a worker that is no data-parallel rank."""
+
     def __init__(
         self,
         *,
@@ -129,14 +134,42 @@ class WatchResponse(_message.Message):
         http_port: _builtins.int = ...,
         model_names: _abc.Iterable[_builtins.str] | None = ...,
         adapter_names: _abc.Iterable[_builtins.str] | None = ...,
+        group: Global___Group | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "other_load", b"other_load", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "group", b"group", "info", b"info", "other_load", b"other_load", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "cache_events", b"cache_events", "cost", b"cost", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "cache_events", b"cache_events", "cost", b"cost", "group", b"group", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
+
+@_typing.final
+class Group(_message.Message):
+    """The workers that one command runs with `--data-parallel-size`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    rank: _builtins.int
+    size: _builtins.int
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "rank", b"rank", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Group: _TypeAlias = Group  # noqa: Y015
 
 @_typing.final
 class ConnectRequest(_message.Message):

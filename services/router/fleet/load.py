@@ -35,7 +35,7 @@ class WorkerLoad:
         if info.incarnation != self._report.info.incarnation:
             self._transfer_faults.clear()
             self._set_aside_until = 0.0
-            view.can_pin = info.can_pin
+            view.can_pin, view.lock_step_id = info.can_pin, info.lock_step_id
             view.cache = CacheShape.of(info)
             view.kv_format = None if info.no_transfers else info.fingerprint.SerializeToString(deterministic=True)
         self._report = report
