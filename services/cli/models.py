@@ -16,7 +16,7 @@ _PARALLEL_SIZES = {
     "--pipeline-parallel-size": "-pp",
     "--prefill-context-parallel-size": "-pcp",
 }
-_SHORT_FLAGS = {**_PARALLEL_SIZES, "--quantization": "-q"}
+_SHORT_FLAGS = {**_PARALLEL_SIZES, "--quantization": "-q", "--nnodes": "-n"}
 _OF_THE_ROUTER = {
     *(set(flags_of(RouterSettings)) - set(flags_of(WorkerSettings))),
     *("--middleware", "--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
@@ -53,6 +53,8 @@ class Model:
 
     def ranks(self, role: Role) -> int:
         """How many devices one worker needs."""
+        if (self.option("--nnodes", role) or "1") != "1":
+            raise StartError(f"`baton up` runs on one node: with --nnodes, run `baton {role}` on each node")
         ranks = 1
         for flag in _PARALLEL_SIZES:
             size = self.option(flag, role) or "1"

@@ -2,14 +2,17 @@
 
 import argparse
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import uvloop
 
 from baton.cli.flags import add_settings, read_settings, start_logging
 from baton.common.forking import ForkServer, fork_environment, join_fork_servers
 from baton.common.network import reachable_host
+from baton.common.nodes import NodeLayout, require_reachable
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import on_stop_signal
 from baton.context.service import ContextService
@@ -17,7 +20,9 @@ from baton.generation.service import GenerationService
 from baton.worker.engine import Engine
 from baton.worker.engine_process import EngineProcess
 from baton.worker.host import EngineFailed
-from baton.worker.server import Worker
+from baton.worker.nodes.first import first_node
+from baton.worker.nodes.headless import HeadlessNode
+from baton.worker.server import Service, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -30,20 +35,41 @@ def run(args: argparse.Namespace) -> int:
     settings = read_settings(WorkerSettings, args)
     start_logging(settings.id or args.command, args)
     host = reachable_host(settings.host, settings.advertise_host)
+    layout = NodeLayout.of(settings.vllm_args)
+    require_reachable(layout, host)
     join_fork_servers()
     with contextlib.closing(ForkServer(fork_environment(settings.log_level))) as fork_server:
-        return run_worker(args.command, settings, lambda: EngineProcess(settings, host, fork_server))
+        if not layout.splits_a_worker:
+            return run_worker(args.command, settings, lambda: EngineProcess(settings, host, fork_server))
+
+        def new_engine(master_addr: str) -> Engine:
+            flags = (*settings.vllm_args, f"--master-addr={master_addr}")
+            return EngineProcess(dataclasses.replace(settings, vllm_args=flags), host, fork_server)
+
+        fork_server.ensure_running()  # it imports vLLM while the nodes wait for each other
+        if layout.is_headless:
+            return _run(_serve_headless(HeadlessNode(settings, layout, new_engine)))
+        return _run(_serve(*first_node(args.command, settings, layout, new_engine)))
 
 
 def run_worker(role: Role, settings: WorkerSettings, new_engine: Callable[[], Engine]) -> int:
-    async def serve() -> None:
-        worker = Worker(role, settings, new_engine)
-        on_stop_signal(worker.host.drain)
-        # A role is only a preference, so every worker offers both services.
-        await worker.serve([ContextService(worker), GenerationService(worker)])
+    return _run(_serve(Worker(role, settings, new_engine)))
 
+
+async def _serve(worker: Worker, *further: Service) -> None:
+    on_stop_signal(worker.host.drain)
+    # A role is only a preference, so every worker offers both services.
+    await worker.serve([ContextService(worker), GenerationService(worker), *further])
+
+
+async def _serve_headless(node: HeadlessNode) -> None:
+    on_stop_signal(node.drain)
+    await node.serve()
+
+
+def _run(life: Coroutine[Any, Any, None]) -> int:
     try:
-        uvloop.run(serve())
+        uvloop.run(life)
     except EngineFailed as error:
         logger.error("Exiting, as %s", error)
         return 1

@@ -9,6 +9,8 @@ import socket
 from collections.abc import Container
 from pathlib import Path
 
+import psutil
+
 from baton.common.errors import StartError
 
 # Below the ports that Linux gives out by default, so that no connection takes one while its service is loading.
@@ -36,6 +38,12 @@ def reachable_host(host: str, advertise_host: str | None) -> str:
     """The IP address at which others reach a service that listens on `host`."""
     address = resolve(advertise_host or host)
     return str(resolve(socket.gethostname()) if address.is_unspecified else address)
+
+
+def interface_of(host: str) -> str | None:
+    """The network interface of this machine that has an IP address."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, addresses in interfaces if any(each.address == host for each in addresses)), None)
 
 
 def listen(host: str, port: int, *, shared: bool = False) -> socket.socket:

@@ -19,7 +19,9 @@ from baton.common.dtypes import WHY_FLOAT32, prefers_float32
 from baton.common.errors import StartError
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
+from baton.engine import nodes
 from baton.engine.core import BatonCore
+from baton.engine.expert_flags import prepare_expert_flags
 from baton.engine.kv.connector_config import transfer_config
 from baton.engine.kv.identity import KvIdentity
 from baton.engine.platform.hooks import hooks_by_call, require_hooks
@@ -27,6 +29,8 @@ from baton.engine.platform.lending import CoreLending
 from baton.engine.refusals import refuse_what_is_wrong
 from baton.engine.stepping.calibration import calibrate, runs_model_in_this_thread
 from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
+from baton.v1.engine_pb2 import EngineEvent
+from baton.v1.types_pb2 import EngineInfo
 from baton.vllm_forms.arguments import given_flags, is_given, parse_vllm_arguments
 
 logger = logging.getLogger(__name__)
@@ -34,17 +38,19 @@ logger = logging.getLogger(__name__)
 _ENGINE = "baton.engine"
 
 
-def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) -> BatonCore:
+def start_engine(settings: WorkerSettings, tell: Callable[[EngineEvent], None]) -> BatonCore:
     arguments = parse_vllm_arguments(settings)
     identity = KvIdentity(arguments, os.environ)
     config = engine_config(settings)
     pools = config.model_config.runner_type == "pooling"
+    if config.parallel_config.nnodes_within_dp > 1:
+        tell(EngineEvent(phase="meeting the other nodes", agreed=nodes.agreed_settings(settings, config)))
     # vLLM takes every fall in a GPU's free memory for its own use, so workers that share one load in turn.
-    tell_phase("waiting for its turn on a shared GPU")
+    tell(EngineEvent(phase="waiting for its turn on a shared GPU"))
     with holding_locks(settings.load_locks):
-        tell_phase("loading and compiling the model")
+        tell(EngineEvent(phase="loading and compiling the model"))
         core = BatonCore(config, Executor.get_class(config), identity, log_stats=not arguments.disable_log_stats)
-        tell_phase("calibrating")
+        tell(EngineEvent(phase="calibrating"))
         calibrate(core)
     core.collective_rpc("reseed", args=(sampling_seed(settings, arguments.seed),))
     scheduler = core.scheduler
@@ -61,6 +67,12 @@ def start_engine(settings: WorkerSettings, tell_phase: Callable[[str], None]) ->
     return core
 
 
+def run_headless(settings: WorkerSettings, tell: Callable[[EngineEvent], None]) -> None:
+    config = engine_config(settings)
+    tell(EngineEvent(phase="loading the model", agreed=nodes.agreed_settings(settings, config)))
+    nodes.run_ranks(config, on_loaded=lambda: tell(EngineEvent(info=EngineInfo())))
+
+
 def sampling_seed(settings: WorkerSettings, given: int) -> int:
     """Seeds the requests that bring no seed. With vLLM's one `--seed`, all workers would draw alike."""
     if is_given(given_flags(settings), "--seed") and settings.id:
@@ -71,6 +83,7 @@ def sampling_seed(settings: WorkerSettings, given: int) -> int:
 def engine_config(settings: WorkerSettings) -> VllmConfig:
     arguments = parse_vllm_arguments(settings)
     on_cpu = current_platform.is_cpu()
+    prepare_expert_flags(arguments, settings, on_cpu=on_cpu)
     if on_cpu:
         _choose_dtype(arguments)
         arguments.block_size = arguments.block_size or CPU_BLOCK_SIZE
@@ -98,7 +111,9 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
     if on_cpu and config.model_config.use_mla:
         config.compilation_config.custom_ops = ["none"]  # vLLM's eager CPU kernels give wrong answers with MLA
     if on_cpu and config.parallel_config.world_size > 1:
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", _cores_by_rank(config.parallel_config.world_size))
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", _cores_by_rank(config.parallel_config.local_world_size))
+    if config.parallel_config.nnodes_within_dp > 1:
+        nodes.assign_devices(config.parallel_config)
     return config
 
 

@@ -10,6 +10,7 @@ import msgspec
 from baton.common.engine_channel import Channel
 from baton.common.errors import one_line
 from baton.common.logs import configure_logging
+from baton.common.nodes import NodeLayout
 from baton.common.processes import long_lived_imports, parse_cpus
 from baton.common.settings import WorkerSettings
 from baton.v1.engine_pb2 import EngineEvent
@@ -22,22 +23,25 @@ def main() -> None:
     settings = msgspec.json.decode(channel.receive(), type=WorkerSettings)
     configure_logging(f"{settings.id or 'worker'} engine", settings.log_format, settings.log_level)
 
-    def tell_phase(phase: str) -> None:
-        channel.send(EngineEvent(phase=phase).SerializeToString())
+    def tell(event: EngineEvent) -> None:
+        channel.send(event.SerializeToString())
 
     try:
         with long_lived_imports():
             if settings.cpus:
                 _run_on(parse_cpus(settings.cpus))
-            from baton.engine.config import start_engine
+            from baton.engine.config import run_headless, start_engine
             from baton.engine.loop import EngineLoop
             from baton.vllm_forms.arguments import shared_flags
 
-        loop = EngineLoop(start_engine(settings, tell_phase), settings, channel, shared_flags(settings))
+        if NodeLayout.of(settings.vllm_args).is_headless:
+            run_headless(settings, tell)
+            return
+        loop = EngineLoop(start_engine(settings, tell), settings, channel, shared_flags(settings))
     except Exception as error:
         if settings.log_level == "debug":
             traceback.print_exc()
-        channel.send(EngineEvent(start_error=one_line(error)).SerializeToString())
+        tell(EngineEvent(start_error=one_line(error)))
         return
     with contextlib.suppress(EOFError, ConnectionError):
         loop.run()

@@ -228,6 +228,26 @@ class EngineEvent(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AgreedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     INFO_FIELD_NUMBER: _builtins.int
     START_ERROR_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
@@ -240,6 +260,7 @@ class EngineEvent(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
     TIER_EVENTS_FIELD_NUMBER: _builtins.int
+    AGREED_FIELD_NUMBER: _builtins.int
     start_error: _builtins.str
     """In place of a first event: why the engine cannot start."""
     phase: _builtins.str
@@ -274,6 +295,10 @@ class EngineEvent(_message.Message):
     def tier_events(self) -> _types_pb2.CacheEvents:
         """As `cache_events`, for the blocks that the tiers could restore."""
 
+    @_builtins.property
+    def agreed(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """With a phase, from an engine that spans nodes: a digest of each setting that all of them must have in common."""
+
     def __init__(
         self,
         *,
@@ -289,10 +314,11 @@ class EngineEvent(_message.Message):
         results: _abc.Iterable[Global___CallResult] | None = ...,
         phase: _builtins.str = ...,
         tier_events: _types_pb2.CacheEvents | None = ...,
+        agreed: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "outputs", b"outputs", "phase", b"phase", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreed", b"agreed", "cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "outputs", b"outputs", "phase", b"phase", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -41,9 +41,10 @@ def given_flags(settings: ServiceSettings) -> list[str]:
 
 def shared_flags(settings: ServiceSettings) -> list[str]:
     """What a worker tells routers of its flags."""
-    secrets = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    secrets.add_argument("--hf-token", "--hf_token", nargs="?")
-    return secrets.parse_known_args(given_flags(settings))[1]
+    private = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    private.add_argument("--hf-token", "--hf_token", nargs="?")
+    private.add_argument("--master-addr", "--master_addr")  # a router would take each new one for new flags
+    return private.parse_known_args(given_flags(settings))[1]
 
 
 def is_given(flags: Sequence[str], flag: str) -> bool:

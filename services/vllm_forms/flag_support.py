@@ -22,7 +22,6 @@ _REFUSED_FOR = {
         "dp_supervisor_probe_timeout_s dp_supervisor_probe_failure_threshold dp_sync_interval "
         "prefill_schedule_interval enable_elastic_ep elastic_ep_max_dp_size aggregate_engine_logging"
     ),
-    "a worker is one service on one node": "headless node_rank",
     "it moves requests off a worker that fails": "enable_fault_tolerance fault_tolerance_config",
     "use --processes": "api_server_count",
     "its gRPC front is always on; see --grpc-port": "grpc",
@@ -70,6 +69,20 @@ REFUSED_IF_GIVEN = {
     "--no-enable-ssl-refresh": "certificates are always reread",
     "--enable-flash-late-interaction": "a query and its documents may be on different workers",
 }
+# A worker on CPUs refuses these. vLLM would ignore most of them there.
+NEED_GPUS = ("all2all_backend", "enable_eplb", "enable_dbo", "ubatch_size")
+# The package that each --all2all-backend imports, if it needs one.
+ALL2ALL_PACKAGES = {
+    **dict.fromkeys(("deepep_high_throughput", "deepep_low_latency", "deepep_v2"), "deep_ep"),
+    **dict.fromkeys(("mori_high_throughput", "mori_low_latency"), "mori"),
+    **dict.fromkeys(
+        ("flashinfer_all2allv", "flashinfer_nvlink_one_sided", "flashinfer_nvlink_two_sided"), "flashinfer"
+    ),
+    "moonep": "moonep",
+    "nixl_ep": "nixl_ep",
+}
+# The back ends that can exchange one half of a batch while the other half is computed.
+OVERLAPPING_ALL2ALL = ("deepep_high_throughput", "deepep_low_latency", "nixl_ep")
 # These make an API layer run code, read files or fetch from other hosts.
 NEED_TRUST = (
     "trust_remote_code",

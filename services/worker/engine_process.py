@@ -10,7 +10,7 @@ import psutil
 
 from baton.common.engine_channel import HEADER, frame
 from baton.common.forking import ForkServer, fork_environment, forked_command, forked_process
-from baton.common.network import is_loopback
+from baton.common.network import interface_of, is_loopback
 from baton.common.processes import dies_with_parent, kill_group, lines_of
 from baton.common.settings import WorkerSettings
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent
@@ -104,6 +104,8 @@ def engine_environment(settings: WorkerSettings, host: str) -> dict[str, str]:
     defaults = {"VLLM_HOST_IP": host, **PRINT_READ_PROTOCOLS}
     if is_loopback(settings.host):
         defaults |= {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
+    elif interface := interface_of(host):
+        defaults["GLOO_SOCKET_IFNAME"] = interface  # or it takes the host name's address, which often is loopback
     if ":" in host:
         defaults["UCX_TCP_AF_PRIO"] = "inet6,inet"
     side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.kv_port)}

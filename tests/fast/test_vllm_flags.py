@@ -49,7 +49,8 @@ def test_every_flag_is_read_by_something_or_is_refused(arguments):
         load_api(RouterSettings(), MODEL, None)
     for_the_engine = {field.name for field in dataclasses.fields(AsyncEngineArgs)}
     refused_if_given = {flag[2:].replace("-", "_") for flag in REFUSED_IF_GIVEN}
-    known = {*read, *READ_LATER, *for_the_engine, *OWN_SETTINGS, *ALWAYS_SO, *REFUSED, *refused_if_given, "model_tag"}
+    known = {*read, *READ_LATER, *for_the_engine, *OWN_SETTINGS, *ALWAYS_SO, *REFUSED, *refused_if_given}
+    known |= {"model_tag", "headless"}
     flags = {action.dest for action in arguments._parser()._actions} - {"help"}
     assert flags - known == set()
     assert {*REFUSED, *ALWAYS_SO, *NEED_TRUST, *READ_LATER} <= flags
@@ -57,7 +58,7 @@ def test_every_flag_is_read_by_something_or_is_refused(arguments):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--headless", "--api-server-count=2", "-dp 2", "--h11-max-header-count=5", "--max-num-queued-reqs=5",
+    ["--api-server-count=2", "-dp 2", "--h11-max-header-count=5", "--max-num-queued-reqs=5",
      "--mm-processor-cache-gb=2", *REFUSED_IF_GIVEN],
 )  # fmt: skip
 def test_a_refusal_names_the_flag(arguments, flags):

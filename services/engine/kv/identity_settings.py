@@ -49,7 +49,7 @@ _FLAGS_LEFT_OUT_FOR = {
     ),
     "they spread the work, which NIXL and the tiers check for themselves": (
         "tensor_parallel_size pipeline_parallel_size decode_context_parallel_size dcp_comm_backend dcp_q_replicate "
-        "distributed_executor_backend master_addr master_port nnodes distributed_timeout_seconds device_ids "
+        "distributed_executor_backend master_addr master_port nnodes node_rank distributed_timeout_seconds device_ids "
         "cpu_distributed_timeout_seconds numa_bind numa_bind_nodes numa_bind_cpus enable_expert_parallel "
         "enable_ep_weight_filter all2all_backend enable_eplb eplb_config expert_placement_strategy enable_dbo "
         "ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold disable_nccl_for_dp_synchronization "
@@ -119,7 +119,7 @@ ANSWER_FLAGS = (
 def kv_settings(arguments: argparse.Namespace, environment: Mapping[str, str]) -> dict[str, str]:
     """Returns the given settings that affect KV. Defaults are left out, since vLLM's version decides them."""
     flags = [field.name for field in dataclasses.fields(AsyncEngineArgs) if field.name not in FLAGS_LEFT_OUT]
-    return _given(arguments, flags) | {
+    return given_settings(arguments, flags) | {
         name: value
         for name, value in environment.items()
         if name.startswith("VLLM_") and not _VARIABLES_LEFT_OUT.fullmatch(name.removeprefix("VLLM_"))
@@ -134,11 +134,11 @@ def speculator_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def answer_settings(arguments: argparse.Namespace) -> dict[str, str]:
-    settings = _given(arguments, list(ANSWER_FLAGS))
+    settings = given_settings(arguments, list(ANSWER_FLAGS))
     return settings | ({"--load-format": "dummy"} if arguments.load_format == "dummy" else {})
 
 
-def _given(arguments: argparse.Namespace, names: list[str]) -> dict[str, str]:
+def given_settings(arguments: argparse.Namespace, names: list[str]) -> dict[str, str]:
     values = {flag_name(name): getattr(arguments, name) for name in changed(arguments, names)}
     return {
         flag: value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=_plain)
