@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
@@ -11,6 +11,20 @@ from baton.scheduling.deadlines import prefill_budget
 
 # `max_tokens` is often the whole window. Room is kept for this much more than a stream has generated.
 RESERVED_OUTPUT_TOKENS = 512
+
+
+@dataclass(slots=True)
+class Load:
+    """What some requests take of a worker."""
+
+    streams: int = 0
+    kv_tokens: int = 0
+    prefill_tokens: int = 0
+
+    def add(self, streams: int = 0, kv_tokens: int = 0, prefill_tokens: int = 0) -> None:
+        self.streams += streams
+        self.kv_tokens += kv_tokens
+        self.prefill_tokens += prefill_tokens
 
 
 @dataclass(slots=True)
@@ -32,6 +46,7 @@ class WorkerView:
     can_pin: bool = True  # whether it can pin a cached prefix, and fetch another worker's
     noise: float = 0.0  # as in `CostFit`
     lock_step_id: str = ""  # equal for the data-parallel ranks that run every step together; otherwise empty
+    flex: Load = field(default_factory=Load)  # no part of the load above, since it gives way
 
     @property
     def block_size(self) -> int:

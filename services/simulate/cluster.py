@@ -12,6 +12,7 @@ from baton.scheduling.prefix_index import Match
 from baton.scheduling.views import Demand, Policy, Snapshot
 from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock
+from baton.simulate.flex import FlexBacklog
 from baton.simulate.profile import Profile
 from baton.simulate.request import Job, Request
 from baton.simulate.step_times import StepTimes
@@ -49,6 +50,7 @@ class Cluster:
             times = StepTimes(view.cost, view.noise, seed * len(views) + view.slot)
             self.workers.append(Worker(view, times, self.clock, cache, tier, self, overlaps, target))
         self.after_finish: Callable[[Job], object] = lambda _: None
+        self.flex = FlexBacklog(self.fleet, seed)
         self._block_size = block_size
         self._policy = policy
         self._placer = placer
@@ -75,6 +77,13 @@ class Cluster:
         job = _job(request)
         self.clock.call_at(request.arrival_seconds, partial(self._arrive, job))
         return job
+
+    def submit_flex(self, demands: Iterable[Demand]) -> None:
+        self.flex.waiting.extend(demands)
+        self._admit_flex()
+
+    def on_flex_step(self) -> None:
+        self._admit_flex()
 
     def on_chunk(self, job: Job, remaining_tokens: int) -> None:
         plan = _plan(job)
@@ -157,6 +166,11 @@ class Cluster:
                 plan.prefix.pending.on_end.append(partial(self._start, job))
             else:
                 self._start(job)
+        self._admit_flex()
+
+    def _admit_flex(self) -> None:
+        if not self._waiting:
+            self.flex.admit(lambda line: self.workers[line.plan.generation.slot].start_flex(line))
 
     def _start(self, job: Job) -> None:
         plan = _plan(job)

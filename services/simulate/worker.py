@@ -13,6 +13,7 @@ from baton.scheduling.views import WorkerView
 from baton.simulate.batch import Batch
 from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock
+from baton.simulate.flex import FlexWork, Line, add_to_step
 from baton.simulate.request import Job
 from baton.simulate.step_times import StepTimes
 
@@ -22,6 +23,7 @@ class Listener(Protocol):
     def on_prefilled(self, job: Job) -> None: ...
     def on_transferred(self, job: Job) -> None: ...
     def on_finished(self, job: Job) -> None: ...
+    def on_flex_step(self) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +43,7 @@ class _Run:
     steps: int
     chunks: list[tuple[_Prompt, int]]
     transfers: list[Job]
+    flex: dict[Line, int]
 
 
 class Worker:
@@ -57,6 +60,7 @@ class Worker:
     ) -> None:
         self.view = view
         self.work_seconds = 0.0  # leaves out each step's fixed cost, which one stream pays as much as a hundred
+        self.flex = FlexWork(view)
         self._times = times
         self._clock = clock
         self._listener = listener
@@ -78,6 +82,7 @@ class Worker:
         """Starts from what another worker has pinned, or else from its own cache and tier."""
         now, cost, cached = self._clock.now, self.view.cost, self.cached_tokens(job)
         prompt = _Prompt(job, max(cached, pinned_tokens or self._leading_tokens(self._tier, job)))
+        self.flex.planner.note_arrival(self._as_prefill(prompt).target_seconds, now)
         if prompt.known_tokens == cached:
             self._queue(prompt)
             return
@@ -95,10 +100,15 @@ class Worker:
         self._joining.append(job)
         self._wake()
 
+    def start_flex(self, line: Line) -> None:
+        self.flex.lines.append(line)
+        self._wake()
+
     def receive(self, job: Job) -> None:
         """Fetches the job's blocks from its context worker, then decodes it."""
         job.transferred_tokens = job.request.prompt_tokens - self.cached_tokens(job)
         self.release(job, job.request.prompt_tokens)
+        self.flex.planner.note_arrival(self.view.gap_target, self._clock.now)
         self._read(job.transferred_tokens, partial(self._land, job))
 
     def release(self, job: Job, tokens: int) -> None:
@@ -152,19 +162,22 @@ class Worker:
         pause, self._pause = self._pause, 0.0
         for job in joining:
             batch.add(job)
-        if not (batch.streams or self._prompts):
+        if not (batch.streams or self._prompts or self.flex.lines):
             self._awake = False
             return
-        chunks = self._chunks(Streams(batch.streams, batch.context_tokens, bool(transfers)))
-        steps = 1 if chunks or transfers else batch.steps_until_one_ends()
+        streams, fit = Streams(batch.streams, batch.context_tokens, bool(transfers)), self._times.fit
+        chunks = self._chunks(streams)
+        flex = self.flex.plan(streams, fit.at_present, fit.noise, now) if self.flex.lines and not self._prompts else {}
+        steps = 1 if chunks or transfers or self.flex.lines else batch.steps_until_one_ends()
         work = StepWork(streams=batch.streams, context_tokens=batch.context_tokens + batch.streams * (steps - 1) // 2)
         for prompt, tokens in chunks:
             work.add(tokens, prompt.known_tokens, decoding=False)
+        add_to_step(flex, work)
         seconds = self._times.run(work, now)
         for job in joining:
             if job.first_token_at is not None:
                 job.longest_gap = now + pause + seconds - job.first_token_at
-        self._run = _Run(now, pause, seconds, steps, chunks, transfers)
+        self._run = _Run(now, pause, seconds, steps, chunks, transfers, flex)
         self._clock.call_at(now + pause + steps * seconds, partial(self._end, self._run))
 
     def _chunks(self, streams: Streams) -> list[tuple[_Prompt, int]]:
@@ -204,6 +217,9 @@ class Worker:
             self._listener.on_finished(job)
         for prompt, tokens in run.chunks:
             self._compute(prompt, tokens)
+        if run.flex:
+            self.flex.advance(run.flex)
+            self._listener.on_flex_step()
         self._begin()
 
     def _compute(self, prompt: _Prompt, tokens: int) -> None:

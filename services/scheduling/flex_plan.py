@@ -1,0 +1,69 @@
+"""How much flex work an engine step carries. The engine's scheduler and the simulator both call this.
+
+Flex work has no deadline. It gets no part of a step while another prompt waits. Otherwise it fills the step up to the
+deadlines of the other streams, and of a prompt that might arrive as the step begins.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import prefill_budget, safety_factor
+from baton.scheduling.step_plan import Streams
+
+T = TypeVar("T")
+# For this long after a request, a worker expects another that is as urgent.
+_MEMORY_SECONDS = 60.0
+# Longer steps make the other streams last longer and so hold more room. Flex work stops before that room runs out.
+_MOST_FULLNESS = 0.5
+
+
+class FlexItem(NamedTuple, Generic[T]):
+    item: T
+    known_tokens: int
+    remaining_tokens: int  # 1 for a stream
+    can_chunk: bool = True
+
+
+class FlexPlanner:
+    def __init__(self, steps_under_way: int = 1) -> None:
+        """A new prompt waits for `steps_under_way` steps. A GPU's engine plans one while another runs."""
+        self._steps_to_first_token = steps_under_way + 1
+        self._target, self._target_until = math.inf, 0.0
+
+    def note_arrival(self, target_seconds: float, now: float) -> None:
+        """Notes a request of the default tier, whose first token here was due `target_seconds` after it came."""
+        if target_seconds <= self._target or now > self._target_until:
+            self._target, self._target_until = target_seconds, now + _MEMORY_SECONDS
+
+    def budget(
+        self, streams: Streams, fullness: float, cost: CostModel, gap_target: float, noise: float, now: float
+    ) -> float:
+        """The seconds of flex work beside these streams, which hold the share `fullness` of the worker's room."""
+        if streams.has_newcomer or (streams.count and fullness > _MOST_FULLNESS):
+            return 0.0
+        lone = prefill_budget(cost, gap_target, noise, 0, 0)
+        due = self._target / self._steps_to_first_token if now <= self._target_until else math.inf
+        if streams.count:
+            due = min(due, gap_target, *streams.slack.values())
+        spare = min(lone, due / safety_factor(noise) - cost.decode_seconds(streams.count, streams.context_tokens))
+        return max(spare, 0.0 if streams.count else cost.step)
+
+
+def fill(work: Iterable[FlexItem[T]], seconds: float, tokens: int, cost: CostModel, *, is_alone: bool) -> dict[T, int]:
+    """Takes `work` in its order, and reads no further than it must. A step that `is_alone` always takes something."""
+    planned: dict[T, int] = {}
+    for item, known, remaining, can_chunk in work:
+        if remaining == 1:
+            chunk, spent = 1, cost.decode_seconds(1, known) - cost.step
+        else:
+            chunk = min(remaining, cost.chunk_tokens(seconds, known), tokens) if can_chunk else remaining
+            spent = cost.prefill_seconds(chunk, known)
+        if (spent > seconds or not 0 < chunk <= tokens) and (planned or not is_alone):
+            break
+        planned[item] = chunk
+        seconds, tokens = seconds - spent, tokens - chunk
+        if chunk < remaining:
+            break
+    return planned

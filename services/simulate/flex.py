@@ -1,0 +1,76 @@
+"""Flex work in the simulation. It keeps its cache blocks while it waits, as preemption is not simulated."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from baton.scheduling.cost import CostModel
+from baton.scheduling.fit import StepWork
+from baton.scheduling.flex_placement import flex_room, place_flex
+from baton.scheduling.flex_plan import FlexItem, FlexPlanner, fill
+from baton.scheduling.holdings import Holdings
+from baton.scheduling.placement import Plan
+from baton.scheduling.step_plan import Streams
+from baton.scheduling.views import Demand, Snapshot, WorkerView
+
+
+@dataclass(slots=True, eq=False)
+class Line:
+    """A flex request that shares no prefix."""
+
+    demand: Demand
+    plan: Plan
+    known_tokens: int = 0
+
+
+class FlexBacklog:
+    """The flex requests that wait in the router."""
+
+    def __init__(self, fleet: Snapshot, seed: int) -> None:
+        self.waiting: deque[Demand] = deque()
+        self._fleet = fleet
+        self._rng = random.Random(seed)
+
+    def admit(self, start: Callable[[Line], None]) -> None:
+        while self.waiting and (plan := place_flex(self.waiting[0], Holdings(), self._fleet, self._rng)):
+            line = Line(self.waiting.popleft(), plan)
+            plan.generation.flex.add(1, flex_room(plan, line.demand), plan.prefill_tokens)
+            start(line)
+
+
+class FlexWork:
+    """The flex requests on one worker, the oldest first."""
+
+    def __init__(self, view: WorkerView) -> None:
+        self.lines: list[Line] = []
+        self.planner = FlexPlanner()
+        self.tokens = 0  # prompt and output tokens so far
+        self._view = view
+
+    def plan(self, streams: Streams, cost: CostModel, noise: float, now: float) -> dict[Line, int]:
+        view = self._view
+        fullness = max(streams.count / view.max_streams, streams.context_tokens / view.kv_total_tokens)
+        seconds = self.planner.budget(streams, fullness, cost, view.gap_target, noise, now)
+        return fill(self._items(), seconds, view.kv_total_tokens, cost, is_alone=not streams.count)
+
+    def advance(self, planned: Mapping[Line, int]) -> None:
+        for line, tokens in planned.items():
+            demand = line.demand
+            self._view.flex.add(prefill_tokens=-tokens * (line.known_tokens < demand.prompt_tokens))
+            line.known_tokens += tokens
+            self.tokens += tokens
+            if line.known_tokens == demand.prompt_tokens + demand.max_tokens - 1:
+                self.lines.remove(line)
+                self._view.flex.add(-1, -flex_room(line.plan, demand))
+
+    def _items(self) -> Iterator[FlexItem[Line]]:
+        return (
+            FlexItem(line, line.known_tokens, max(1, line.demand.prompt_tokens - line.known_tokens))
+            for line in self.lines
+        )
+
+
+def add_to_step(planned: Mapping[Line, int], work: StepWork) -> None:
+    for line, tokens in planned.items():
+        work.add(tokens, line.known_tokens, decoding=line.known_tokens >= line.demand.prompt_tokens)
