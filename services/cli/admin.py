@@ -14,6 +14,12 @@ from baton.common.errors import StartError
 KEY_HELP = "the admin key (default: BATON_ADMIN_KEY, that of your own `baton up` at this URL, or BATON_API_KEY)"
 
 
+class Refused(StartError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"the router answered {status}: {message}")
+        self.status = status
+
+
 def add_url_argument(parser: argparse.ArgumentParser) -> None:
     url = os.environ.get("BATON_URL", "http://127.0.0.1:8000")
     parser.add_argument("--url", default=url, help="a router's URL (default: BATON_URL, else http://127.0.0.1:8000)")
@@ -46,7 +52,7 @@ def call_router(args: argparse.Namespace, path: str, method: str = "GET", second
         with opener.open(request, timeout=seconds) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
-        raise StartError(f"the router answered {error.code}: {_message(error)}") from None
+        raise Refused(error.code, _message(error)) from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "reason", error)
         raise StartError(f"no Baton router answers at {args.url} ({cause}). Start one, or give --url") from None

@@ -39,8 +39,8 @@ def private_redis(data: DataDir, port: int) -> tuple[Service, str] | None:
     program = redis_program()
     if not program:
         logger.warning(
-            "No redis-server was found, so these are off: resumable requests, request records and stored responses. "
-            "Install it, or give --redis"
+            "No redis-server was found, so these are off: resumable requests, request records, stored responses and "
+            "the usage ledger. Install it, or give --redis"
         )
         return None
     password, config = secrets.token_hex(16), data.run / "redis.conf"

@@ -80,8 +80,8 @@ class VllmDecoder:
             detokenizer = state.detokenizer
             earlier_tokens = len(detokenizer.token_ids)
             if stop := detokenizer.update(token_ids, False):
-                kept = token_ids[: len(detokenizer.token_ids) - earlier_tokens]
-                delta, stopped = state.make_request_output(kept, None, FinishReason.STOP, stop), True
+                del token_ids[len(detokenizer.token_ids) - earlier_tokens :]
+                delta, stopped = state.make_request_output(token_ids, None, FinishReason.STOP, stop), True
             else:
                 text = detokenizer.get_next_output_text(False, True)
                 if shortcut and shortcut.write(text, token_ids):

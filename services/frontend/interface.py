@@ -24,7 +24,10 @@ class Decoder(Protocol):
     """Detokenizes one prompt's outputs."""
 
     def decode(self, output: Output, token_ids: list[int]) -> tuple[Decoded | None, bool]:
-        """Returns what to pass on, if anything, and whether a stop string has ended the choice."""
+        """Returns what to pass on, if anything, and whether a stop string has ended the choice.
+
+        It removes from `token_ids` those that came after the stop string, which the reply does not count.
+        """
 
     def merge(self, earlier: Decoded, later: Decoded) -> None:
         """Adds `later` to `earlier`, for a client that reads more slowly than the model writes."""

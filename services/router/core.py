@@ -32,6 +32,7 @@ from baton.state.responses import Responses
 from baton.state.store import RedisAway, Store
 from baton.state.token_buckets import TokenBuckets
 from baton.state.token_logs import TokenLogs
+from baton.state.usage import UsageLedger
 
 _RATE_SAMPLES = 20
 
@@ -50,6 +51,7 @@ class Router:
         self.records = Records(self.store, self.quota, self.metrics.dropped_records.inc)
         self.token_logs = TokenLogs(self.store, self.quota, self._former_keys)
         self.responses = Responses(self.store, self.quota, self._former_keys)
+        self.ledger = UsageLedger(self.store)
         tracer = Tracer("router", settings.otlp_traces_endpoint)
         self.telemetry = Telemetry(self.metrics, self.records, tracer, settings.first_token_target)
         self.pools = Pools(settings, self.store, load_api)
@@ -60,7 +62,15 @@ class Router:
         self._members = Members(self.store)
         buckets = TokenBuckets(self.store)
         shared = Shared(
-            self.id, settings, self.telemetry, self.store, self.token_logs, self.responses, buckets, self._tasks
+            self.id,
+            settings,
+            self.telemetry,
+            self.store,
+            self.token_logs,
+            self.responses,
+            buckets,
+            self.ledger,
+            self._tasks,
         )
         self.requests = Registry(shared, self._members, self._former_keys)
         self.routers: list[Member] = []
@@ -78,6 +88,7 @@ class Router:
         self.pool.start(api)
         self._tasks.supervise(self._keep_in_step)
         self._tasks.supervise(self.records.keep_flushing)
+        self._tasks.supervise(self.ledger.keep_flushing)
         if self.settings.keys:
             self._tasks.supervise(self._former_keys.keep_storing)
 
@@ -91,6 +102,7 @@ class Router:
         await self._tasks.close()
         await self.pools.close()
         await self.connections.close()
+        await self.ledger.close()
         with contextlib.suppress(RedisAway):
             await self.records.flush()
             await self._members.leave(self.id)
@@ -154,6 +166,8 @@ class Router:
                     listed = Path(self.settings.workers_file).read_text("utf-8-sig").split()  # noqa: ASYNC240
             self.connections.set_members([*listed, *self._addresses])
             self._totals.append((time.monotonic(), self.telemetry.requests, self.telemetry.output_tokens))
+            for request in self.requests.live.values():  # so that a killed router loses little of a long stream
+                request.count_usage()
             with contextlib.suppress(RedisAway):
                 await self._check_room()
                 await self._members.beat(me := self.as_member())

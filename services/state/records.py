@@ -106,6 +106,7 @@ class Record(msgspec.Struct):
     adapters: dict[str, float] = {}  # their scales, by name
     caller_name: str | None = None
     service_tier: ServiceTier = ServiceTier.DEFAULT
+    model_version: str = ""
     version: int = 1
 
     def resumed(self, router: str, epoch: int) -> "Record":

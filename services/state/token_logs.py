@@ -13,6 +13,7 @@ import numpy as np
 
 from baton.common.errors import RequestError
 from baton.common.service_tier import ServiceTier
+from baton.state import usage
 from baton.state.former_keys import FormerKeys, Owner
 from baton.state.quota import CONTENT_LEDGER, KEY_BYTES, Quota
 from baton.state.store import Store
@@ -42,18 +43,19 @@ charge(KEYS[3], KEYS[1], redis.call('HGET', KEYS[1], 'size') or 0, ARGV[4], ARGV
 return {{head, redis.call('HINCRBY', KEYS[1], 'epoch', 1), redis.call('LLEN', KEYS[2])}}
 """
 _READ = "return redis.call('LRANGE', KEYS[2], ARGV[1], ARGV[2])"
-# ARGV[3] is where the entries belong, so sending them twice adds them once.
-_APPEND = f"""{CONTENT_LEDGER}
+# ARGV[3] is where the entries belong, so sending them twice adds them, and their usage in ARGV[5], once.
+_APPEND = f"""{CONTENT_LEDGER}{usage.ADD_USAGE}
 local owner, size = unpack(redis.call('HMGET', KEYS[1], 'owner', 'size'))
 if not owner then return 'missing' end
 if owner ~= ARGV[1] then return 'taken' end
 local present = redis.call('LLEN', KEYS[2]) - ARGV[3]
 if present < 0 then return 'missing' end
 size = tonumber(size) or 0
-for i = 5 + present, #ARGV do size = size + #ARGV[i] + 4 end
+for i = 6 + present, #ARGV do size = size + #ARGV[i] + 4 end
 if size + {KEY_BYTES} > tonumber(ARGV[4]) then return 'too large' end
-for i = 5 + present, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[i]) end
-redis.call('HSET', KEYS[1], 'length', ARGV[3] + #ARGV - 4, 'size', size)
+for i = 6 + present, #ARGV do redis.call('RPUSH', KEYS[2], ARGV[i]) end
+if present == 0 then add_usage(ARGV[5]) end
+redis.call('HSET', KEYS[1], 'length', ARGV[3] + #ARGV - 5, 'size', size)
 redis.call('EXPIRE', KEYS[1], ARGV[2])
 redis.call('EXPIRE', KEYS[2], ARGV[2])
 charge(KEYS[3], KEYS[1], size, ARGV[2], ARGV[4])
@@ -145,10 +147,13 @@ class TokenLogs:
             raise RequestError(503, "a newer release of Baton stored this request; send it to a newer router")
         return OwnedLog(stored, found[1], await self._read(keys, found[2]), keys, owner, caller.name)
 
-    async def append(self, owned_log: OwnedLog, position: int, entries: Sequence[Entry]) -> None:
-        """With no entries it checks that the log is still ours, and renews it."""
+    async def append(
+        self, owned_log: OwnedLog, position: int, entries: Sequence[Entry], used: usage.Entry | None = None
+    ) -> None:
+        """Stores the entries and their usage together. With no entries it checks and renews our hold on the log."""
         ledger, run = self._quota.content(owned_log.caller), self._store.commit if entries else self._store.run
         args: list[bytes | str | int] = [owned_log.owner, self._quota.retention_seconds, position, ledger.most_bytes]
+        args.append(usage.for_script(self._store, [used] if used else []))
         refusal = await run(_APPEND, owned_log.keys, [*args, *map(msgspec.msgpack.encode, entries)])
         if refusal == b"too large":
             raise ledger.too_large("the token log")

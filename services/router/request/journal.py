@@ -14,6 +14,8 @@ from baton.common.errors import RequestError
 from baton.common.tasks import wait_at_most
 from baton.frontend.interface import Decoded
 from baton.router.request.sequence import Sequence
+from baton.router.request.tally import Tally
+from baton.state import usage
 from baton.state.store import RedisAway
 from baton.state.token_logs import Entry, OwnedLog, TokenLogs
 from baton.v1.types_pb2 import Output, TokenLog
@@ -81,21 +83,27 @@ class Journal:
             self._order.popleft()
             self._call_next()
 
-    async def keep_storing(self) -> None:
+    async def keep_storing(self, tally: Tally) -> None:
         """Stores outputs as they come. Raises RequestError if Redis is away, or another call has taken the log over."""
         while True:
             await wait_at_most(self._has_unstored, _OWNER_CHECK_SECONDS)
             self._has_unstored.clear()
             entries, self._unstored = self._unstored, []
-            await self._append(entries)
+            used = tally.take()
+            try:
+                await self._append(entries, used)
+            except RequestError:
+                if used:
+                    tally.withdraw(used)
+                raise
             self._stored += len(entries)
             self._order.extend(entry.prompt for entry in entries)
             self._call_next()
 
-    async def _append(self, entries: list[Entry]) -> None:
+    async def _append(self, entries: list[Entry], used: usage.Entry | None) -> None:
         for attempts_left in reversed(range(_REDIS_ATTEMPTS)):
             try:
-                return await self._logs.append(self._owned_log, self._stored, entries)
+                return await self._logs.append(self._owned_log, self._stored, entries, used)
             except RedisAway:
                 if not attempts_left:
                     raise

@@ -13,6 +13,7 @@ from baton.common.tracing import Tracer
 from baton.router.fleet.failure import Against, WorkerFailure
 from baton.router.metrics import RouterMetrics, VllmSeries
 from baton.router.pool.reservation import Reservation
+from baton.router.request.tally import Tally
 from baton.router.request.targets import OwnTargets
 from baton.scheduling.deadlines import default_first_token_target
 from baton.state.records import FINAL_STATES, Record, Records, Score, State, Step
@@ -50,12 +51,14 @@ class Recorder:
         self,
         telemetry: Telemetry,
         record: Record,
+        tally: Tally,
         series: VllmSeries | None,
         traceparent: str,
         arrived: float,
         own_targets: OwnTargets,
     ) -> None:
         self.record = record
+        self.tally = tally
         self.series = series
         self.own_targets = own_targets
         self.placed = asyncio.Event()
@@ -205,7 +208,8 @@ class Recorder:
         if self._longest_gap > self._gap_target:
             self._metrics.targets_missed.labels("gap").inc()
         self.span.end(outcome)
-        logger.info("Request %s %s", outcome, _summary(self.record), extra={"request_id": self.record.id})
+        extra = {"request_id": self.record.id, "fields": {"outcome": outcome, **self.tally.taken.shown()}}
+        logger.info("Request %s %s", outcome, _summary(self.record), extra=extra)
 
     def _step(self, state: State, worker: str | None = None, note: str | None = None) -> None:
         record = self.record

@@ -25,12 +25,14 @@ from baton.router.request.journal import Journal
 from baton.router.request.meter import Meter
 from baton.router.request.recorder import Recorder, Telemetry
 from baton.router.request.sequence import Sequence
+from baton.router.request.tally import Tally
 from baton.router.request.targets import NO_TARGETS, OwnTargets
 from baton.state.records import Record
 from baton.state.responses import Responses
 from baton.state.store import Store
 from baton.state.token_buckets import Bucket, TokenBuckets
 from baton.state.token_logs import OwnedLog, TokenLogs
+from baton.state.usage import Entry, UsageLedger
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class Call:
     client_request_id: str = ""
     own_targets: OwnTargets = NO_TARGETS
     service_tier: ServiceTier = ServiceTier.DEFAULT
+    is_counted: bool = True  # if not, whoever made the call puts `Request.usage` in the ledger
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,7 @@ class Shared:
     token_logs: TokenLogs
     responses: Responses
     buckets: TokenBuckets
+    ledger: UsageLedger
     tasks: Tasks  # for work that outlives its request
     live: dict[str, "Request"] = field(default_factory=dict)  # the running requests that have a record
 
@@ -101,6 +105,12 @@ class Request:
         """Whether the API layer has had an output that no earlier call stored."""
         return bool(self._journal and self._journal.has_read_new)
 
+    @property
+    def usage(self) -> Entry | None:
+        """What the call has used, once it has ended. None if it had no output."""
+        entry = self.recorder.tally.taken if self.recorder else None
+        return entry if entry and any(entry.counts) else None
+
     def start(self, prompt: Prompt) -> AsyncGenerator[Decoded, None]:
         if self.ended.is_set():
             raise self.error or RequestError(499, "the request has ended")
@@ -139,6 +149,11 @@ class Request:
             if self._shared.live.get(self.id) is self:
                 del self._shared.live[self.id]
 
+    def count_usage(self) -> None:
+        """Puts what is new in the ledger. A journal does that itself, in the same write as the tokens."""
+        if self.recorder and not self._journal and (entry := self.recorder.tally.take()) and self._call.is_counted:
+            self._shared.ledger.add(entry)
+
     def random_bits(self) -> int | None:
         return self._id_source.getrandbits(128) if self._id_source else None
 
@@ -176,6 +191,7 @@ class Request:
         prompt_tokens = sum(each.prompt_tokens for each in sequences if each.was_placed)
         output_tokens = sum(each.new_tokens for each in sequences)
         recorder.count_spending(prompt_tokens, output_tokens)
+        self.count_usage()
         if self.meter:
             self.meter.settle(prompt_tokens + output_tokens)
 
@@ -188,14 +204,15 @@ class Request:
             record = Record(self.id, call.caller.name, shared.router_id, time.time(), epoch)
         record.model, record.caller_name = call.pool.name, call.caller.label
         record.adapters, record.service_tier = dict(call.adapters.scales), self.service_tier
+        tally = Tally(record, has_stored_outputs=bool(self.owned_log and self.owned_log.entries))
         self.recorder = Recorder(
-            shared.telemetry, record, call.pool.series, call.traceparent, self._arrived, call.own_targets
+            shared.telemetry, record, tally, call.pool.series, call.traceparent, self._arrived, call.own_targets
         )
         if call.client_request_id:
             self.recorder.note_client_id(call.client_request_id)
         shared.live[self.id] = self
         if self._journal:
-            self.spawn(self._journal.keep_storing())
+            self.spawn(self._journal.keep_storing(tally))
         return self.recorder
 
     def _task_done(self, task: asyncio.Task[None]) -> None:

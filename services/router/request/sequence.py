@@ -82,11 +82,14 @@ class Sequence:
             self.recorder.count_usage(output.usage, again=self._was_prefilled)
             if not self._was_prefilled:
                 self.recorder.note_prefiller(self._prefiller)
+        if not self._was_prefilled:
+            self.recorder.tally.count_prompt(self.prompt_tokens, output.usage.cached_tokens)
         self.recorder.count_output(output, len(tokens))
         self.new_tokens += len(tokens)
         if not (log := self._open[output.choice]):
             self._times.note_first(output)
         decoded, ended = self.append(output, tokens)
+        self.recorder.tally.output_tokens += len(tokens)  # without those that came after a stop string
         if ended:
             self._times.note_last(output, len(log), is_last_choice=self.is_finished)
         self._deliver(output, decoded)
@@ -96,9 +99,9 @@ class Sequence:
         """Adds an output to the log without counting it in the metrics. A resume replays stored outputs with this."""
         self._was_prefilled = True
         self.output_tokens += len(tokens)
-        self.recorder.record.output_tokens += len(tokens)
         self._open[output.choice] += tokens
         decoded, stopped = self._decoder.decode(output, tokens)
+        self.recorder.record.output_tokens += len(tokens)
         ended = stopped or bool(output.finish_reason)
         if ended:
             del self._open[output.choice]

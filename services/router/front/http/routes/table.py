@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from baton.common.errors import RequestError
 from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS
-from baton.router.front.http.routes import adapters, cluster, inference, models, requests, responses
+from baton.router.front.http.routes import adapters, cluster, inference, models, requests, responses, usage
 from baton.router.front.http.routes.call import RouteCall
 
 
@@ -35,6 +35,8 @@ ROUTES = {
     "DELETE /v1/responses/{id}": Route(responses.delete),
     "GET /v1/requests/{id}": Route(requests.show),
     "POST /v1/requests/{id}/cancel": Route(requests.cancel),
+    "GET /v1/usage": Route(usage.show_own),
+    "GET /admin/usage": Route(usage.show_all, admin_only=True),
     "GET /admin/requests/recent": Route(requests.list_recent, admin_only=True),
     "GET /admin/requests/slowest": Route(requests.list_slowest, admin_only=True),
     "GET /admin/requests/failed": Route(requests.list_failed, admin_only=True),
