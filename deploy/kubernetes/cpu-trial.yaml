@@ -48,7 +48,8 @@ spec:
         values: ["context","generation","further-worker"]
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 9000}]
+    - ports:
+        - port: 9000
       from:
         - podSelector:
             matchLabels:
@@ -58,7 +59,7 @@ spec:
               - key: app.kubernetes.io/component
                 operator: In
                 values: ["router"]
-    # Every port, since UCX picks its own.
+    # Every port, since UCX and the ranks of a worker that spans nodes pick their own.
     - from:
         - podSelector:
             matchLabels:
@@ -68,7 +69,8 @@ spec:
               - key: app.kubernetes.io/component
                 operator: In
                 values: ["context","generation","further-worker"]
-    - ports: [{port: 9001}]
+    - ports:
+        - port: 9001
       from:
         - namespaceSelector:
             matchLabels:

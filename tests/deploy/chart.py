@@ -10,6 +10,8 @@ from harness.programs import DEPLOY, run
 CHART = DEPLOY / "helm/baton"
 CPU_TRIAL = DEPLOY / "examples/cpu-trial.yaml"
 GPU_8B = DEPLOY / "examples/gpu-8b.yaml"
+GPU_235B = DEPLOY / "examples/gpu-235b.yaml"
+SEVERAL_NODES = Path(__file__).with_name("several-nodes.yaml")
 EVERY_OPTION = Path(__file__).with_name("every-option.yaml")
 FURTHER_MODELS = Path(__file__).with_name("further-models.yaml")
 SERVICES = ("router", "context", "generation")
@@ -30,7 +32,12 @@ class Release:
         return found
 
     def pod(self, component: str) -> dict:
-        return self.get("Deployment", f"baton-{component}")["spec"]["template"]
+        (spec,) = (
+            item["spec"]
+            for item in self.all("Deployment") + self.all("LeaderWorkerSet")
+            if item["metadata"]["name"] == f"baton-{component}"
+        )
+        return spec.get("template") or spec["leaderWorkerTemplate"]["workerTemplate"]
 
     def container(self, component: str) -> dict:
         (container,) = self.pod(component)["spec"]["containers"]

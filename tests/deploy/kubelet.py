@@ -64,11 +64,15 @@ class Kubelet:
     logs: Path
 
     @contextlib.contextmanager
-    def running(self, component: str, name: str, host: Host, ip: str) -> Iterator[Pod]:
+    def running(
+        self, component: str, name: str, host: Host, ip: str, injected: dict[str, str] | None = None
+    ) -> Iterator[Pod]:
+        """`injected` are the variables that a controller's webhook would add."""
         spec, container = self.release.pod(component)["spec"], self.release.container(component)
         # Not under pytest's folder, whose name is too long for the Unix sockets that vLLM makes in it.
         with tempfile.TemporaryDirectory() as scratch:
             variables = variables_of(container, self.release, {"metadata.name": name, "status.podIP": ip})
+            variables |= injected or {}
             command = command_of(container, variables)
             hosts = Path(scratch, "hosts")
             names = {"localhost": "127.0.0.1", name: ip, **self.service_addresses}
@@ -129,9 +133,10 @@ def _shared_memory(spec: dict) -> str:
 
 
 def _stand_ins(scratch: str) -> dict[str, str]:
-    """For the image's PATH, the /tmp volume, and a /models volume that already holds the model."""
+    """For the image's programs, the /tmp volume, and a /models volume that already holds the model."""
     return {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
         "HOME": scratch,
         "TMPDIR": scratch,
         "HF_HOME": scratch,

@@ -72,8 +72,11 @@ router:
 
 context:
   replicas: 1
-  # Each pod asks for this many GPUs, times any --pipeline-parallel-size.
+  # A replica's GPUs are the product of these two and any --pipeline-parallel-size.
   tensorParallelSize: 1
+  dataParallelSize: 1
+  # The pods that divide a replica's GPUs. With more than one, the role is a LeaderWorkerSet.
+  nodes: 1
   args: []
   env: []
   # A stopping worker's streams move to other workers within this time.
@@ -94,6 +97,8 @@ context:
 generation:
   replicas: 1
   tensorParallelSize: 1
+  dataParallelSize: 1
+  nodes: 1
   args: []
   env: []
   drainSeconds: 25

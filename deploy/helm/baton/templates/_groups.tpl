@@ -1,6 +1,6 @@
 {{/*
-Every Deployment of Baton's, as a YAML list. A further model's workers take the values of their role, and then their own.
-They have a component of their own, since the selectors of the first model's Deployments cannot change.
+Every Deployment and LeaderWorkerSet of Baton's, as a YAML list. A further model's workers take the values of their role,
+and then their own. They have a component of their own, since the selectors of the first model's Deployments cannot change.
 */}}
 {{- define "baton.groups" -}}
 {{- $groups := list -}}
@@ -16,7 +16,8 @@ They have a component of their own, since the selectors of the first model's Dep
 {{- $seen = concat $seen (list $model.model (printf "name %s" $model.name)) -}}
 {{- range $role := hasKey $model "context" | ternary (list "context" "generation") (list "generation") -}}
 {{- $values := deepCopy (get $.Values $role) -}}
-{{- $_ := set $values "replicas" 1 }}{{ $_ := set $values "tensorParallelSize" 1 }}{{ $_ := set $values "args" list -}}
+{{- range list "replicas" "nodes" "tensorParallelSize" "dataParallelSize" }}{{ $_ := set $values . 1 }}{{ end -}}
+{{- $_ := set $values "args" list -}}
 {{- $_ := set $values.autoscaling "enabled" false -}}
 {{- $name := printf "%s-%s" $model.name (trunc 3 $role) -}}
 {{- $groups = append $groups (dict
@@ -26,7 +27,29 @@ They have a component of their own, since the selectors of the first model's Dep
 ) -}}
 {{- end -}}
 {{- end -}}
+{{- range $groups }}{{ $_ := merge . (include "baton.shape" . | fromYaml) }}{{ end -}}
 {{- toYaml $groups -}}
+{{- end -}}
+
+{{/* How one replica of a group lies on pods. Each data-parallel rank is a worker to the routers. */}}
+{{- define "baton.shape" -}}
+{{- $nodes := .values.nodes | default 1 | int -}}
+{{- $workers := .values.dataParallelSize | default 1 | int -}}
+{{- if and (gt $workers 1) (mod $workers $nodes) -}}
+{{- fail (printf "nodes of %s must divide its dataParallelSize: a data-parallel rank lies on one node" .name) -}}
+{{- end -}}
+apiVersion: {{ gt $nodes 1 | ternary "leaderworkerset.x-k8s.io/v1" "apps/v1" }}
+kind: {{ gt $nodes 1 | ternary "LeaderWorkerSet" "Deployment" }}
+nodes: {{ $nodes }}
+workers: {{ $workers }}
+podWorkers: {{ div $workers $nodes | max 1 }}
+{{- end -}}
+
+{{/* The most workers in any one pod. The ports of each further one are 3 higher. */}}
+{{- define "baton.mostPodWorkers" -}}
+{{- $most := 1 -}}
+{{- range include "baton.groups" . | fromYamlArray }}{{ $most = max $most .podWorkers }}{{ end -}}
+{{- $most -}}
 {{- end -}}
 
 {{/* Takes the root context and a group. */}}

@@ -25,13 +25,14 @@ metadata:
   labels:
     {{- include "baton.labels" $ | nindent 4 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
+  scaleTargetRef: {apiVersion: {{ $group.apiVersion }}, kind: {{ $group.kind }}, name: {{ $name }}}
   minReplicaCount: {{ int $scaling.minReplicas }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
         scaleDown: {stabilizationWindowSeconds: {{ int $autoscaler.scaleDownSeconds }}}
+  # The queries add up all workers, and a replica has one for each data-parallel rank.
   triggers:
     - type: prometheus
       metricType: AverageValue
@@ -42,7 +43,7 @@ spec:
         {{- else }}
         query: {{ printf "sum(baton_kv_cache_used_bytes%s / (baton_kv_cache_total_bytes > 0)%s)" $workers $ofModel | quote }}
         {{- end }}
-        threshold: {{ quote $scaling.target }}
+        threshold: {{ mulf $scaling.target $group.workers | quote }}
         # Missing series are an error, not an idle fleet to shrink.
         ignoreNullValues: "false"
     # A worker can have no room for a further stream while its cache is nearly empty.
@@ -52,7 +53,7 @@ spec:
         serverAddress: {{ quote $autoscaler.prometheusUrl }}
         {{- $queued := printf "avg_over_time(baton_model_queued_requests{job=%q}[1m])" $job }}
         query: {{ printf "sum(%s and on (instance, model) baton_model_info{job=%q, source=%q})" $queued $job $group.model | quote }}
-        threshold: {{ quote $queueTarget }}
+        threshold: {{ mulf $queueTarget $group.workers | quote }}
         ignoreNullValues: "false"
 {{- else }}
 apiVersion: autoscaling/v2
@@ -62,7 +63,7 @@ metadata:
   labels:
     {{- include "baton.labels" $ | nindent 4 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
+  scaleTargetRef: {apiVersion: {{ $group.apiVersion }}, kind: {{ $group.kind }}, name: {{ $name }}}
   minReplicas: {{ int $scaling.minReplicas }}
   maxReplicas: {{ int $scaling.maxReplicas }}
   behavior:

@@ -33,6 +33,10 @@ spec:
         - action: drop
           sourceLabels: [__meta_kubernetes_pod_container_name]
           regex: router
+    {{- range untilStep 1 (include "baton.mostPodWorkers" . | int) 1 }}
+    - port: http-{{ . }}
+      interval: {{ $monitoring.interval }}
+    {{- end }}
 {{- end }}
 {{- if $monitoring.alerts }}
 ---

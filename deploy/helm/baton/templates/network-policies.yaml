@@ -1,4 +1,5 @@
 {{- if .Values.networkPolicy.enabled }}
+{{- $podWorkers := include "baton.mostPodWorkers" . | int | until }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -35,16 +36,22 @@ spec:
     {{- include "baton.componentSelector" (list . "context" "generation" "further-worker") | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 9000}]
+    - ports:
+        {{- range $podWorkers }}
+        - port: {{ mul 3 . | add 9000 }}
+        {{- end }}
       from:
         - podSelector:
             {{- include "baton.componentSelector" (list . "router") | nindent 12 }}
-    # Every port, since UCX picks its own.
+    # Every port, since UCX and the ranks of a worker that spans nodes pick their own.
     - from:
         - podSelector:
             {{- include "baton.componentSelector" (list . "context" "generation" "further-worker") | nindent 12 }}
     {{- with .Values.networkPolicy.monitoring }}
-    - ports: [{port: 9001}]
+    - ports:
+        {{- range $podWorkers }}
+        - port: {{ mul 3 . | add 9001 }}
+        {{- end }}
       from:
         {{- toYaml . | nindent 8 }}
     {{- end }}
