@@ -1,8 +1,9 @@
 """Compares two workers. To continue each other's token logs some fields must match, and to share KV all must."""
 
+import hashlib
 from collections.abc import Iterable
 
-from baton.v1.types_pb2 import Fingerprint
+from baton.v1.types_pb2 import EngineInfo, Fingerprint
 
 # These shape the answer. The other fields only shape how KV lies in memory.
 _LOG_FIELDS = (
@@ -15,6 +16,12 @@ _LOG_FIELDS = (
     "quantization",
     "settings",
 )
+
+
+def model_version(info: EngineInfo, rollout: str | None) -> str:
+    """Names a model's files and the rollout of its flags. Workers of different versions never share a request."""
+    parts = info.fingerprint.model, info.fingerprint.revision, info.text_files, rollout or ""
+    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:8]
 
 
 def log_part(fingerprint: Fingerprint) -> Fingerprint:

@@ -32,6 +32,9 @@ class ServiceSettings:
     rollout: str | None = setting(
         None, "name of this version of the model's flags; give a new one in a rolling update that changes them"
     )
+    lineage: str | None = setting(
+        None, "name that marks models as versions of one another, although their --model and served names differ"
+    )
     worker_token: str | None = setting(None, "shared secret that workers require on every call")
     cluster_tls: str | None = setting(None, "folder with tls.crt, tls.key and ca.crt, for mutual TLS to workers")
     hang_seconds: float = setting(
@@ -136,6 +139,10 @@ class RouterSettings(ServiceSettings, Limits):
     )
     workers: tuple[str, ...] = setting((), "HOST:PORT of workers to use besides those in Redis")
     workers_file: str | None = setting(None, "file with a worker's HOST:PORT on each line; reread as it changes")
+    traffic_file: str | None = setting(None, "file in which `baton up` gives each version's share of the requests")
+    model_args: str | None = setting(
+        None, "the flags of --model that its workers have too, quoted as for a shell; another version brings its own"
+    )
     worker_flags: str = setting(
         "safe",
         "`any` also accepts a further model whose workers have flags that make the router run code or read files, "

@@ -7,6 +7,7 @@ import huggingface_hub
 import msgspec
 
 CONFIGS = ("config.json", "params.json")
+_TEXT_FILES = ("*token*.json", "*.model", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 
 
@@ -33,6 +34,11 @@ def cached_folder(model: str, revision: str | None, cache: str | None = None) ->
     """The hub's snapshot of a model, as far as it has been downloaded."""
     paths = (huggingface_hub.try_to_load_from_cache(model, name, cache, revision) for name in CONFIGS)
     return next((Path(path).parent for path in paths if isinstance(path, str)), None)
+
+
+def text_files(folder: Path) -> list[Path]:
+    """The files that shape a model's answers only through the router: its tokenizer, template and defaults."""
+    return sorted({file for pattern in _TEXT_FILES for file in folder.glob(pattern)})
 
 
 def adapter_files(folder: str) -> list[Path]:

@@ -8,7 +8,9 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import compute_nixl_compatibility_hash
 from vllm.platforms import current_platform
 
+from baton.common.file_digests import Snapshot, digest_of
 from baton.common.token_log import LOG_VERSION
+from baton.common.weights import text_files
 from baton.engine.core import BatonCore
 from baton.engine.kv.identity import keeps_kv
 from baton.v1.types_pb2 import CachePart, EngineInfo, Fingerprint
@@ -56,6 +58,7 @@ def _of_any_engine(config: Any, flags: Sequence[str]) -> dict[str, Any]:
         "device": current_platform.device_type,
         "machine": Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
         "flags": flags,
+        "text_files": digest_of(Snapshot(text_files(Path(config.model_config.tokenizer))).digests),
         "max_lora_rank": config.lora_config and config.lora_config.max_lora_rank,
     }
 

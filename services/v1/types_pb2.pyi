@@ -743,6 +743,7 @@ class EngineInfo(_message.Message):
     POOLING_TASKS_FIELD_NUMBER: _builtins.int
     MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
     LOCK_STEP_ID_FIELD_NUMBER: _builtins.int
+    TEXT_FILES_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     kv_endpoint: _builtins.bytes
     """What another engine needs to connect to this one."""
@@ -766,6 +767,8 @@ class EngineInfo(_message.Message):
     max_lora_rank: _builtins.int
     lock_step_id: _builtins.str
     """Equal for the data-parallel ranks that run every step together, and new at each of their starts. Otherwise empty."""
+    text_files: _builtins.str
+    """A digest of the tokenizer, chat template and generation config in a model's folder."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     @_builtins.property
@@ -801,10 +804,11 @@ class EngineInfo(_message.Message):
         pooling_tasks: _abc.Iterable[_builtins.str] | None = ...,
         max_lora_rank: _builtins.int = ...,
         lock_step_id: _builtins.str = ...,
+        text_files: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "flags", b"flags", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "lock_step_id", b"lock_step_id", "log_version", b"log_version", "machine", b"machine", "max_lora_rank", b"max_lora_rank", "max_streams", b"max_streams", "no_transfers", b"no_transfers", "pooling_tasks", b"pooling_tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_pin", b"can_pin", "device", b"device", "fingerprint", b"fingerprint", "flags", b"flags", "incarnation", b"incarnation", "kv_bytes_per_token", b"kv_bytes_per_token", "kv_dynamic", b"kv_dynamic", "kv_endpoint", b"kv_endpoint", "kv_hit_blocks", b"kv_hit_blocks", "kv_parts", b"kv_parts", "kv_total_tokens", b"kv_total_tokens", "lock_step_id", b"lock_step_id", "log_version", b"log_version", "machine", b"machine", "max_lora_rank", b"max_lora_rank", "max_streams", b"max_streams", "no_transfers", b"no_transfers", "pooling_tasks", b"pooling_tasks", "text_files", b"text_files"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

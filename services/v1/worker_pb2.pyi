@@ -66,6 +66,9 @@ class WatchResponse(_message.Message):
     MODEL_NAMES_FIELD_NUMBER: _builtins.int
     ADAPTER_NAMES_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    ROLLOUT_FIELD_NUMBER: _builtins.int
+    LINEAGE_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     role: _builtins.str
     """"context" or "generation"."""
@@ -84,6 +87,11 @@ class WatchResponse(_message.Message):
     """Its `--model`, which names its pool."""
     http_port: _builtins.int
     """The port of its /metrics."""
+    version: _builtins.str
+    """The version of its model. Empty until the engine has loaded once."""
+    rollout: _builtins.str
+    """Its `--rollout` and `--lineage`."""
+    lineage: _builtins.str
     @_builtins.property
     def info(self) -> _types_pb2.EngineInfo:
         """Absent until the engine has loaded once."""
@@ -135,10 +143,13 @@ class WatchResponse(_message.Message):
         model_names: _abc.Iterable[_builtins.str] | None = ...,
         adapter_names: _abc.Iterable[_builtins.str] | None = ...,
         group: Global___Group | None = ...,
+        version: _builtins.str = ...,
+        rollout: _builtins.str = ...,
+        lineage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "group", b"group", "info", b"info", "other_load", b"other_load", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "cache_events", b"cache_events", "cost", b"cost", "group", b"group", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "cache_events", b"cache_events", "cost", b"cost", "group", b"group", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "lineage", b"lineage", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "rollout", b"rollout", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "version", b"version", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from baton.common.fingerprint import model_version
 from baton.common.model_names import names_in_flags
 from baton.common.rpc import status_text
 from baton.common.settings import WorkerSettings
@@ -59,6 +60,9 @@ class WorkerService(WorkerServiceServicer):
                         phase=host.loading_phase,
                         loading_seconds=host.loading_seconds,
                         model=self._settings.model,
+                        version=model_version(host.info, self._settings.rollout) if host.info else "",
+                        rollout=self._settings.rollout or "",
+                        lineage=self._settings.lineage or "",
                         http_port=self._settings.http_port,
                         model_names=self._names.model,
                         adapter_names=self._names.adapters,
