@@ -89,7 +89,7 @@ async def test_there_is_nothing_to_resume_under_an_unknown_key(front, key):
     assert (await ask(front, key, completion(stream=True), **{"Last-Event-ID": "x"})).status_code == 400
 
 
-async def test_abandoned_work_stops_and_nothing_stored_holds_a_prompt_or_lasts_for_ever(stack, key):
+async def test_abandoned_work_stops_and_nothing_stored_holds_a_prompt_and_only_usage_lasts_for_ever(stack, key):
     front = await stack.start(resume_grace_seconds=0.3)
     async with front.stream(completion(100_000, prompt="a secret"), Idempotency_Key=key) as (_, events):
         await anext(events)
@@ -101,7 +101,7 @@ async def test_abandoned_work_stops_and_nothing_stored_holds_a_prompt_or_lasts_f
     names = await redis.keys(front.router.store.key("*"))
     assert any(b":log:" in name for name in names)
     for name in names:
-        assert await redis.ttl(name) > 0
+        assert await redis.ttl(name) > 0 or b":usage-v1:" in name
         assert b"secret" not in await redis.dump(name)
         assert key.encode() not in name
 
