@@ -18,10 +18,15 @@ def alert_rules() -> list[dict]:
     return [rule for group in yaml.safe_load(ALERTS.read_text())["groups"] for rule in group["rules"]]
 
 
-def dashboard_targets() -> list[dict]:
-    """The panels' queries and legends, with Grafana's variables filled in."""
+def dashboard_panels(model: str = ".*") -> dict[str, list[dict]]:
+    """The panels' queries and legends by title, with Grafana's variables filled in."""
     dashboard = (CHART / "files/dashboard.json").read_text().replace("$job", JOB).replace("$__rate_interval", "5m")
-    return [target for panel in json.loads(dashboard)["panels"] for target in panel.get("targets", ())]
+    panels = json.loads(dashboard.replace("$model", model))["panels"]
+    return {panel["title"]: panel["targets"] for panel in panels if "targets" in panel}
+
+
+def dashboard_targets() -> list[dict]:
+    return [target for targets in dashboard_panels().values() for target in targets]
 
 
 def keda_queries() -> list[str]:
