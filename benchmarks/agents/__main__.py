@@ -9,11 +9,9 @@ import asyncio
 import contextlib
 import signal
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from msgspec.structs import replace as changed
-from transformers import AutoConfig
 
 from baton.bench.arguments import positive_float, positive_int
 from baton.bench.calibration import Calibration, calibrate
@@ -113,9 +111,7 @@ def main() -> None:
     trace, setup = conversations(args.trace, args.conversations, args.turns), setup_from(args)
     least, working_set = unbounded(schedule_of(trace, 1))
     blocks = max(working_set // 3 // len(setup.cores), setup.max_model_len) // BLOCK + 1  # one is vLLM's null block
-    config = AutoConfig.from_pretrained(setup.model)
-    values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    setup = replace(setup, cache_bytes_per_core=blocks * BLOCK * values * (4 if setup.dtype == "float32" else 2))
+    setup = setup.with_cache(blocks * BLOCK)
     targets = targets_of(args.calibration, setup)
     print(f"{len(trace)} requests have {working_set:,} distinct tokens; an unbounded cache computes {sum(least):,}.")
     print(f"Each core's engine caches {(blocks - 1) * BLOCK:,} tokens.\n")

@@ -32,13 +32,13 @@ REQUEST_SECONDS = 90
 Step = Callable[[Client, Measurement], Awaitable[None]]
 
 
-def calibrate_on_plain_vllm(setup: Setup) -> Calibration:
+def calibrate_on_plain_vllm(setup: Setup, lengths: Sequence[int] = CALIBRATED_LENGTHS) -> Calibration:
     """On one core, which is what each worker of the other systems has."""
 
     async def on(url: str) -> Calibration:
         async with connect(url, setup.model) as client:
             await warm_up(client)
-            return await calibrate(client, CALIBRATED_LENGTHS, CALIBRATION_REPEATS)
+            return await calibrate(client, lengths, CALIBRATION_REPEATS)
 
     with running("vllm-one-core", Settings(), setup) as system:
         return asyncio.run(on(system.url))

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from baton.bench.arguments import positive_int
@@ -22,6 +22,13 @@ class Setup:
     cores: tuple[int, ...]
     logs: Path
     cache_bytes_per_core: int = 1 << 30
+
+    def with_cache(self, tokens_per_core: int) -> "Setup":
+        from transformers import AutoConfig  # slow to import, and few benchmarks need it
+
+        config = AutoConfig.from_pretrained(self.model)
+        values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        return replace(self, cache_bytes_per_core=tokens_per_core * values * (4 if self.dtype == "float32" else 2))
 
 
 def add_setup_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,6 +20,7 @@ from benchmarks.goodput.setup import DEFAULT_DTYPE, Setup
 from benchmarks.tools import install_tool
 
 VLLM_ROUTER_VERSION = "0.1.17"
+API_SERVER = ("vllm.entrypoints.openai.api_server", "--disable-uvicorn-access-log")
 LOOPBACK = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -53,7 +54,14 @@ class Launcher:
         self.setup.logs.mkdir(parents=True, exist_ok=True)
         return self.stack.enter_context(tempfile.TemporaryDirectory(dir=self.setup.logs))
 
-    def vllm(self, part: str, cores: Sequence[int], flags: Sequence[str], **variables: str) -> Server:
+    def vllm(
+        self,
+        part: str,
+        cores: Sequence[int],
+        flags: Sequence[str],
+        program: Sequence[str] = API_SERVER,
+        **variables: str,
+    ) -> Server:
         environment = (
             LOOPBACK
             | variables
@@ -65,7 +73,7 @@ class Launcher:
         )
         if self.settings.in_process:
             environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(len(cores))}
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host=127.0.0.1", "--enforce-eager"]
+        command = [sys.executable, "-m", *program, "--host=127.0.0.1", "--enforce-eager"]
         command += [
             f"--model={self.setup.model}",
             f"--dtype={self.setup.dtype}",
@@ -73,7 +81,7 @@ class Launcher:
             "--enable-prompt-tokens-details",
             f"--max-model-len={self.setup.max_model_len}",
         ]
-        return self.start(part, [*command, "--disable-uvicorn-access-log", *flags], environment)
+        return self.start(part, [*command, *flags], environment)
 
     def router(self, workers: Sequence[Server], flags: Sequence[str]) -> Server:
         command = [str(install_tool("vllm-router", VLLM_ROUTER_VERSION)), "--log-level=warning", *flags]
