@@ -71,7 +71,8 @@ class EngineLoop:
         scheduler = self._scheduler
         # Under asynchronous scheduling even a step that only polls waits in the queue.
         in_flight = any(step.total_num_scheduled_tokens for _, step, _ in self._core.batch_queue or ())
-        if self._has_computed or in_flight or scheduler.running or scheduler.finished_recving_kv_req_ids:
+        is_running = any(request not in scheduler.flex.requests for request in scheduler.running)
+        if self._has_computed or in_flight or is_running or scheduler.finished_recving_kv_req_ids:
             return 0.0
         if scheduler.has_unfinished_requests():
             return _FETCH_POLL_SECONDS
@@ -121,6 +122,7 @@ class EngineLoop:
         self._jobs.write_state()
         event, self._jobs.event = self._jobs.event, EngineEvent()
         event.stats.running, event.stats.waiting = self._scheduler.get_request_counts()
+        event.stats.flex_running, event.stats.flex_waiting = self._scheduler.flex.counts()
         event.stats.slowdown = round(self._scheduler.fit.slowdown, 1)  # so that an idle worker's reports stay the same
         self._channel.send(event.SerializeToString())
 

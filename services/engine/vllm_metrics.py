@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 class VllmMetrics:
     def __init__(self, core: Any) -> None:
         self._is_on = core.log_stats
+        self._scheduler = core.scheduler
         self._logger = PrometheusStatLogger(core.vllm_config, [0])
         self._logger.log_engine_initialized()
         self._requests = OutputProcessor(None, log_stats=True)
@@ -46,9 +47,19 @@ class VllmMetrics:
                 output.new_logprobs = output.new_prompt_logprobs_tensors = None
             iteration = IterationStats() if step.outputs else None
             self._requests.process_outputs(step.outputs, step.timestamp, iteration)
+            if step.scheduler_stats and self._scheduler.flex.requests:
+                self._leave_out_flex(step.scheduler_stats)
             self._logger.record(step.scheduler_stats, iteration)
         except Exception:
             logger.exception("vLLM's metrics failed; the step's requests go on")
+
+    def _leave_out_flex(self, stats: Any) -> None:
+        """Autoscalers and load balancers read these gauges."""
+        flex, blocks = self._scheduler.flex, self._scheduler.kv_cache_manager.block_pool.num_gpu_blocks - 1
+        running, waiting = flex.counts()
+        stats.num_running_reqs -= running
+        stats.num_waiting_reqs = max(0, stats.num_waiting_reqs - waiting)
+        stats.kv_cache_usage = max(0.0, stats.kv_cache_usage - flex.room.held_blocks / max(blocks, 1))
 
     def render(self) -> bytes:
         return generate_latest(self) if self._is_on else b""

@@ -185,6 +185,7 @@ class Job(_message.Message):
     WAITED_SECONDS_FIELD_NUMBER: _builtins.int
     OWN_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     OWN_PACE_SECONDS_FIELD_NUMBER: _builtins.int
+    IS_FLEX_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     router_id: _builtins.str
     """The router that placed the job, and what it counts the job as. Other routers are told of this load."""
@@ -197,6 +198,8 @@ class Job(_message.Message):
     own_first_token_seconds: _builtins.float
     """The request's own targets, if it has any: for its first token, and for the mean time of each later one."""
     own_pace_seconds: _builtins.float
+    is_flex: _builtins.bool
+    """It gets only the time and the room that other jobs leave."""
     @_builtins.property
     def load(self) -> Global___Load: ...
     @_builtins.property
@@ -213,10 +216,11 @@ class Job(_message.Message):
         waited_seconds: _builtins.float = ...,
         own_first_token_seconds: _builtins.float = ...,
         own_pace_seconds: _builtins.float = ...,
+        is_flex: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "log", b"log"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "first_token_target_seconds", b"first_token_target_seconds", "job_id", b"job_id", "load", b"load", "log", b"log", "own_first_token_seconds", b"own_first_token_seconds", "own_pace_seconds", b"own_pace_seconds", "router_id", b"router_id", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "first_token_target_seconds", b"first_token_target_seconds", "is_flex", b"is_flex", "job_id", b"job_id", "load", b"load", "log", b"log", "own_first_token_seconds", b"own_first_token_seconds", "own_pace_seconds", b"own_pace_seconds", "router_id", b"router_id", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -859,6 +863,9 @@ class EngineStats(_message.Message):
     SLOWDOWN_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
     NOISE_FIELD_NUMBER: _builtins.int
+    FLEX_RUNNING_FIELD_NUMBER: _builtins.int
+    FLEX_WAITING_FIELD_NUMBER: _builtins.int
+    KV_FLEX_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_used_tokens: _builtins.int
@@ -876,6 +883,10 @@ class EngineStats(_message.Message):
     """How many times as long as its Cost says the last steps took."""
     noise: _builtins.float
     """The root mean square of the share by which steps with prefill miss their predicted time."""
+    flex_running: _builtins.int
+    """Flex work's part of `running`, `waiting` and `kv_used_tokens`. It has none in `preempted` or `kv_shared_tokens`."""
+    flex_waiting: _builtins.int
+    kv_flex_tokens: _builtins.int
     @_builtins.property
     def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierUse]: ...
     def __init__(
@@ -894,10 +905,13 @@ class EngineStats(_message.Message):
         slowdown: _builtins.float = ...,
         tiers: _abc.Iterable[Global___TierUse] | None = ...,
         noise: _builtins.float = ...,
+        flex_running: _builtins.int = ...,
+        flex_waiting: _builtins.int = ...,
+        kv_flex_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex_running", b"flex_running", "flex_waiting", b"flex_waiting", "gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_flex_tokens", b"kv_flex_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

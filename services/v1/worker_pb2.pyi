@@ -69,6 +69,8 @@ class WatchResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     ROLLOUT_FIELD_NUMBER: _builtins.int
     LINEAGE_FIELD_NUMBER: _builtins.int
+    OTHER_FLEX_LOAD_FIELD_NUMBER: _builtins.int
+    FLEX_PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     role: _builtins.str
     """"context" or "generation"."""
@@ -92,6 +94,7 @@ class WatchResponse(_message.Message):
     rollout: _builtins.str
     """Its `--rollout` and `--lineage`."""
     lineage: _builtins.str
+    flex_prefilled_tokens: _builtins.int
     @_builtins.property
     def info(self) -> _types_pb2.EngineInfo:
         """Absent until the engine has loaded once."""
@@ -120,6 +123,10 @@ class WatchResponse(_message.Message):
     def group(self) -> Global___Group:
         """Absent for a worker that is no data-parallel rank."""
 
+    @_builtins.property
+    def other_flex_load(self) -> _types_pb2.Load:
+        """As `other_load` and `prefilled_tokens`, for the flex jobs that those leave out."""
+
     def __init__(
         self,
         *,
@@ -146,10 +153,12 @@ class WatchResponse(_message.Message):
         version: _builtins.str = ...,
         rollout: _builtins.str = ...,
         lineage: _builtins.str = ...,
+        other_flex_load: _types_pb2.Load | None = ...,
+        flex_prefilled_tokens: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "group", b"group", "info", b"info", "other_load", b"other_load", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "group", b"group", "info", b"info", "other_flex_load", b"other_flex_load", "other_load", b"other_load", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "cache_events", b"cache_events", "cost", b"cost", "group", b"group", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "lineage", b"lineage", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "rollout", b"rollout", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "version", b"version", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "cache_events", b"cache_events", "cost", b"cost", "flex_prefilled_tokens", b"flex_prefilled_tokens", "group", b"group", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "lineage", b"lineage", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_flex_load", b"other_flex_load", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "rollout", b"rollout", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "version", b"version", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

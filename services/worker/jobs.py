@@ -25,6 +25,7 @@ class ActiveJob:
     is_slow: bool
     caller: str
     priority: int
+    is_flex: bool = False
     status: JobStatus = JobStatus.STARTING
     past_start: asyncio.Event = field(default_factory=asyncio.Event)  # set once it is no longer STARTING
     has_progressed: bool = False  # since the watchdog last looked
@@ -70,7 +71,7 @@ class JobTable:
         choices = {choice.index for choice in job.log.choices}
         is_slow, priority = job.log.slow_start, job.log.priority
         active = ActiveJob(
-            phase, request_id, job.router_id, load, choices, on_output, span, is_slow, job.caller, priority
+            phase, request_id, job.router_id, load, choices, on_output, span, is_slow, job.caller, priority, job.is_flex
         )
         self.active[job.job_id] = active
         return active
@@ -107,8 +108,11 @@ class JobTable:
             job.span.end(status.value)
             self._metrics.count_job(job.phase, status.value)
 
-    def load_of_others(self, router_id: str) -> pb.Load:
-        others = [job for job in self.active.values() if job.router_id != router_id]
+    def of_tier(self, *, is_flex: bool) -> list[ActiveJob]:
+        return [job for job in self.active.values() if job.is_flex == is_flex]
+
+    def load_of_others(self, router_id: str, *, is_flex: bool = False) -> pb.Load:
+        others = [job for job in self.of_tier(is_flex=is_flex) if job.router_id != router_id]
         return pb.Load(
             streams=sum(job.load.streams for job in others),
             kv_tokens=sum(job.load.kv_tokens for job in others),
@@ -116,8 +120,8 @@ class JobTable:
         )
 
     def grown_tokens(self) -> int:
-        return sum(min(job.output_tokens, job.load.growth_tokens) for job in self.active.values())
+        return sum(min(job.output_tokens, job.load.growth_tokens) for job in self.of_tier(is_flex=False))
 
-    def prefilled_for(self, router_id: str) -> int:
-        mine = (job for job in self.active.values() if job.router_id == router_id and job.is_starting)
+    def prefilled_for(self, router_id: str, *, is_flex: bool = False) -> int:
+        mine = (job for job in self.of_tier(is_flex=is_flex) if job.router_id == router_id and job.is_starting)
         return sum(job.load.prefill_tokens - job.prefill_left for job in mine)

@@ -21,7 +21,8 @@ class WorkerMetrics:
             return Gauge(name, help, ["role"], registry=registry).labels(role)
 
         Gauge("baton_worker_info", "1, with the model", ["role", "model"], registry=registry).labels(role, model).set(1)
-        self.kv_used = gauge("baton_kv_cache_used_bytes", "Cache that requests and handles hold")
+        self.kv_used = gauge("baton_kv_cache_used_bytes", "Cache that requests and handles hold, flex work aside")
+        self.kv_flex = gauge("baton_kv_cache_flex_bytes", "Cache that only flex requests hold")
         self.kv_total = gauge("baton_kv_cache_total_bytes", "Size of a static cache, or the cap of a dynamic one")
         self.kv_committed = gauge("baton_kv_cache_committed_bytes", "Memory that the cache really takes")
         self.kv_held = gauge("baton_kv_cache_held_bytes", "Cache held for transfer")
@@ -29,6 +30,7 @@ class WorkerMetrics:
         self.held_handles = gauge("baton_held_handles", "Handles that wait to be read")
         self.running = gauge("baton_running_requests", "Choices that the engine is running")
         self.waiting = gauge("baton_waiting_requests", "Choices in the engine's queue")
+        self.flex = gauge("baton_flex_choices", "Choices of flex requests in the engine, running or waiting")
         self.queued_prefill = gauge("baton_queued_prefill_seconds", "Predicted time of the prefill still to do")
         self.reserved_room = gauge("baton_reserved_room_ratio", "Share of the room that routers have reserved")
         self.sleeping = gauge("baton_sleeping", "1 while the worker sleeps")

@@ -49,7 +49,9 @@ class Observer:
         # An engine that is asleep or in a long step leaves its last values standing.
         self._vllm_series = (await host.call(Call(render_metrics=True), 2)).value or self._vllm_series
         cache, cost = self._cache(), CostModel.from_proto(host.cost)
-        metrics.kv_used.set(cache.used)
+        flex_bytes = host.stats.kv_flex_tokens * (host.info.kv_bytes_per_token if host.info else 0)
+        metrics.kv_used.set(cache.used - flex_bytes)
+        metrics.kv_flex.set(flex_bytes)
         metrics.kv_total.set(cache.total)
         metrics.kv_committed.set(cache.committed)
         metrics.kv_held.set(cache.held)
@@ -58,10 +60,11 @@ class Observer:
             metrics.tier_used.labels(metrics.role, tier.name).set(tier.used_bytes)
             metrics.tier_total.labels(metrics.role, tier.name).set(tier.total_bytes)
         metrics.held_handles.set(len(host.held))
-        metrics.running.set(host.stats.running)
-        metrics.waiting.set(host.stats.waiting)
+        metrics.running.set(host.stats.running - host.stats.flex_running)
+        metrics.waiting.set(host.stats.waiting - host.stats.flex_waiting)
+        metrics.flex.set(host.stats.flex_running + host.stats.flex_waiting)
         metrics.sleeping.set(host.state == "sleeping")
-        jobs = host.jobs.active.values()
+        jobs = host.jobs.of_tier(is_flex=False)
         room = host.info.kv_total_tokens if host.info else 0
         metrics.reserved_room.set(sum(job.load.kv_tokens for job in jobs) / room if room else 0)
         metrics.queued_prefill.set(sum(cost.prefill_seconds(job.prefill_left, job.prefilled_tokens) for job in jobs))

@@ -106,9 +106,9 @@ class Bench:
         self.obey(submit=Submit(job=job, hold=hold, handle=handle, lease=lease))
         return job.job_id
 
-    def start(self, log: pb.TokenLog) -> str:
+    def start(self, log: pb.TokenLog, **fields) -> str:
         """Without loading its adapter, for which the made-up model has no use."""
-        job = pb.Job(job_id=uuid.uuid4().hex, log=log)
+        job = pb.Job(job_id=uuid.uuid4().hex, log=log, **fields)
         self._loop._jobs.start(Submit(job=job), "")
         return job.job_id
 

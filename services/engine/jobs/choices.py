@@ -24,6 +24,7 @@ class ChoiceState:
     adapter_revision: str = ""
 
     # Its deadlines.
+    is_flex: bool = False  # then it has none
     caller: str = ""
     first_token_target: float | None = None  # the default, which the router sets
     own_first_token_target: float | None = None  # the request's own, if it brought one
@@ -54,7 +55,7 @@ class ChoiceState:
     def take_targets(self, job: Job) -> None:
         self.caller, self.first_token_target = job.caller, job.first_token_target_seconds or None
         self.own_first_token_target, self.own_pace = job.own_first_token_seconds or None, job.own_pace_seconds or None
-        self.waiting_since = self.queued_at - job.waited_seconds
+        self.waiting_since, self.is_flex = self.queued_at - job.waited_seconds, job.is_flex
 
     def become(self, status: ChoiceStatus) -> None:
         self.status = transition(self.status, status)

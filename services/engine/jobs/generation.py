@@ -77,7 +77,8 @@ class GenerationJobs(Jobs):
             continue_log(request, state)
             state.cached_tokens = self._scheduler.kv_cache_manager.get_computed_blocks(request)[1]
             self._core.add_request(request)
-            self._metrics.add(draft)
+            if not state.is_flex:
+                self._metrics.add(draft)
         fetch = Fetch(requests[0], submit.lease.valid_until, self._fetch_seconds) if transfer else None
         choices = {request.baton.index: request for request in requests}
         self._jobs[job_id] = _Job(JobStatus.FETCHING if fetch else JobStatus.RUNNING, choices, fetch)

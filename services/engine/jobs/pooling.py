@@ -12,6 +12,7 @@ from baton.engine.description import describe_pooler
 from baton.engine.jobs.base import Jobs
 from baton.engine.vllm_metrics import VllmMetrics
 from baton.scheduling.cost import MAX_SLICE_SECONDS
+from baton.scheduling.deadlines import default_first_token_target
 from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import Submit
 from baton.vllm_forms.arrays import array_message
@@ -38,12 +39,19 @@ class PoolingJobs(Jobs):
             draft.request_id = draft.external_req_id = job_id
             draft.prompt_token_ids = list(log.prompt_token_ids)
             draft.arrival_time = time.time()  # no priority is set, since the router has already applied it
-            self._core.add_request(self._core.preprocess_add_request(draft)[0])
+            self._core.add_request(request := self._core.preprocess_add_request(draft)[0])
         except Exception as error:
             self.fail(job_id, pb.FAILURE_CODE_INVALID, one_line(error))
         else:
             self._jobs[job_id] = _Job(len(log.prompt_token_ids), time.monotonic())
-            self._metrics.add(draft)
+            if submit.job.is_flex:
+                self._scheduler.flex.requests[request] = None
+            else:
+                default = default_first_token_target(self._scheduler.fit.model, request.num_tokens)
+                self._scheduler.flex.planner.note_arrival(
+                    submit.job.first_token_target_seconds or default, time.monotonic()
+                )
+                self._metrics.add(draft)
 
     def stop(self, job_id: str, choice: int | None = None) -> None:
         if self._jobs.pop(job_id, None):

@@ -25,6 +25,13 @@ def as_prefill(request: Request, known_tokens: int, cost: CostModel, now: float)
     )
 
 
+def first_token_target(request: Request, cost: CostModel) -> float:
+    """The earliest of a new prompt's targets that the engine could meet."""
+    prefill = as_prefill(request, 0, cost, 0.0)
+    own = prefill.own_target_seconds or 0.0
+    return min(own, prefill.target_seconds) if own > cost.step + prefill.work(cost) else prefill.target_seconds
+
+
 def as_streams(requests: Sequence[Request], cost: CostModel, now: float, *, has_newcomer: bool) -> Streams:
     """Token k of a stream with its own pace is due k paces after its first, so one that is ahead has slack to give."""
     context_tokens = sum(each.num_tokens for each in requests)

@@ -1,14 +1,18 @@
 """vLLM's scheduler for a pooling model, with steps that are timed and kept short."""
 
+import time
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request, RequestStatus
 
 from baton.engine.platform.hooks import hook
+from baton.engine.stepping.flex_work import FlexWork
 from baton.engine.stepping.step_clock import StepClock
 from baton.scheduling.cost import MAX_SLICE_SECONDS
 from baton.scheduling.fit import CostFit, StepWork
+from baton.scheduling.step_plan import Streams
 
 
 class PoolingScheduler(Scheduler):
@@ -21,6 +25,7 @@ class PoolingScheduler(Scheduler):
         self.fit = CostFit()
         self._most_tokens: int = self.max_num_scheduled_tokens
         self.step_clock = StepClock()
+        self.flex = FlexWork(self)
 
     @property
     def step_tokens(self) -> int:
@@ -29,14 +34,23 @@ class PoolingScheduler(Scheduler):
     @hook
     def schedule(self, throttle_prefills: bool = False) -> Any:
         began, tokens = self.step_clock.now(), self.step_tokens
-        if self.waiting and not self.scheduler_config.enable_chunked_prefill:
-            tokens = max(tokens, self.waiting.peek_request().num_tokens)
-        self.max_num_scheduled_tokens = tokens
+        self.flex.step_aside()
+        offered = [request for request in self.waiting if request not in self.flex.requests]
+        if offered and not self.scheduler_config.enable_chunked_prefill:
+            tokens = max(tokens, offered[0].num_tokens)
+        flex = self._plan_flex(offered) if self.flex.requests else {}
+        offered += [request for request in flex if request.status != RequestStatus.RUNNING]
+        unoffered = [request for request in self.flex.waiting() if request not in flex]
+        self.max_num_scheduled_tokens = sum(flex.values()) or tokens
+        self.waiting.clear()
+        self.waiting.extend(offered)
         output = super().schedule(throttle_prefills)
+        self.waiting.extend(unoffered)
+        self.flex.note_step(output, flex)
         work = StepWork()
         for request_id, tokens in output.num_scheduled_tokens.items():
             work.add(tokens, self.requests[request_id].num_computed_tokens - tokens, decoding=False)
-        self.step_clock.begin(began, work if work.prefill_tokens else None)
+        self.step_clock.begin(began, work if work.prefill_tokens else None, has_flex=bool(flex))
         return output
 
     @hook
@@ -45,6 +59,14 @@ class PoolingScheduler(Scheduler):
         if work:
             self.fit.add_step(work, seconds)
         return super().update_from_output(scheduler_output, model_runner_output)
+
+    def _plan_flex(self, offered: list[Request]) -> dict[Request, int]:
+        """Flex work gets only the steps that nothing else wants."""
+        flex, now = self.flex, time.monotonic()
+        flex.give_way(offered[:1], now)
+        planned = {} if offered or self.running else flex.plan(flex.waiting(), Streams(0, 0), MAX_SLICE_SECONDS, now)
+        flex.rejoin(planned)
+        return planned
 
 
 class AsyncPoolingScheduler(PoolingScheduler, AsyncScheduler):

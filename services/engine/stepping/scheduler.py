@@ -17,6 +17,8 @@ from baton.engine.kv.committed_blocks import CommittedBlocks
 from baton.engine.kv.connector_config import nixl_and_tiers
 from baton.engine.platform.hooks import hook
 from baton.engine.stepping.adapter_slots import AdapterSlots
+from baton.engine.stepping.flex_work import FlexWork
+from baton.engine.stepping.plan_inputs import as_streams, first_token_target
 from baton.engine.stepping.step_clock import StepClock
 from baton.engine.stepping.step_costs import learn_costs, work_of
 from baton.engine.stepping.step_policy import Step, StepPolicy
@@ -37,6 +39,7 @@ class BatonScheduler(Scheduler):
         self.fit = CostFit()
         self.step_clock = StepClock()
         self.gap_target: float | None = None  # steps are not cut until calibration sets it
+        self.flex = FlexWork(self)
         self._policy = StepPolicy(self)
         self._step = Step([])
         self._adapter_slots = AdapterSlots(self.lora_config.max_loras if self.lora_config else 0)
@@ -48,17 +51,29 @@ class BatonScheduler(Scheduler):
         return [] if self.need_mamba_block_aligned_split else [BatonScheduler._mamba_block_aligned_split.__qualname__]
 
     @hook
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        if request.baton.is_flex:
+            self.flex.requests[request] = None
+        elif self.gap_target:
+            target = self.gap_target if request.num_output_tokens else first_token_target(request, self.fit.model)
+            self.flex.planner.note_arrival(target, time.monotonic())
+
+    @hook
     def schedule(self, throttle_prefills: bool = False) -> Any:
         """vLLM schedules as usual, but sees only the waiting requests that the policy offers."""
         now, began = time.monotonic(), self.step_clock.now()
-        waiting = list(self.waiting)
-        self._step = step = self._policy.choose(self._ready(waiting, now), now)
+        computed = {request: request.num_computed_tokens for request in self.running}
+        self.flex.step_aside()
+        ready = self._ready([request for request in self.waiting if not request.baton.is_flex], now)
+        self._step = step = self._policy.choose(ready, now)
+        flex = self._add_flex(step, ready, computed, now) if self.flex.requests else {}
         for request in step.deferred:  # vLLM is about to add one to `current_step`, so this skips one step
             request.next_decode_eligible_step = max(request.next_decode_eligible_step, self.current_step + 2)
         if self.num_spec_tokens:
             drop_seeded_drafts(self.running)
-        computed = {request: request.num_computed_tokens for request in self.running}
 
+        waiting = list(self.waiting)
         self.waiting.clear()
         self.waiting.extend(step.offered)
         output = super().schedule(throttle_prefills)
@@ -66,8 +81,11 @@ class BatonScheduler(Scheduler):
         offered = set(step.offered)
         self.waiting.extend(request for request in waiting if request not in offered)
 
+        self.flex.note_step(output, flex)
         output.committed_blocks = self.committed_blocks.update()
-        self.step_clock.begin(began, work_of(self, output), encodes_media=bool(output.scheduled_encoder_inputs))
+        self.step_clock.begin(
+            began, work_of(self, output), encodes_media=bool(output.scheduled_encoder_inputs), has_flex=bool(flex)
+        )
         return output
 
     @hook
@@ -75,17 +93,34 @@ class BatonScheduler(Scheduler):
         learn_costs(self, model_runner_output.kv_connector_output)
         return super().update_from_output(scheduler_output, model_runner_output)
 
+    def _add_flex(
+        self, step: Step, ready: list[Request], computed: dict[Request, int], now: float
+    ) -> dict[Request, int]:
+        """Makes room for the step, and adds flex work if it would only decode. Returns the tokens of that work."""
+        flex, planned = self.flex, {}
+        for request in flex.give_way(step.offered, now):
+            request.baton.note_preemption(computed[request], now)
+        is_prefilling = any(each.num_tokens - each.num_computed_tokens > 1 for each in self.running)
+        if self.gap_target and not (ready or is_prefilling or self.kv_holding_waiting):
+            streams = as_streams(self.running, self.fit.at_present, now, has_newcomer=False)
+            planned = flex.plan(filter(self._is_ready, flex.waiting()), streams, self.gap_target, now)
+            step.offered = [request for request in planned if request.status != RequestStatus.RUNNING]
+            step.prefill_tokens = planned
+        flex.rejoin(planned)
+        return planned
+
     def _ready(self, waiting: list[Request], now: float) -> list[Request]:
         if self.lora_config:
             self._adapter_slots.begin_step((*waiting, *self.kv_holding_waiting), self.fit.model, now)
-        return [
-            request
-            for request in waiting
+        return list(filter(self._is_ready, waiting))
+
+    def _is_ready(self, request: Request) -> bool:
+        return (
             # The runner and the connector must hear of a preemption in a step before the one that resumes it.
-            if request.request_id not in self.reset_preempted_req_ids
+            request.request_id not in self.reset_preempted_req_ids
             and self._may_start(request)
             and not waits_for_first_choice(request, self.finished_recving_kv_req_ids)
-        ]
+        )
 
     def _may_start(self, request: Request) -> bool:
         """Also advances a grammar over the log's earlier tokens, as soon as it has compiled."""
@@ -95,7 +130,8 @@ class BatonScheduler(Scheduler):
         if was_compiling and not self.structured_output_manager.accept_tokens(request, list(request.output_token_ids)):
             self.grammar_compile_error_reqs.add(request.request_id)
             return False
-        return self._adapter_slots.admits(request, self.running)
+        others = (each for each in self.running if not each.baton.is_flex)
+        return request.baton.is_flex or self._adapter_slots.admits(request, others)  # flex work takes the slots left
 
     def _note_outcome(self, output: Any, computed: dict[Request, int], now: float) -> None:
         """vLLM's queue now holds the requests that it has preempted, and the offered ones that it has left."""

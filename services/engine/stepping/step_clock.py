@@ -27,11 +27,16 @@ class StepClock:
         """Switches to another clock. Call it while no step is under way."""
         self._now, self._last_end = now, 0.0
 
-    def begin(self, began: float, work: StepWork | None, *, encodes_media: bool = False) -> None:
-        """The cost model cannot predict a step that encodes media, so such a step borrows no cores."""
+    def begin(
+        self, began: float, work: StepWork | None, *, encodes_media: bool = False, has_flex: bool = False
+    ) -> None:
+        """The cost model cannot predict a step that encodes media, so such a step borrows no cores.
+
+        Nor does one with flex work, as a request for the cores' owner would have to wait for it.
+        """
         if self.lending and work:
             planned = self._now()
-            self.lending.begin_step(work, may_borrow=not encodes_media)
+            self.lending.begin_step(work, may_borrow=not (encodes_media or has_flex))
             began += self._now() - planned  # a wait for its cores is no cost of the step
         self._under_way.append((began, work, encodes_media))
 

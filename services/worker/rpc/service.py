@@ -54,6 +54,8 @@ class WorkerService(WorkerServiceServicer):
                         held_handles=len(host.held),
                         other_load=host.jobs.load_of_others(request.router_id),
                         prefilled_tokens=host.jobs.prefilled_for(request.router_id),
+                        other_flex_load=host.jobs.load_of_others(request.router_id, is_flex=True),
+                        flex_prefilled_tokens=host.jobs.prefilled_for(request.router_id, is_flex=True),
                         cache_events=cache.take(),
                         tier_events=tiers.take(),
                         grown_tokens=host.jobs.grown_tokens(),

@@ -78,14 +78,18 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
             tiers.append(TierUse(name="disk", used_bytes=folder.used_bytes, total_bytes=folder.most_bytes))
         return tiers
 
+    def _serves(self, request: Request) -> bool:
+        """Flex work would evict the prefixes of others, also by a restore, which passes through RAM."""
+        return self._is_open and not request.baton.is_flex
+
     @hook
     def on_new_request(self, request: Request) -> None:
         super().on_new_request(request)
         status = self.scheduler._req_status[request.request_id]
         status.req_context.set_state(AdapterRevision(request.baton.adapter_revision))
         # The parent stores all of a request's new blocks or none, and tries again at every step.
-        status.max_offload_tokens = self._longest_restore if self._is_open else 0
-        if self._is_open and self._disk:
+        status.max_offload_tokens = self._longest_restore if self._serves(request) else 0
+        if self._serves(request) and self._disk:
             status.update_offload_keys()
             if keys := [key for group in status.group_states for key in group.offload_keys]:
                 self._ram.touch(keys, status.req_context)  # so that reading its files does not evict its blocks in RAM
@@ -101,7 +105,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
     def _max_loadable_tokens(self, request: Request, num_computed_tokens: int) -> int:
         state = request.baton
         has_other_source = state.shares_from or has_unread_handle(request)
-        if has_other_source or not self._is_open or state.has_given_up_restore:
+        if has_other_source or not self._serves(request) or state.has_given_up_restore:
             return 0
         most: int | None = super()._max_loadable_tokens(request, num_computed_tokens)
         return self._longest_restore if most is None else min(most, self._longest_restore)

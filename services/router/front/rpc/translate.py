@@ -20,6 +20,8 @@ def to_http(request: AnyRequest, limits: Limits) -> tuple[str, dict[str, Any]]:
     if isinstance(request, pb.CompleteRequest | pb.StreamCompleteRequest):
         return _completion_call(request, limits)
     body = _extra_fields(request.extra_json or "{}", "extra_json", limits) | {"model": request.model or None}
+    if request.service_tier:
+        body["service_tier"] = request.service_tier
     if isinstance(request, pb.RerankRequest):
         return "/rerank", body | {"query": request.query, "documents": list(request.documents)}
     as_floats = {"encoding_format": "base64", "embed_dtype": "float32", "endianness": "little"}
@@ -31,14 +33,18 @@ def embed_response(body: bytes) -> bytes:
     vectors = (np.frombuffer(base64.b64decode(each["embedding"]), "<f4").tolist() for each in reply["data"])
     usage = pb.TokenUsage(prompt_tokens=reply["usage"]["prompt_tokens"])
     embeddings = [pb.Embedding(values=vector) for vector in vectors]
-    return pb.EmbedResponse(model=reply["model"], embeddings=embeddings, usage=usage).SerializeToString()
+    return pb.EmbedResponse(**_model_and_tier(reply), embeddings=embeddings, usage=usage).SerializeToString()
 
 
 def rerank_response(body: bytes) -> bytes:
     reply = msgspec.json.decode(body)
     results = [pb.RankedDocument(index=each["index"], score=each["relevance_score"]) for each in reply["results"]]
     usage = pb.TokenUsage(prompt_tokens=reply["usage"]["prompt_tokens"])
-    return pb.RerankResponse(model=reply["model"], results=results, usage=usage).SerializeToString()
+    return pb.RerankResponse(**_model_and_tier(reply), results=results, usage=usage).SerializeToString()
+
+
+def _model_and_tier(reply: dict[str, Any]) -> dict[str, Any]:
+    return {"model": reply["model"], "service_tier": reply.get("service_tier")}
 
 
 def _extra_fields(text: str, name: str, limits: Limits) -> dict[str, Any]:
@@ -93,7 +99,7 @@ def _message(message: pb.ChatMessage) -> dict[str, Any]:
 
 def from_http(reply: dict[str, Any]) -> dict[str, Any]:
     """The fields that a unary response and a stream's message share."""
-    fields = {"id": reply["id"], "model": reply["model"], "choices": [_completion(each) for each in reply["choices"]]}
+    fields = {"id": reply["id"], **_model_and_tier(reply), "choices": [_completion(each) for each in reply["choices"]]}
     if usage := reply.get("usage"):
         fields["usage"] = pb.TokenUsage(
             prompt_tokens=usage["prompt_tokens"],

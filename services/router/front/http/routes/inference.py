@@ -4,6 +4,8 @@ import contextlib
 import functools
 from collections.abc import Mapping
 
+from starlette.types import Send
+
 from baton.common.errors import RequestError
 from baton.common.service_tier import asked_tier
 from baton.frontend.interface import BODY, GENERATING_PATHS, POOLING_PATHS
@@ -13,6 +15,7 @@ from baton.router.front.http.model_choice import default_adapter, find_model
 from baton.router.front.http.relay import Relay
 from baton.router.front.http.resuming import PastTheEnd, Resuming, last_event_id, open_log
 from baton.router.front.http.routes.call import RouteCall
+from baton.router.front.http.tier_echo import echoing
 from baton.router.pool.mixes import NO_ADAPTERS
 from baton.router.request.request import Call, Request
 from baton.router.request.targets import own_targets
@@ -67,7 +70,10 @@ async def pass_to_vllm(call: RouteCall) -> None:
         meter.has_max_tokens = any(body.fields.get(name) is not None for name in _MAX_TOKENS_FIELDS)
         call.reply.buckets["tokens"] = meter.bucket
 
-    relay = Relay(request, router.settings, scope, raw, call.reply.send, resuming)
+    send: Send = call.reply.send
+    if path in GENERATING_PATHS or path in POOLING_PATHS:
+        send = echoing(request.service_tier, body.fields, scope, send)
+    relay = Relay(request, router.settings, scope, raw, send, resuming)
     del raw, body, scope  # a long stream should not keep them
     await relay.serve(served.api.app, call.receive)
     if request.error:
