@@ -37,6 +37,10 @@ class DataDir:
     def redis(self) -> Path:
         return self.path / "redis"
 
+    @property
+    def calibration(self) -> Path:
+        return self.path / "calibration"
+
     def admin_key(self) -> str:
         file = self.path / "admin-key"
         with naming_failures(self.path):

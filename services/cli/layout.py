@@ -50,7 +50,7 @@ def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], 
     if not redis and (private := private_redis(data, *free_ports(1, reserved))):
         services, redis = [private[0]], private[1]
     shared = {"redis": redis, "worker_token": args.worker_token or secrets.token_hex(16)}
-    workers = LocalWorkers(args, data.run, shared, inspect, reserved)
+    workers = LocalWorkers(args, data.run, shared | {"calibration_dir": str(data.calibration)}, inspect, reserved)
     for model in (Model.of(args.model, args.vllm_args, args, is_first=True), *args.add_model):
         workers.add_model(model)
     workers.plan_start()

@@ -76,6 +76,10 @@ class WorkerSettings(ServiceSettings):
     cpus: str | None = setting(None, "cores to run on, such as 0-3,8 (default: all)")
     core_table: str | None = setting(None, "file that CPU workers on one machine share, to lend each other idle cores")
     load_locks: tuple[str, ...] = setting((), "files to lock while loading; give workers that share a GPU the same one")
+    calibration_dir: str | None = setting(
+        None, "folder that keeps the times of an engine's trial steps, for its next start"
+    )
+    room_socket: str | None = setting(None, "abstract Unix socket on which `baton up` says when this worker may load")
     gap_target: float | None = setting(
         None,
         "target for the longest gap between tokens, in seconds "

@@ -51,7 +51,7 @@ def start_engine(settings: WorkerSettings, tell: Callable[[EngineEvent], None]) 
         tell(EngineEvent(phase="loading and compiling the model"))
         core = BatonCore(config, Executor.get_class(config), identity, log_stats=not arguments.disable_log_stats)
         tell(EngineEvent(phase="calibrating"))
-        calibrate(core)
+        calibrate(core, settings.calibration_dir, given_flags(settings))
     core.collective_rpc("reseed", args=(sampling_seed(settings, arguments.seed),))
     scheduler = core.scheduler
     if settings.core_table and settings.split_prefill == "auto" and runs_model_in_this_thread(config):

@@ -72,6 +72,15 @@ class CostFit:
         """The model, slowed as the last few steps were. A throttled or shared core changes faster than the fit."""
         return self.model.scaled(self.slowdown)
 
+    @property
+    def steps(self) -> list[tuple[StepWork, float]]:
+        """The steps that it remembers, each with its seconds."""
+        samples = (sample for samples in self._samples.values() for sample in samples)
+        return [
+            (StepWork(int(tokens), float(attention), int(streams), int(context)), seconds)
+            for _, tokens, attention, streams, context, seconds in samples
+        ]
+
     def add_step(self, work: StepWork, seconds: float) -> None:
         if predicted := work.seconds(self.model):
             ratio = min(seconds / predicted, _MAX_SLOWDOWN)

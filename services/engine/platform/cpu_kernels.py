@@ -10,6 +10,7 @@ from vllm.model_executor.layers.utils import dispatch_cpu_unquantized_gemm as ch
 Linear = Callable[[Any, Any, Any], Any]  # takes the input, the weight and the bias
 
 _VECTOR_VALUES = 16  # the widest vector of vLLM's CPU kernels
+_CACHED_VALUES = 1 << 17  # few enough that several passes over them stay in a core's cache
 
 
 def choose_matmul(layer: Any, remove_weight: bool) -> None:
@@ -39,8 +40,9 @@ def _fits_float16(weight: Any) -> bool:
     is_matrix = weight.ndim == 2 and weight.dtype == torch.float32 and not weight.is_meta
     if not is_matrix or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return False
-    error = weight.half().float().sub_(weight).norm(dim=1)
-    return bool((error <= torch.finfo(torch.float32).eps * weight.norm(dim=1)).all())
+    eps = torch.finfo(torch.float32).eps
+    parts = weight.data.split(max(1, _CACHED_VALUES // weight.shape[1]))
+    return all((rows.half().float().sub_(rows).norm(dim=1) <= eps * rows.norm(dim=1)).all() for rows in parts)
 
 
 def _for_any_thread_count(linear: Linear) -> Linear:

@@ -2,16 +2,20 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from vllm import PoolingParams, SamplingParams
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
 
+from baton.common.versions import versions
 from baton.engine.jobs.choices import EARLIER_TOKENS, ChoiceState
 from baton.engine.jobs.continuation import continue_log
+from baton.engine.stepping.kept_steps import KeptSteps
 from baton.scheduling.fit import CostFit
 
 _LONG_STEP_SECONDS = 0.15
@@ -22,26 +26,48 @@ def runs_model_in_this_thread(config: VllmConfig) -> bool:
     return bool(config.device_config.device_type == "cpu" and is_one_process)
 
 
-def calibrate(core: EngineCore) -> None:
-    """Other services start on the same cores. So if this thread runs the model, steps are timed in its CPU time."""
+def calibrate(core: EngineCore, folder: str | None = None, flags: Sequence[str] = ()) -> None:
+    """Other services start on the same cores. So if this thread runs the model, steps are timed in its CPU time.
+
+    `folder` keeps the times for the next engine with the same model, `flags` and devices.
+    """
     config, clock = core.vllm_config, core.scheduler.step_clock
     if runs_model_in_this_thread(config):
         clock.go_by(time.thread_time)
-    (_calibrate_pooler if config.model_config.runner_type == "pooling" else _calibrate_generator)(core)
+    if config.model_config.runner_type == "pooling":
+        _calibrate_pooler(core)
+    elif folder and config.parallel_config.data_parallel_size == 1:  # the ranks of a group must all run the same steps
+        _calibrate_generator(core, KeptSteps(folder, _what_speed_depends_on(config, flags)))
+    else:
+        _calibrate_generator(core, KeptSteps(None, None))
     clock.go_by(time.monotonic)
 
 
-def _calibrate_generator(core: EngineCore) -> None:
+def _what_speed_depends_on(config: VllmConfig, flags: Sequence[str]) -> list[object]:
+    model = config.model_config
+    devices = torch.get_num_threads() if current_platform.is_cpu() else current_platform.get_device_name(0)
+    software = [versions().baton, versions().vllm, str(torch.__version__), torch.backends.cpu.get_cpu_capability()]
+    return [model.model, model.hf_config.to_json_string(), str(model.dtype), flags, devices, software]
+
+
+def _calibrate_generator(core: EngineCore, kept: KeptSteps) -> None:
+    """The first steps run at every start. They warm the engine, and show that vLLM calls Baton's hooks."""
     scheduler = core.scheduler
     # What compiles at its first use must do so now, for one stream and for several: later it would look like a hang.
     options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 0.1, "logprobs": 1}
     for streams in (1, 2):
         _run(core, streams, prompt_tokens=4, output_tokens=2, **options)
-    _run(core, streams=1, prompt_tokens=8, output_tokens=2)
+    _run(core, streams=1, prompt_tokens=8, output_tokens=3)
+    probe_seconds = min(seconds for _, seconds in scheduler.fit.steps)
     scheduler.fit = CostFit()  # first calls pay for lazy set-up
-    _try_longer_prompts(core, lambda tokens: _run(core, 1, tokens, 1))
-    _run(core, streams=min(8, scheduler.max_num_active_reqs), prompt_tokens=2, output_tokens=3)
-    _run(core, streams=1, prompt_tokens=2, output_tokens=9)
+    if steps := kept.read(probe_seconds):
+        for work, seconds in steps:
+            scheduler.fit.add_step(work, seconds)
+    else:
+        _try_longer_prompts(core, lambda tokens: _run(core, 1, tokens, 1))
+        _run(core, streams=min(8, scheduler.max_num_active_reqs), prompt_tokens=2, output_tokens=3)
+        _run(core, streams=1, prompt_tokens=2, output_tokens=9)
+        kept.write(probe_seconds, scheduler.fit.steps)
     scheduler.fit.refit()
     core.reset_prefix_cache()
     _run(core, streams=1, prompt_tokens=2, output_tokens=1)  # a step, which publishes that the cache is empty
