@@ -122,6 +122,8 @@ class ScriptedEngine:
         self._is_dead = False
 
     async def start(self) -> None:
+        """It may start again after `stop`, as when its worker wakes."""
+        self._is_dead, self._commands, self._cache, self._event = False, [], {}, EngineEvent()
         script, info = self.script, self._event.info
         info.incarnation, info.kv_bytes_per_token = uuid.uuid4().hex, 1024
         info.kv_total_tokens, info.max_streams = script.kv_total_tokens, script.max_streams

@@ -1,25 +1,28 @@
 """The models and workers of a `baton up`, from its start through each `baton scale`."""
 
 import argparse
+import contextlib
 import itertools
+import secrets
 from collections import Counter
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from baton.cli import devices, machine
 from baton.cli.checkpoint import Checkpoint
-from baton.cli.cpu_memory import fit_in_memory
+from baton.cli.cpu_memory import MEMORY, fit_in_memory, memory_beside_workers
 from baton.cli.data_dir import naming_failures, write_private
 from baton.cli.models import Model
 from baton.cli.services import LOOPBACK
 from baton.cli.supervisor import Service
 from baton.cli.worker_spec import WorkerSpec
-from baton.common.errors import StartError
+from baton.common.errors import NoRoom, StartError
 from baton.common.network import free_ports, join_address
 from baton.common.settings import ROLES, Role
 
 _PORT_SETTINGS = ("port", "http_port", "kv_port")
+_MODELS = "models"  # the resource of which each model needs one
 
 
 class LocalWorkers:
@@ -38,6 +41,12 @@ class LocalWorkers:
         self.models: dict[str, Model] = {}
         self.addresses_file = folder / "workers"
         self.gpus = machine.visible_gpus()
+        self.room_socket = f"baton-{secrets.token_hex(8)}"
+        # What the workers that are awake may take together. Memory is named only once the models do not fit in it.
+        self.capacity: dict[str, float] = dict.fromkeys(self.gpus, 1.0)
+        if args.max_awake_models:
+            self.capacity[_MODELS] = args.max_awake_models
+        self._memory = machine.free_memory() - memory_beside_workers(args)  # for workers
         self._checkpoints: dict[str, Checkpoint] = {}
         self._args = args
         self._folder = folder
@@ -48,6 +57,21 @@ class LocalWorkers:
     @property
     def first_model(self) -> Model:
         return next(iter(self.models.values()))
+
+    @property
+    def needs(self) -> dict[Hashable, dict[str, float]]:
+        """What each model's workers take together, by the `id` of the model."""
+        needs: dict[Hashable, dict[str, float]] = {}
+        for worker in list(self.services):
+            total = needs.setdefault(id(worker.model), {_MODELS: 1})
+            total |= {name: total.get(name, 0) + amount for name, amount in worker.needs.items()}
+        return needs
+
+    @property
+    def takes_turns(self) -> bool:
+        models = self.needs.values()
+        totals = {name: sum(needs.get(name, 0) for needs in models) for name in self.capacity}
+        return len(models) > 1 and any(total > self.capacity[name] for name, total in totals.items())
 
     def of(self, model: Model, role: Role | None = None) -> list[WorkerSpec]:
         return [each for each in self.services if each.model is model and role in (None, each.role)]
@@ -69,15 +93,16 @@ class LocalWorkers:
             devices.assign_gpus(workers, self.gpus)
             devices.divide_shared_gpus(workers, self.gpus, self.first_model.option(devices.MEMORY_FLAG), self._folder)
         else:
-            workers = fit_in_memory([self._at_start(needs_context=True), workers], [], self._args)
+            workers = self._fit_at_start([self._at_start(needs_context=True), workers])
             devices.assign_cores(workers, machine.usable_cores())
         self._register(workers)
 
-    def plan_more(self, model: Model, counts: Mapping[Role, int]) -> list[WorkerSpec]:
+    def plan_more(self, model: Model, counts: Mapping[Role, int], *, may_take_turns: bool = False) -> list[WorkerSpec]:
+        """Raises NoRoom if they do not fit beside the others. Workers that may take turns need only fit alone."""
         workers, running = self._new(model, counts), list(self.services)
-        devices.assign_beside(running, workers, self.gpus)
+        devices.assign_beside(running, workers, self.gpus, may_take_turns=may_take_turns)
         if not self.gpus:
-            fit_in_memory([workers], running, self._args)
+            self._fit_later(workers, running, may_take_turns=may_take_turns)
         self._register(workers)
         return workers
 
@@ -98,6 +123,29 @@ class LocalWorkers:
         roles = Counter(worker.role for worker in self.services)
         workers = " and ".join(f"{count} {role} worker{'s' * (count > 1)}" for role, count in roles.items())
         return f"{where}, with {workers}"
+
+    def _fit_at_start(self, choices: Sequence[list[WorkerSpec]]) -> list[WorkerSpec]:
+        """If the models do not fit together, each is planned as if it had the machine to itself."""
+        free = machine.free_memory()
+        with contextlib.suppress(NoRoom):
+            return fit_in_memory(choices, [], self._args, free)
+        self.capacity[MEMORY] = self._memory
+        by_model = (
+            [[each for each in choice if each.model is model] for choice in choices] for model in self.models.values()
+        )
+        return [worker for own in by_model if all(own) for worker in fit_in_memory(own, [], self._args, free)]
+
+    def _fit_later(self, workers: list[WorkerSpec], running: Sequence[WorkerSpec], *, may_take_turns: bool) -> None:
+        try:
+            if MEMORY not in self.capacity:
+                fit_in_memory([workers], running, self._args, machine.free_memory())
+                return
+        except NoRoom:
+            if not may_take_turns:
+                raise
+        own = sum(each.needs[MEMORY] for each in self.of(workers[0].model))
+        fit_in_memory([workers], running, self._args, int(self._memory - own))
+        self.capacity[MEMORY] = self._memory
 
     def _at_start(self, *, needs_context: bool) -> list[WorkerSpec]:
         """The first model takes the GPUs that the others leave."""
@@ -129,7 +177,9 @@ class LocalWorkers:
         for worker in workers:
             if self.gpus:
                 worker.variables["CUDA_VISIBLE_DEVICES"] = ",".join(worker.devices)
+                worker.needs = dict.fromkeys(worker.devices, devices.gpu_share(worker))
             else:
                 worker.settings |= {"cpus": ",".join(worker.devices), "core_table": str(self._folder / "cores")}
+            worker.settings["room_socket"] = self.room_socket
             worker.settings |= zip(_PORT_SETTINGS, free_ports(len(_PORT_SETTINGS), self._reserved_ports), strict=True)
             self.services[worker] = worker.service(self._args, self._shared)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from baton.common.errors import StartError
+from baton.common.errors import NoRoom
 from baton.common.sizes import format_size
 from baton.common.versions import versions
 
@@ -55,15 +55,17 @@ def free_memory() -> int:
     return min(psutil.virtual_memory().available, int(text) if text.isdigit() else 1 << 62)
 
 
-def cache_room(
-    free: int, weights: int, workers: int, other_processes: int, imports: int, cache_size: int | None
-) -> int:
-    """The most that each CPU worker's cache may take. `imports` is how many processes import vLLM themselves."""
-    fixed = workers * (weights + _PROCESS_BYTES) + other_processes * _PROCESS_BYTES + imports * _IMPORT_BYTES
+def process_bytes(processes: int, imports: int) -> int:
+    """The memory of routers and engines, without weights and caches. `imports` is how many import vLLM themselves."""
+    return processes * _PROCESS_BYTES + imports * _IMPORT_BYTES
+
+
+def cache_room(free: int, fixed: int, workers: int, cache_size: int | None) -> int:
+    """The most that each CPU worker's cache may take, if all else takes `fixed`."""
     needed = fixed + workers * (cache_size or _LEAST_CACHE_BYTES)
     if needed > free:
         who = "one worker needs" if workers == 1 else f"{workers} workers need"
-        raise StartError(
+        raise NoRoom(
             f"too little memory: {who} {format_size(needed)}, and {format_size(free)} is free. "
             f"Use a smaller model or --kv-cache-size{', or fewer workers' * (workers > 1)}"
         )

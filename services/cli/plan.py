@@ -6,14 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from baton.cli import machine
-from baton.cli.devices import MEMORY_FLAG
+from baton.cli.devices import gpu_share
 from baton.cli.layout import Layout
 from baton.cli.local_workers import LocalWorkers
-from baton.cli.models import flag_value
 from baton.cli.worker_spec import WorkerSpec
 from baton.common.sizes import format_size, parse_size
-
-VLLM_GPU_SHARE = 0.92  # its default --gpu-memory-utilization
 
 
 def describe_plan(args: argparse.Namespace, layout: Layout, data_dir: Path) -> str:
@@ -33,10 +30,9 @@ def _row(args: argparse.Namespace, workers: LocalWorkers, worker: WorkerSpec) ->
     elif each_rank := model.option("--kv-cache-memory-bytes", worker.role):
         cache = f"{each_rank} bytes for each rank"
     elif workers.gpus:
-        given = flag_value(workers.services[worker].command, MEMORY_FLAG) or model.option(MEMORY_FLAG)
         memory = machine.gpu_memory()
         totals = [memory.get(gpu, 0) for gpu in worker.devices]
-        cache = _gpu_cache(float(given or VLLM_GPU_SHARE), totals, weights)
+        cache = _gpu_cache(gpu_share(worker), totals, weights)
     else:
         own_cap = model.option("--kv-cache-cap", worker.role) if not model.is_first else None
         cache = f"grows to {format_size(parse_size(own_cap) if own_cap else worker.settings['kv_cache_cap'])}"
@@ -52,6 +48,8 @@ def _gpu_cache(share: float, totals: list[int], weights: int) -> str:
 
 
 def _notes(args: argparse.Namespace, layout: Layout, data_dir: Path) -> Iterator[str]:
+    if layout.workers.takes_turns:
+        yield "The models do not all fit at once, so they would take turns."
     if args.kv_ram:
         yield f"Each worker also has a tier of {format_size(args.kv_ram)} in RAM."
     yield f"{format_size(machine.free_memory())} of this machine's memory is free."

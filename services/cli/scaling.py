@@ -76,11 +76,13 @@ class Scaling:
         if len(leaving) == len(workers.services) and not any(missing.values()):
             raise StartError("a cluster needs at least one worker")
         if any(missing.values()):
-            await self._add(model, missing)  # first, so that the streams of those that leave have somewhere to go
+            # First, so that the streams of those that leave have somewhere to go.
+            await self._add(model, missing, may_take_turns=bool(request.add_model))
         await self._remove(leaving)
 
-    async def _add(self, model: Model, counts: Mapping[Role, int]) -> None:
-        specs = await asyncio.to_thread(self._workers.plan_more, model, counts)  # it may ask the hub
+    async def _add(self, model: Model, counts: Mapping[Role, int], *, may_take_turns: bool) -> None:
+        # Planning may ask the hub.
+        specs = await asyncio.to_thread(self._workers.plan_more, model, counts, may_take_turns=may_take_turns)
         try:
             await in_daemon_thread(lambda: fetch_once_checked(self._layout, specs))
             self._workers.write_addresses()

@@ -23,6 +23,7 @@ from baton.cli.layout import Layout, lay_out
 from baton.cli.models import add_role_arguments, added_model
 from baton.cli.plan import describe_plan
 from baton.cli.preflight import check_with_vllm, fetch_once_checked
+from baton.cli.room import RoomServer
 from baton.cli.scaling import Scaling
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
@@ -50,6 +51,8 @@ _CHOSEN_HERE = (
     "metrics_port",
     "load_locks",
     "core_table",
+    "room_socket",
+    "calibration_dir",
 )
 _EXAMPLES = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64},
@@ -69,6 +72,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar='"NAME [FLAGS]"',
         help="one more model, with one worker unless its flags say otherwise",
+    )
+    parser.add_argument(
+        "--max-awake-models",
+        type=number(int, 1),
+        metavar="N",
+        help="most models in memory at once; the others sleep until they are needed (default: as many as fit)",
     )
     parser.add_argument(
         "--routers", type=number(int, 1, 64), default=1, help="routers, on consecutive ports (default: 1)"
@@ -122,9 +131,11 @@ async def _run_cluster(
     layout.workers.write_addresses()
     models, summary = ", ".join(layout.workers.models), layout.workers.summary()
     logger.info("Loading %s on %s. State is kept in %s", models, summary, data.path)
+    if layout.workers.takes_turns:
+        logger.info("The models do not all fit at once, so they take turns")
     supervisor = Supervisor(args.drain_seconds, [data.children_lock], before_each_start=fork_server.ensure_running)
     scaling = Scaling(layout, supervisor)
-    async with scaling.listening():
+    async with scaling.listening(), RoomServer(layout.workers, args.queue_seconds).listening():
         for service in layout.services:
             supervisor.add(service)
         announcing = asyncio.create_task(_announce_when_ready(args, layout, began))

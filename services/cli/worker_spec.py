@@ -28,6 +28,7 @@ class WorkerSpec:
     flags: list[str] = field(default_factory=list)
     settings: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
+    needs: dict[str, float] = field(default_factory=dict)  # while awake: bytes of memory, or shares of its GPUs
 
     @property
     def ranks(self) -> int:

@@ -7,6 +7,10 @@ class StartError(Exception):
     """A service cannot start. The message is one line that names the cause."""
 
 
+class NoRoom(StartError):
+    """The machine has too little memory, or too few free GPUs, for some workers."""
+
+
 class RequestError(Exception):
     """Ends a request with this HTTP status; the gRPC front maps the status to its own code."""
 

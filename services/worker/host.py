@@ -17,6 +17,7 @@ from baton.worker.engine import Engine
 from baton.worker.jobs import ActiveJob, JobTable
 from baton.worker.kv.cache_mirror import CacheMirror
 from baton.worker.metrics import WorkerMetrics
+from baton.worker.room import RoomClaim
 from baton.worker.watchdog import TICK_SECONDS, Watchdog
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,9 @@ class EngineHost:
         self._new_engine = new_engine
         self._metrics = metrics
         self._engine: Engine | None = None
+        self._room = RoomClaim(settings)
         self._phase = "loading"
+        self._leaving_since: float | None = None  # while it finishes its jobs, before it makes room for another model
         self._wanted = asyncio.Event()
         self._calls: dict[int, asyncio.Future[CallResult]] = {}
         self._call_ids = itertools.count()
@@ -58,7 +61,9 @@ class EngineHost:
 
     @property
     def state(self) -> str:
-        return "draining" if self.draining.is_set() and self._phase != "dead" else self._phase
+        if self.draining.is_set() and self._phase != "dead":
+            return "draining"
+        return "sleeping" if self._leaving_since else self._phase
 
     @property
     def loading_seconds(self) -> float:
@@ -123,7 +128,7 @@ class EngineHost:
             del self._calls[call.call_id]
 
     def wake(self) -> None:
-        if self._phase == "sleeping":
+        if self.state == "sleeping":
             self._wanted.set()
 
     def drain(self) -> None:
@@ -138,7 +143,7 @@ class EngineHost:
             try:
                 await self._load(engine)
                 await self._serve_until_idle(engine)
-                logger.info("Idle, so going to sleep")
+                logger.info("Making room, so going to sleep" if self._leaving_since else "Idle, so going to sleep")
                 self._enter("sleeping")
             except EngineFailed as error:
                 self._enter("dead")
@@ -147,6 +152,7 @@ class EngineHost:
                 raise
             finally:
                 await engine.stop()
+                self._room.give_back()
             await self._wanted.wait()
             self._wanted.clear()
             logger.info("Waking")
@@ -154,10 +160,12 @@ class EngineHost:
 
     async def _load(self, engine: Engine) -> None:
         self._load_began = time.monotonic()
-        await engine.start()
         telling = asyncio.create_task(self._tell_progress())
         try:
             async with asyncio.timeout(_LOAD_SECONDS):
+                self.loading_phase = "waiting for room"
+                await self._room.take()
+                await engine.start()
                 while (event := await engine.receive()) and event.phase:
                     self.loading_phase = event.phase
         except TimeoutError:
@@ -168,10 +176,11 @@ class EngineHost:
             raise StartError("the engine died while loading; if it was killed, memory may be too small")
         if event.start_error:
             raise StartError(event.start_error)
-        self.info, self.loading_phase = event.info, ""
+        has_woken, self.info, self.loading_phase = self.info is not None, event.info, ""
         self._enter("ready")
         self._engine = engine
         self._last_busy = time.monotonic()
+        self._room.note_loaded(self._last_busy, is_awaited=has_woken)
         self._apply(event)
         logger.info("Ready in %.1f s", time.monotonic() - self._load_began)
 
@@ -187,12 +196,24 @@ class EngineHost:
         try:
             while not (await asyncio.wait([reading], timeout=TICK_SECONDS))[0]:
                 self._check_progress(watchdog)
-                if sleep_after and self.idle_seconds > sleep_after:
+                self._room.note_use(self._last_busy if self.is_idle else None)
+                if (sleep_after and self.idle_seconds > sleep_after) or (self._room.must_leave and self._wind_down()):
                     return
             reading.result()
             raise EngineFailed("the engine process died")
         finally:
             reading.cancel()
+
+    def _wind_down(self) -> bool:
+        """Takes no more jobs, and returns whether none is left. Long streams go on when the worker wakes again."""
+        self._leaving_since = self._leaving_since or time.monotonic()
+        self._announce()
+        if time.monotonic() - self._leaving_since > self._settings.drain_seconds:
+            # A job that has no token yet would lose its work, and might do so in every turn.
+            for job_id in [job_id for job_id, job in self.jobs.active.items() if not job.is_starting]:
+                self.send(EngineCommand(stop=Stop(job_id=job_id)))
+                self.jobs.fail(job_id, pb.FAILURE_CODE_DRAINED, "the model's turn is over")
+        return self.is_idle
 
     def _check_progress(self, watchdog: Watchdog) -> None:
         active = self.jobs.active
@@ -241,7 +262,7 @@ class EngineHost:
                 answer.set_result(result)
 
     def _enter(self, phase: str) -> None:
-        self._phase = phase
+        self._phase, self._leaving_since = phase, None
         self._engine = None
         self.stats = pb.EngineStats()
         self.held.clear()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.cli.machine import cache_room
+from baton.cli.machine import cache_room, process_bytes
 from baton.cli.main import parse
 from baton.common.errors import StartError
 from baton.common.processes import share
@@ -60,4 +60,4 @@ def test_each_worker_gets_its_own_devices_while_they_last():
 
 def test_too_little_memory_is_named():
     with pytest.raises(StartError, match=r"too little memory: 2 workers need 4\.6 GB, and 4\.0 GB is free"):
-        cache_room(4 << 30, 1 << 30, workers=2, other_processes=1, imports=1, cache_size=None)
+        cache_room(4 << 30, (2 << 30) + process_bytes(3, imports=1), workers=2, cache_size=None)

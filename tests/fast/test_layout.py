@@ -10,10 +10,11 @@ import pytest
 from baton.cli import machine
 from baton.cli.checkpoint import Checkpoint
 from baton.cli.data_dir import open_data_dir
+from baton.cli.devices import VLLM_GPU_SHARE
 from baton.cli.layout import lay_out
 from baton.cli.main import parse
 from baton.cli.models import flag_value
-from baton.cli.plan import VLLM_GPU_SHARE, describe_plan
+from baton.cli.plan import describe_plan
 from baton.common import dtypes
 from baton.common.errors import StartError
 from baton.common.network import free_ports
