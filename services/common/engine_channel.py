@@ -17,6 +17,9 @@ class Channel:
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
     def send(self, message: bytes) -> None:
         self._connection.sendall(frame(message))
 

@@ -25,7 +25,10 @@ class _OnCpu(CPUWorker):
             patches.pack_embeddings_at_first_use()
         if self.speculative_config and not self.use_v2_model_runner:
             patches.repair_v1_speculation_on_cpus()
-        with patches.one_process_group() if self.parallel_config.world_size == 1 else contextlib.nullcontext():
+        patches.add_collectives_for_experts()
+        if self.parallel_config.enable_expert_parallel:
+            patches.run_only_local_experts()
+        with patches.shared_process_groups() if self.parallel_config.world_size == 1 else contextlib.nullcontext():
             super().init_device()
 
     @hook

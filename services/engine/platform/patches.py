@@ -1,6 +1,7 @@
 """Every patch of vLLM in an engine, each with its reason. A patch whose target has changed stops the start."""
 
 import contextlib
+import functools
 import mmap
 import os
 from collections.abc import Callable, Iterator
@@ -9,12 +10,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from vllm.distributed import GroupCoordinator, nixl_utils
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers import linear, utils, vocab_parallel_embedding
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernelModularImpl
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from baton.engine.platform import cpu_kernels
+from baton.engine.platform import cpu_collectives, cpu_kernels
 from baton.vllm_forms.patching import patch, patched, refuse_this_vllm
 
 _NIXL_PROGRESS_DELAY_MICROSECONDS = 100_000
@@ -47,16 +50,52 @@ def use_every_grammar_backend(core: Any) -> None:
     patch(manager, "grammar_init", grammar_init, used_by=core.preprocess_add_request)
 
 
+def keep_adapters_in_dummy_runs(runner: Any) -> None:
+    """A data-parallel rank without work runs a dummy batch, for which vLLM would add dummy adapters and then remove all.
+
+    Call it once the engine has warmed up, which needs those adapters.
+    """
+
+    def without_adapters(lora_config: Any, num_scheduled_tokens: Any, *arguments: Any, **options: Any) -> Any:
+        return runner.maybe_select_dummy_loras(lora_config, num_scheduled_tokens)
+
+    patch(runner, "maybe_dummy_run_with_lora", without_adapters, used_by=runner._dummy_run)
+
+
 # Patches for CPUs.
 
 
-def one_process_group() -> contextlib.AbstractContextManager[None]:
-    """vLLM makes a dozen process groups even for one rank, and each group's thread wakes a hundred times a second."""
+def shared_process_groups() -> contextlib.AbstractContextManager[None]:
+    """vLLM makes a dozen process groups of the same ranks, and each group's thread wakes a hundred times a second."""
+    make_group = functools.cache(torch.distributed.new_group)
 
-    def new_group(*arguments: Any, **options: Any) -> Any:
-        return torch.distributed.group.WORLD
+    def new_group(ranks: Any, *arguments: Any, **options: Any) -> Any:
+        is_world = len(ranks) == torch.distributed.get_world_size()
+        return torch.distributed.group.WORLD if is_world else make_group(tuple(ranks))
 
     return patched(torch.distributed, "new_group", new_group, used_by=GroupCoordinator.__init__)
+
+
+def add_collectives_for_experts() -> None:
+    """Data-parallel ranks exchange their tokens with these two, which the CPU's communicator lacks."""
+    patch(CpuCommunicator, "all_gatherv", cpu_collectives.all_gatherv, used_by=GroupCoordinator.all_gatherv)
+    patch(CpuCommunicator, "reduce_scatterv", cpu_collectives.reduce_scatterv, used_by=GroupCoordinator.reduce_scatterv)
+
+
+def run_only_local_experts() -> None:
+    """vLLM's CPU kernels ignore `expert_map`, and would take the number of another rank's expert for one of theirs."""
+    run = FusedMoEKernelModularImpl._fused_experts
+
+    def run_local(self: Any, **given: Any) -> Any:
+        if given["expert_map"] is None:
+            return run(self, **given)
+        ids = given["expert_map"][given["topk_ids"]].to(given["topk_ids"].dtype)
+        local = {"topk_ids": ids.clamp(min=0), "topk_weights": given["topk_weights"] * (ids >= 0), "expert_map": None}
+        output = run(self, **given | local)
+        # With this option a token has one expert, and the kernel ignores its weight.
+        return output.mul_(ids >= 0) if given["apply_router_weight_on_input"] else output
+
+    patch(FusedMoEKernelModularImpl, "_fused_experts", run_local, used_by=FusedMoEKernelModularImpl.apply)
 
 
 def register_cpu_kernels_once() -> None:
