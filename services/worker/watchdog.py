@@ -22,7 +22,7 @@ class Watchdog:
         self._standstill_seconds = settings.hang_seconds + settings.lease_seconds  # a transfer has its own deadline
         self._has_compiled = has_compiled
         self._silence = self._standstill = 0.0
-        self._since_slow_work = math.inf
+        self._since_slow_work = self._since_excuse = math.inf
         self._patience = self._hang_seconds
 
     def heard(self) -> None:
@@ -36,11 +36,27 @@ class Watchdog:
         """Call it at every tick. Patience only grows in a silence: a step goes on when its client has left."""
         self._silence += TICK_SECONDS
         self._since_slow_work += TICK_SECONDS
+        self._since_excuse += TICK_SECONDS
         if has_slow_work or self._since_slow_work <= self._hang_seconds:
-            self._patience = self._slow_seconds
-        elif self._silence > self._patience and self._has_compiled():
-            self._patience = min(self._silence + self._hang_seconds, self._slow_seconds)
+            self._patience, self._since_excuse = self._slow_seconds, 0.0
+        elif self._silence > self._patience:
+            self._look_for_compiler()
         return f"the engine made no progress for {self._patience:g} s" if self._silence > self._patience else None
+
+    def wait_longer(self) -> bool:
+        """Returns whether there was patience left."""
+        self._patience = max(self._patience, min(self._silence + self._hang_seconds, self._slow_seconds))
+        return self._silence <= self._patience
+
+    def has_excuse(self) -> bool:
+        """Whether this engine itself has a reason to be silent, and so to hold up the ranks that step with it."""
+        self._look_for_compiler()
+        return self._since_excuse <= self._hang_seconds or self._silence < self._patience == self._slow_seconds
+
+    def _look_for_compiler(self) -> None:
+        if self._has_compiled():
+            self._since_excuse = 0.0
+            self.wait_longer()
 
     def stalled_jobs(self, jobs: Mapping[str, ActiveJob]) -> list[str]:
         """Call it at every tick."""
