@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import secrets
 import signal
 import statistics
@@ -12,7 +13,7 @@ from baton.common.fork_proxy import SERVER_VARIABLE
 from baton.common.forking import ForkServer, fork_environment
 from benchmarks.goodput.settings import Settings
 from benchmarks.goodput.setup import Setup, add_setup_arguments, setup_from
-from benchmarks.goodput.systems import SYSTEMS, running
+from benchmarks.goodput.systems import SYSTEMS, Systems, running
 from harness.vllm_bench import vllm_bench
 
 # The client has a fork server of its own, since a system's processes must all pause between its turns.
@@ -25,6 +26,7 @@ class Case(NamedTuple):
     output_tokens: int
     concurrency: int
     requests: int
+    input_spread_percent: int = 0  # how far a prompt's length may lie from `input_tokens`
 
 
 CASES = (Case(200, 64, 1, 4), Case(200, 64, 8, 24), Case(200, 64, 32, 64), Case(1000, 128, 8, 16))
@@ -35,20 +37,21 @@ def parse_case(text: str) -> Case:
 
 
 def bench(url: str, setup: Setup, case: Case, seed: int) -> dict[str, float]:
-    flags = f"--max-concurrency={case.concurrency}", f"--seed={seed}"
+    spread = json.dumps({"input": case.input_spread_percent / 100, "output": 0})
+    flags = f"--max-concurrency={case.concurrency}", f"--seed={seed}", f"--random-range-ratio={spread}"
     return vllm_bench(
         url, setup.model, case.input_tokens, case.output_tokens, case.requests, *flags, environment=CLIENT_ENVIRONMENT
     )
 
 
-def compare(setup: Setup, names: list[str], cases: list[Case], turns: int) -> None:
+def compare(setup: Setup, names: list[str], cases: list[Case], turns: int, known: Systems = SYSTEMS) -> None:
     """Each system is paused during the others' turns. Every turn has new prompts, so that none is cached."""
     print(f"| in, out, at once | system | {' | '.join(FIGURES.values())} | failed |\n{'| --- ' * (3 + len(FIGURES))}|")
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.closing(ForkServer(CLIENT_ENVIRONMENT))).ensure_running()
         systems = {}
         for name in names:
-            systems[name] = stack.enter_context(running(name, Settings(in_process=True), setup))
+            systems[name] = stack.enter_context(running(name, Settings(in_process=True), setup, known))
             systems[name].pause()
         for number, case in enumerate(cases):
             results = {name: [] for name in systems}
@@ -62,7 +65,8 @@ def compare(setup: Setup, names: list[str], cases: list[Case], turns: int) -> No
 
 def row(case: Case, name: str, results: list[dict], peers: list[dict]) -> str:
     """Medians of the turns. A ratio is to the peer's next turn, as the host drifts."""
-    cells = [", ".join(map(str, case[:3])), name]
+    spread = f" ± {case.input_spread_percent}%" * bool(case.input_spread_percent)
+    cells = [f"{case.input_tokens}{spread}, {case.output_tokens}, {case.concurrency}", name]
     for figure in FIGURES:
         value = statistics.median(each[figure] for each in results)
         ratio = statistics.median(ours[figure] / theirs[figure] for ours, theirs in zip(results, peers, strict=True))

@@ -87,10 +87,10 @@ class Cluster(Api):
         return descendants(self.server.process.pid)
 
     def engine(self, worker_id: str) -> psutil.Process | None:
-        return engine_of(self.workers()[worker_id]["pid"])
+        return engine_of(self.workers()[worker_id]["pid"], worker_id)
 
     def worker_url(self, worker_id: str) -> str:
-        return f"http://127.0.0.1:{psutil.Process(self.workers()[worker_id]['pid']).environ()['BATON_HTTP_PORT']}"
+        return f"http://{self.workers()[worker_id]['metrics_address']}"
 
     def metrics(self, worker_id: str | None = None) -> dict[str, float]:
         """Each series, summed over its labels."""

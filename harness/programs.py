@@ -82,10 +82,11 @@ def fork_server(env: dict = ENVIRONMENT) -> Iterator[None]:
         yield
 
 
-def engine_of(worker_pid: int) -> psutil.Process | None:
+def engine_of(worker_pid: int, worker_id: str | None = None) -> psutil.Process | None:
+    """The id tells apart the data-parallel ranks of one process."""
     for child in psutil.Process(worker_pid).children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "baton.engine.main" in child.cmdline():
+            if {"baton.engine.main", worker_id} <= {*child.cmdline(), None}:
                 return forked_process(child.pid)
     return None
 

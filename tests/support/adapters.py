@@ -42,8 +42,8 @@ def make_wide_adapter(model: str | Path, folder: Path) -> str:
     return make_adapter(model, folder, 7, rank=4, modules=("self_attn.v_proj", "self_attn.q_proj", "mlp.down_proj"))
 
 
-def merged_logprobs(base: Path, scales: dict[str, float], prompt: list[int], output: list[int]) -> list[float]:
-    """Of each output token, by Transformers. The scales are by the adapters' folders."""
+def merged_model(base: Path, scales: dict[str, float]):
+    """In Transformers. The scales are by the adapters' folders."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -56,5 +56,14 @@ def merged_logprobs(base: Path, scales: dict[str, float], prompt: list[int], out
                 weight = model.get_parameter(name.removeprefix("base_model.model.").replace(".lora_A", ""))
                 change = torch.from_numpy(tensors[name.replace("lora_A", "lora_B")] @ tensors[name])
                 weight += change * scale * config["lora_alpha"] / config["r"]
+    return model
+
+
+def merged_logprobs(base: Path, scales: dict[str, float], prompt: list[int], output: list[int]) -> list[float]:
+    """Of each output token."""
+    import torch
+
+    with torch.no_grad():
+        model = merged_model(base, scales)
         logprobs = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     return logprobs[range(len(output)), output].tolist()

@@ -63,6 +63,10 @@ KINDS = {
         },
     ),
 }
+KINDS["mla experts"] = (
+    "deepseek_v2",
+    KINDS["mla"][1] | {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "n_shared_experts": 1},
+)
 
 
 def build_model(kind: str, folder: Path) -> Path:
@@ -70,12 +74,12 @@ def build_model(kind: str, folder: Path) -> Path:
     return _build(kind, folder, _byte_tokenizer())
 
 
-def build_chat_model(folder: Path) -> Path:
+def build_chat_model(folder: Path, kind: str = "dense", **changes) -> Path:
     """With the tokenizer and chat template of the default model."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    return _build("dense", folder, tokenizer, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    return _build(kind, folder, tokenizer, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **changes)
 
 
 def _build(kind: str, folder: Path, tokenizer, **changes) -> Path:
