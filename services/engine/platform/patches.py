@@ -51,7 +51,7 @@ def use_every_grammar_backend(core: Any) -> None:
 
 
 def keep_adapters_in_dummy_runs(runner: Any) -> None:
-    """A data-parallel rank without work runs a dummy batch, for which vLLM would add dummy adapters and then remove all.
+    """A data-parallel rank without work runs a dummy batch, where vLLM would add dummy adapters and then remove all.
 
     Call it once the engine has warmed up, which needs those adapters.
     """
