@@ -18,6 +18,7 @@ from transformers.utils import chat_template_utils
 from vllm.entrypoints.openai.parser import harmony_utils
 from vllm.entrypoints.pooling.embed.serving import ServingEmbedding
 from vllm.entrypoints.pooling.pooling.serving import ServingPooling
+from vllm.tokenizers import hf
 
 from baton.frontend.direct import ENDPOINTS
 from baton.frontend.interface import current_request
@@ -30,6 +31,7 @@ def patch_modules() -> None:
     _repeat_ids()
     _repeat_the_time()
     _encode_json_quickly(ENDPOINTS.values())
+    _copy_tokenizers_quickly()
 
 
 def _repeat_ids() -> None:
@@ -66,6 +68,19 @@ def _encode_json_quickly(endpoints: Iterable[Callable[..., Any]]) -> None:
         patch(inspect.getmodule(endpoint), "JSONResponse", QuickJSONResponse, used_by=endpoint)
     for handler in (ServingEmbedding, ServingPooling):
         patch(inspect.getmodule(handler), "get_json_response_cls", lambda: QuickJSONResponse, used_by=handler.__init__)
+
+
+def _copy_tokenizers_quickly() -> None:
+    """vLLM gives each thread a deep copy of the tokenizer. Most of that time and memory goes to Python's own copies of
+    the vocabulary and the merges, which nothing changes. Only the Rust tokenizer cannot be shared.
+    """
+
+    def deepcopy(tokenizer: Any) -> Any:
+        twin = object.__new__(type(tokenizer))
+        vars(twin).update(vars(tokenizer), _tokenizer=copy.deepcopy(tokenizer._tokenizer))
+        return twin
+
+    patch(hf, "copy", SimpleNamespace(copy=copy.copy, deepcopy=deepcopy), used_by=hf.maybe_make_thread_pool)
 
 
 def patch_renderer(renderer: Any, tokenizing: Tokenizing) -> None:

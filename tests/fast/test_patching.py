@@ -4,6 +4,7 @@ import pytest
 
 from baton.common.errors import StartError
 from baton.vllm_forms.patching import override, patch, patched
+from tests.support.stack import api_layer
 
 
 class Sampler:
@@ -54,3 +55,15 @@ def test_an_override_needs_a_method_with_the_same_parameters():
         override(Sampler)(cut)
     with pytest.raises(StartError, match=r"has no Sampler\.trim"):
         override(Sampler)(trim)
+
+
+def test_a_threads_copy_of_the_tokenizer_gives_the_same_tokens_and_has_its_own_truncation():
+    model = api_layer().model_names[0]
+    from vllm.tokenizers import cached_get_tokenizer, hf
+
+    original = cached_get_tokenizer(model)
+    twin, text = hf.copy.deepcopy(original), "Ünïcödé, <|im_end|> and 漢字."
+    assert twin.encode(text) == original.encode(text)
+    assert len(twin.encode(text, truncation=True, max_length=2)) == 2
+    assert original._tokenizer.truncation is None
+    assert twin.get_vocab() is original.get_vocab()
