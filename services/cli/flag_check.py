@@ -17,6 +17,7 @@ from baton.cli.router import load_api, set_api_environment
 from baton.common.errors import StartError, one_line
 from baton.common.settings import RouterSettings, ServiceSettings, WorkerSettings
 from baton.common.tls import Certificates
+from baton.frontend.interface import WorkerFlags
 from baton.router.front.http.auth import Keys
 from baton.router.front.tls import FrontTls
 from baton.state.store import Store
@@ -60,8 +61,8 @@ def _load_apis(router: Command, workers: Sequence[Command]) -> None:
         load_api(settings, settings.model, None)
     for command in workers:
         with _as_service(WorkerSettings, command) as worker:
-            if worker.model != settings.model:
-                load_api(settings, worker.model, worker.vllm_args)
+            if (worker.model, worker.rollout) != (settings.model, settings.rollout):
+                load_api(settings, worker.model, WorkerFlags(worker.vllm_args))
 
 
 def _configure_engines(workers: Sequence[Command]) -> None:

@@ -8,7 +8,6 @@ import functools
 import os
 import resource
 import sys
-from collections.abc import Sequence
 
 import uvloop
 
@@ -20,7 +19,7 @@ from baton.common.network import listen
 from baton.common.processes import long_lived_imports
 from baton.common.settings import DEFAULT_MODEL, RouterSettings
 from baton.common.tasks import on_stop_signal
-from baton.frontend.interface import ApiLayer
+from baton.frontend.interface import ApiLayer, WorkerFlags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,9 +60,9 @@ def import_environment(settings: RouterSettings) -> dict[str, str]:
     return fork_environment(settings.log_level, given) | {"VLLM_TARGET_DEVICE": "cpu"}
 
 
-def load_api(settings: RouterSettings, model: str, worker_flags: Sequence[str] | None) -> ApiLayer:
+def load_api(settings: RouterSettings, model: str, worker_flags: WorkerFlags | None) -> ApiLayer:
     set_api_environment(settings)
-    with long_lived_imports() if worker_flags is None else contextlib.nullcontext():  # the first model imports
+    with contextlib.nullcontext() if "baton.frontend.layer" in sys.modules else long_lived_imports():
         from baton.frontend.layer import VllmApiLayer
 
     return VllmApiLayer(dataclasses.replace(settings, model=model), worker_flags)

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from starlette.types import ASGIApp
 
@@ -103,6 +103,13 @@ class Request(Protocol):
 current_request: ContextVar[Request] = ContextVar("current_request")
 
 
+class WorkerFlags(NamedTuple):
+    """The flags for vLLM that a model's workers have."""
+
+    flags: Sequence[str]
+    is_routers_model: bool = False  # it is another version of the router's --model
+
+
 class ApiLayer(Protocol):
     """vLLM's HTTP handlers for one model, over `current_request`."""
 
@@ -136,6 +143,9 @@ class ApiLayer(Protocol):
         """Whether it still waits for `take_tasks`. Only an engine knows which tasks a pooling model has."""
 
     def take_tasks(self, tasks: Sequence[str]) -> None: ...
+
+    def name_version(self, version: str) -> None:
+        """Adds the model's version to the `system_fingerprint` of replies."""
 
     def serves(self, path: str) -> bool: ...
 

@@ -1,6 +1,8 @@
 """Builds vLLM's HTTP handlers with no engine behind them."""
 
 import asyncio
+import dataclasses
+import shlex
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,14 +27,14 @@ from baton.common.metrics import VLLM_REQUEST_HISTOGRAMS
 from baton.common.settings import RouterSettings
 from baton.frontend.client import RouterEngineClient
 from baton.frontend.direct import GENERATING_MODULES, DirectEndpoints
-from baton.frontend.interface import POOLING_PATHS, SCORING_PATHS
+from baton.frontend.interface import POOLING_PATHS, SCORING_PATHS, WorkerFlags
 from baton.frontend.media import close_media_access
-from baton.frontend.patches import patch_modules, patch_renderer
+from baton.frontend.patches import forget_tokenizers, patch_modules, patch_renderer
 from baton.frontend.responses import SharedResponses
 from baton.frontend.server_flags import Middleware, apply_log_flags, documentation
 from baton.frontend.tokenizing import Tokenizing
 from baton.v1.types_pb2 import Adapter, TokenLog
-from baton.vllm_forms.arguments import changed, model_fingerprint, parse_vllm_arguments
+from baton.vllm_forms.arguments import changed, given_flags, model_fingerprint, parse_vllm_arguments
 from baton.vllm_forms.flag_support import NEED_TRUST
 
 # The attributes of the app's state that vLLM sets only for the tasks that a model has.
@@ -48,14 +50,11 @@ _POOLING_HANDLERS = {
 class VllmApiLayer:
     """Blocks while it loads the tokenizer, so build it in a thread."""
 
-    def __init__(self, settings: RouterSettings, worker_flags: Sequence[str] | None = None) -> None:
-        """The router's own model takes the router's flags. Any other model takes its workers', in `worker_flags`."""
-        arguments = parse_vllm_arguments(settings, worker_flags)
-        if worker_flags is None:
-            arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # each has a copy of the tokenizer
-        elif settings.worker_flags != "any" and (names := changed(arguments, NEED_TRUST)):
-            raise StartError(f"a router takes {flag_name(names[0])} from a worker only with --worker-flags any")
+    def __init__(self, settings: RouterSettings, worker_flags: WorkerFlags | None = None) -> None:
+        """Without `worker_flags`, the router's own flags describe the model."""
+        arguments = _arguments(settings, worker_flags)
         patch_modules()
+        forget_tokenizers()
         close_media_access(arguments)
         apply_log_flags(arguments)
         if arguments.tool_parser_plugin:
@@ -86,8 +85,15 @@ class VllmApiLayer:
         patch_renderer(self._client.renderer, tokenizing)
         app = self._handlers()
         self.app, self._state = DirectEndpoints(app, tokenizing.check_texts), app.state
+        names = ("openai_serving_chat", "openai_serving_completion") * (arguments.fingerprint_mode in ("full", "hash"))
+        handlers = filter(None, (getattr(app.state, name, None) for name in names))
+        self._fingerprints = [(handler, handler.system_fingerprint) for handler in handlers]
         self.with_middleware = Middleware(arguments.middleware if worker_flags is None else [], app).around
         self.docs = documentation(arguments) if worker_flags is None else None
+
+    def name_version(self, version: str) -> None:
+        for handler, text in self._fingerprints:
+            handler.system_fingerprint = f"{text}-{version}" if version else text
 
     @property
     def needs_tasks(self) -> bool:
@@ -128,6 +134,21 @@ class VllmApiLayer:
         if self._generates:
             app.state.openai_serving_responses = SharedResponses(app.state.openai_serving_responses)
         return app
+
+
+def _arguments(settings: RouterSettings, of_workers: WorkerFlags | None) -> Any:
+    """The router's flags, such as a tool parser, apply to every version of its model. Those in --model-args do not."""
+    is_own = of_workers is None or of_workers.is_routers_model
+    if of_workers is None:
+        flags = (*shlex.split(settings.model_args or ""), *settings.vllm_args)
+        arguments = parse_vllm_arguments(dataclasses.replace(settings, vllm_args=flags))
+    else:
+        arguments = parse_vllm_arguments(settings, [*(given_flags(settings) if is_own else ()), *of_workers.flags])
+        if settings.worker_flags != "any" and (names := changed(arguments, NEED_TRUST)):
+            raise StartError(f"a router takes {flag_name(names[0])} from a worker only with --worker-flags any")
+    if is_own:
+        arguments.renderer_num_workers = max(arguments.renderer_num_workers, 4)  # each has a copy of the tokenizer
+    return arguments
 
 
 def config_without_engine(arguments: Any) -> VllmConfig:

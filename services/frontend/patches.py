@@ -18,7 +18,7 @@ from transformers.utils import chat_template_utils
 from vllm.entrypoints.openai.parser import harmony_utils
 from vllm.entrypoints.pooling.embed.serving import ServingEmbedding
 from vllm.entrypoints.pooling.pooling.serving import ServingPooling
-from vllm.tokenizers import hf
+from vllm.tokenizers import hf, registry
 
 from baton.frontend.direct import ENDPOINTS
 from baton.frontend.interface import current_request
@@ -81,6 +81,11 @@ def _copy_tokenizers_quickly() -> None:
         return twin
 
     patch(hf, "copy", SimpleNamespace(copy=copy.copy, deepcopy=deepcopy), used_by=hf.maybe_make_thread_pool)
+
+
+def forget_tokenizers() -> None:
+    """vLLM remembers a tokenizer and its template by their path, at which a new version may have other files."""
+    registry.cached_get_tokenizer.cache_clear()
 
 
 def patch_renderer(renderer: Any, tokenizing: Tokenizing) -> None:

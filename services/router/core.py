@@ -10,10 +10,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from baton.common.network import join_address, reachable_host
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
 from baton.common.tracing import Tracer
+from baton.common.traffic import Traffic
 from baton.frontend.interface import ApiLayer
 from baton.router.fleet.connections import Connections
 from baton.router.metrics import RouterMetrics
@@ -82,7 +85,7 @@ class Router:
 
     @property
     def queued(self) -> int:
-        return sum(pool.queue.queued for pool in self.pools)
+        return sum(pool.queue.queued for pool in self.pools) + self.pools.held_calls
 
     def start(self, api: ApiLayer) -> None:
         self.pool.start(api)
@@ -121,18 +124,18 @@ class Router:
             refusals += [(f"a worker of {pool.model}", pool.problem) for pool in self.pools if pool.problem]
             refused = "".join(f"; {worker} is refused: its {why}" for worker, why in refusals)
             return f"{workers} of {needed} workers are ready{refused}"
-        # In a rolling update, other models' workers must not make this router ready before its own model has any.
-        if not self.pool.available_workers and any(each.rollout != self.settings.rollout for each in self.routers):
-            return f"no worker of {self.pool.name} is ready for this --rollout"
+        # Other models' workers must not make a new router ready while it still loads a version of its own model.
+        versions = [each for each in (self.pool, *self.pool.siblings) if each.engines and not each.problem]
+        if versions and not any(each.is_proven for each in versions):
+            return f"the router is loading {versions[0].title}"
         self._has_opened = True
         return None
 
     def why_unhealthy(self) -> str | None:
         if self.is_draining:
             return "the router is draining"
-        return self.why_closed() or (
-            None if any(pool.available_workers for pool in self.pools) else "no worker is available"
-        )
+        can_serve = any(pool.available_workers or self.pools.is_updating(pool) for pool in self.pools)
+        return self.why_closed() or (None if can_serve else "no worker is available")
 
     def as_member(self) -> Member:
         now, telemetry = time.monotonic(), self.telemetry
@@ -147,9 +150,9 @@ class Router:
             "evicted_tokens": telemetry.evicted_tokens,
             "recoveries": list(telemetry.recoveries),
             "keys_problem": self.keys_problem,
+            "outcomes": {pool.version: pool.outcomes for pool in self.pools if pool.siblings},
         }
-        model, rollout = self.settings.model, self.settings.rollout
-        return Member(self.id, "router", self.url, os.getpid(), activity, model=model, rollout=rollout)
+        return Member(self.id, "router", self.url, os.getpid(), activity)
 
     async def _check_room(self) -> None:
         try:
@@ -164,16 +167,21 @@ class Router:
             if self.settings.workers_file:
                 with contextlib.suppress(OSError, UnicodeError):  # the last list stands
                     listed = Path(self.settings.workers_file).read_text("utf-8-sig").split()  # noqa: ASYNC240
+            if self.settings.traffic_file:
+                with contextlib.suppress(OSError, msgspec.DecodeError):
+                    text = Path(self.settings.traffic_file).read_bytes()  # noqa: ASYNC240
+                    self.pools.traffic = msgspec.json.decode(text, type=Traffic)
             self.connections.set_members([*listed, *self._addresses])
+            self.pools.follow_versions()
             self._totals.append((time.monotonic(), self.telemetry.requests, self.telemetry.output_tokens))
             for request in self.requests.live.values():  # so that a killed router loses little of a long stream
                 request.count_usage()
             with contextlib.suppress(RedisAway):
                 await self._check_room()
-                await self._members.beat(me := self.as_member())
+                await self._members.beat(self.as_member())
                 members = await self._members.live()
                 self.routers = [member for member in members if member.role == "router"]
-                self._addresses = [member.address for member in members if me.may_use(member)]
+                self._addresses = [member.address for member in members if member.role != "router"]
                 self.connections.set_members([*listed, *self._addresses])
                 await self.pools.sync()
                 await self.requests.take_cancels()

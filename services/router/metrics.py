@@ -48,6 +48,8 @@ class RouterMetrics:
         self.model_requests = counter("baton_model_requests", "Requests by model", "model", "outcome")
         self.model_queued = gauge("baton_model_queued_requests", "Requests that wait for room, by model", "model")
         self.model_workers = gauge("baton_model_workers", "Workers by model", "model", "role", "state")
+        self.version_requests = counter("baton_version_requests", "Requests by version", "model", "version", "outcome")
+        self.version_workers = gauge("baton_version_workers", "Available workers", "model", "version", "source")
         self.key_requests = counter("baton_key_requests", "Requests by their key's name", "key", "model", "outcome")
         self.key_tokens = counter("baton_key_tokens", "Tokens by their key's name", "key", "model", "kind")
 

@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 
-from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from baton.common.errors import RequestError, StartError
@@ -19,9 +18,11 @@ from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS
 from baton.router.core import Router
 from baton.router.front.http.auth import Keys
 from baton.router.front.http.gateway import Gateway
-from baton.router.front.http.observing import open_route, render_metrics
+from baton.router.front.http.observing import describe_versions, open_route, render_metrics
+from baton.router.front.http.routes.call import json_response
 from baton.router.front.rpc.inference import InferenceService, key_check
 from baton.router.front.tls import FrontTls
+from baton.router.front.version_test import keep_testing_versions
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,8 @@ async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) ->
     async def tell_supervisor(scope: Scope, receive: Receive, send: Send) -> None:
         apis = [pool.api for pool in router.pools if pool.api]
         paths = [path for path in (*GENERATING_PATHS, *POOLING_PATHS) if any(api.serves(path) for api in apis)]
-        await JSONResponse({"reason": router.why_unhealthy(), "paths": paths})(scope, receive, send)
+        state = {"reason": router.why_unhealthy(), "paths": paths, "versions": describe_versions(router)}
+        await json_response(state | {"traffic": router.pools.traffic})(scope, receive, send)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(router.close)
@@ -76,6 +78,7 @@ async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) ->
         await rpc.start(settings.host, settings.grpc_port, [InferenceService.name], tls.credentials if tls else None)
         stack.push_async_callback(rpc.server.stop, 1)
         tasks.supervise(keys.keep_rereading)
+        tasks.supervise(lambda: keep_testing_versions(router, tasks))
 
         loading = asyncio.create_task(router.pools.load_first())
         stack.callback(loading.cancel)

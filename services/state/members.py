@@ -7,7 +7,7 @@ import msgspec
 
 from baton.common.errors import StartError
 from baton.common.fingerprint import log_difference, log_part
-from baton.state.store import NOW_MS, Store, digest
+from baton.state.store import NOW_MS, Store
 from baton.v1.types_pb2 import Fingerprint
 
 HEARTBEAT_SECONDS = 0.5
@@ -42,13 +42,6 @@ class Member(msgspec.Struct, frozen=True):
     pid: int
     activity: dict[str, Any] = {}  # a router's queue, rates and recent recoveries
     version: int = 1
-    model: str = ""  # its --model
-    rollout: str | None = None
-
-    def may_use(self, worker: "Member") -> bool:
-        """Whether this router may use the worker. For its own model, it takes only workers of its own rollout."""
-        rollouts = {self.rollout, worker.rollout} - {None}
-        return worker.role != "router" and (worker.model != self.model or len(rollouts) < 2)
 
 
 class Members:
@@ -56,11 +49,10 @@ class Members:
         self._store = store
         self._keys = [store.key("members"), store.key("member-expiry")]
 
-    async def beat(self, member: Member, fingerprint: Fingerprint | None = None) -> None:
-        """Raises StartError for a worker that cannot continue the logs of the live ones of its model and rollout."""
+    async def beat(self, member: Member, fingerprint: Fingerprint | None = None, version: str = "") -> None:
+        """Raises StartError for a worker that cannot continue the logs of the live ones of its model's version."""
         mine = log_part(fingerprint).SerializeToString(deterministic=True) if fingerprint else b""
-        scope = [fingerprint.model if fingerprint else "", *filter(None, [member.rollout])]
-        keys = [*self._keys, self._store.key("log-fingerprint", *map(digest, scope))]
+        keys = [*self._keys, self._store.key("log-fingerprint", version)]
         fleet = await self._store.run(_BEAT, keys, [member.id, msgspec.json.encode(member), _LIFETIME_MS, mine])
         if fleet and fingerprint:
             why = log_difference(fingerprint, Fingerprint.FromString(fleet))

@@ -88,6 +88,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc
     prompt: int  # its position in the request
     output: bytes  # a baton.v1.Output
     prompt_digest: bytes | None = None  # of its model and tokens, with a prompt's first output
+    model_version: str | None = None  # with a prompt's first output. The digest is then of its tokens alone
 
     def read(self) -> Output:
         output = Output.FromString(self.output)
@@ -111,6 +112,11 @@ class OwnedLog:
     keys: Sequence[str]
     owner: str
     caller: str
+
+    @property
+    def model_version(self) -> str | None:
+        """The version that has written the entries, if there are any and they name it."""
+        return self.entries[0].model_version if self.entries else None
 
 
 class TokenLogs:

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import grpc
 
+from baton.common.fingerprint import model_version
 from baton.common.http import serving_http
 from baton.common.network import is_loopback, join_address, listen, reachable_host
 from baton.common.rpc import RpcServer
@@ -54,7 +55,7 @@ class Worker:
         self.host = EngineHost(settings, new_engine, self.metrics, self._tracer)
         address = join_address(reachable_host(settings.host, settings.advertise_host), settings.port)
         worker_id = settings.id or f"{role}-{socket.gethostname()}-{settings.port}"
-        self._member = Member(worker_id, role, address, os.getpid(), model=settings.model, rollout=settings.rollout)
+        self._member = Member(worker_id, role, address, os.getpid())
         self._store = Store(settings.redis, settings.cluster)
         self._observer = Observer(self.host, self.metrics)
 
@@ -104,7 +105,10 @@ class Worker:
         while True:
             await rpc.set_serving(self._observer.is_serving)
             with contextlib.suppress(RedisAway):
-                await members.beat(self._member, self.host.info.fingerprint if self.host.info else None)
+                if info := self.host.info:
+                    await members.beat(self._member, info.fingerprint, model_version(info, self.settings.rollout))
+                else:
+                    await members.beat(self._member)
             await asyncio.sleep(2 * HEARTBEAT_SECONDS)
 
     async def _drain(self) -> None:

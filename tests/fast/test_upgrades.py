@@ -20,7 +20,6 @@ def differing(**fields):
     ("script", "why"),
     [
         ({"fingerprint": differing(dtype="float16")}, "dtype is 'float16', not ''"),
-        ({"fingerprint": differing(revision="abc")}, "revision is 'abc', not ''"),
         ({"fingerprint": differing(kv_dtype="fp8")}, "kv_dtype is 'fp8', not ''"),
         ({"fingerprint": differing(settings={"--hf-overrides": '{"a": 1}'})}, '--hf-overrides is {"a": 1}, not unset'),
         ({"log_version": 0}, "release of Baton is older than this router's"),

@@ -16,6 +16,7 @@ from baton.cli.router import load_api, set_api_environment
 from baton.common.network import free_ports
 from baton.common.settings import RouterSettings, WorkerSettings
 from baton.context.service import ContextService
+from baton.frontend.interface import WorkerFlags
 from baton.generation.service import GenerationService
 from baton.router.core import Router
 from baton.router.server import serve_router
@@ -28,13 +29,18 @@ _TOKENIZER_POOLS: dict[type, type] = {}
 
 
 @functools.cache
-def api_layer(model=MODEL, worker_flags=None, flags=()):
+def api_layer(model=MODEL, worker_flags=None, flags=(), *, is_routers_model=False):
     """Blocks, and runs an event loop of its own."""
-    settings = RouterSettings(vllm_args=(f"--max-model-len={FINGERPRINT.max_model_len}", *flags))
+    model_args, trust = f"--max-model-len={FINGERPRINT.max_model_len}", "any" if is_routers_model else "safe"
+    settings = RouterSettings(model_args=model_args, vllm_args=flags, worker_flags=trust)
+    of_workers = None if worker_flags is None else WorkerFlags(worker_flags, is_routers_model)
     with patch.dict(os.environ, VLLM_ALLOW_LONG_MAX_MODEL_LEN="1"):
         set_api_environment(settings)  # before the next line imports vLLM
-        with patch("vllm.renderers.hf.maybe_make_thread_pool", _share_tokenizer_pool):
-            return load_api(settings, model, worker_flags)
+        with (
+            patch("vllm.renderers.hf.maybe_make_thread_pool", _share_tokenizer_pool),
+            patch("baton.frontend.layer.forget_tokenizers"),
+        ):
+            return load_api(settings, model, of_workers)
 
 
 def _share_tokenizer_pool(tokenizer, copies):
@@ -114,7 +120,11 @@ class Stack(contextlib.AsyncExitStack):
         await asyncio.to_thread(api_layer, MODEL, None, flags)
 
         def load_api(model, worker_flags):
-            return api_layer(model, None, flags) if worker_flags is None else api_layer(model, tuple(worker_flags))
+            if worker_flags is None:
+                return api_layer(model, None, flags)
+            if worker_flags.is_routers_model:
+                return api_layer(model, tuple(worker_flags.flags), flags, is_routers_model=True)
+            return api_layer(model, tuple(worker_flags.flags))
 
         port, grpc_port = free_ports(2)
         defaults = {"port": port, "grpc_port": grpc_port, "min_workers": len(self.workers) or 1}

@@ -1,4 +1,4 @@
-"""A connection to each worker that a router knows of, filed in the fleet of the model that it reports."""
+"""A connection to each worker that a router knows of, filed in the fleet of the version that it reports."""
 
 import asyncio
 import itertools
@@ -10,13 +10,14 @@ from baton.common.tasks import Tasks
 from baton.common.tls import Certificates
 from baton.router.fleet.connection import Connection
 from baton.router.fleet.membership import Fleet
+from baton.v1.worker_pb2 import WatchResponse
 
 _FORGET_SECONDS = 10.0
 
 
 class Connections:
-    def __init__(self, router_id: str, settings: RouterSettings, fleet_of: Callable[[str], Fleet]) -> None:
-        """`fleet_of` takes a model's name. The name is empty for a worker that has not answered yet."""
+    def __init__(self, router_id: str, settings: RouterSettings, fleet_of: Callable[[WatchResponse], Fleet]) -> None:
+        """`fleet_of` takes a worker's report, which names no model if the worker has not answered yet."""
         self._router_id = router_id
         self._settings = settings
         self._tls = Certificates.of_cluster(settings.cluster_tls)
@@ -51,8 +52,9 @@ class Connections:
         self._file(worker).take_report(worker)
 
     def _file(self, worker: Connection) -> Fleet:
-        """Puts the worker in its model's fleet. Only a restart changes the model, so the old fleet has seen it die."""
-        fleet, old = self._fleet_of(worker.report.model), self._fleets.get(worker)
+        """Puts the worker in its version's fleet. A dead worker stays where it was."""
+        old = self._fleets.get(worker)
+        fleet = old if old and worker.state == "dead" else self._fleet_of(worker.report)
         if fleet is not old:
             if old:
                 old.forget(worker)

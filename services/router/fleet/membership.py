@@ -1,4 +1,4 @@
-"""The workers of one model, and which of them take work."""
+"""The workers of one version of a model, and which of them take work."""
 
 import asyncio
 import contextlib
@@ -64,8 +64,12 @@ class Fleet:
         return self.directory.look_up(hashes[: (tokens - 1) // shape.block_size], shape.hit_blocks)
 
     def forget(self, worker: Connection) -> None:
-        """Removes a dead worker."""
+        """Removes a worker that is dead, or has loaded another version."""
         del self.workers[worker.address]
+        self._file(worker, None)
+        self.refusals.pop(worker, None)
+        for index in (self.directory.cached, self.directory.stored):
+            index.clear(worker.load.view.slot)
         self._introduced.pop(worker, None)
 
     def wake(self) -> None:

@@ -48,6 +48,12 @@ class Adapters:
             self._apply(await self._stored.merge([each for each in self._changes.values() if each.changed]))
             await self._merge_scales([self._scales] if self._scales.changed else [])
 
+    def take_from(self, other: "Adapters") -> None:
+        """Takes what has been loaded through the API into another version of the model."""
+        if self._api.static_adapters is not None:
+            self._apply(each for each in other._changes.values() if each.changed)
+            self._scales = max(self._scales, other._scales, key=lambda each: each.changed)
+
     async def set_default_scales(self, scales: dict[str, float]) -> None:
         await self._merge_scales([ScalesChange(scales, _after(self._scales.changed))])
 

@@ -10,11 +10,14 @@ def model_names(pool: Pool) -> Collection[str]:
     """While a model's API layer loads, its names come from its workers' reports."""
     if pool.served:
         return pool.served.api.model_names
-    return {pool.model, *(name for worker in pool.fleet.workers.values() for name in worker.report.model_names)}
+    return {
+        *pool.reported_names,
+        *(name for worker in pool.fleet.workers.values() for name in worker.report.model_names),
+    }
 
 
 def owners(pools: Sequence[Pool], name: str) -> list[Pool]:
-    """Returns the pools that have this name, as a model or else as an adapter. A model update can make two."""
+    """Returns the pools that have this name, as a model or else as an adapter. Each version is one."""
     if models := [pool for pool in pools if name in model_names(pool)]:
         return models
     adapted = [pool for pool in pools if name in _adapter_names(pool)]
@@ -25,6 +28,8 @@ def owners(pools: Sequence[Pool], name: str) -> list[Pool]:
 
 
 def are_one_model(one: Pool, other: Pool) -> bool:
+    if one.lineage and one.lineage == other.lineage:
+        return True
     return not set(model_names(one)).isdisjoint(model_names(other))
 
 

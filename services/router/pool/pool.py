@@ -1,6 +1,6 @@
-"""All that a router holds for one model."""
+"""All that a router holds for one version of a model."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from baton.common.settings import RouterSettings
@@ -9,12 +9,14 @@ from baton.router.fleet.membership import Fleet
 from baton.router.metrics import VllmSeries
 from baton.router.pool.adapters import Adapters
 from baton.router.pool.mixes import Mixes
+from baton.router.pool.outcomes import Outcomes
 from baton.router.pool.queue import Queue
 from baton.router.pool.suspects import Suspects
 from baton.state.adapters import StoredAdapters
 from baton.state.quarantine import Quarantine
 from baton.state.store import Store
 from baton.v1.types_pb2 import Adapter, EngineInfo, Fingerprint
+from baton.v1.worker_pb2 import WatchResponse
 
 
 class Served(NamedTuple):
@@ -26,13 +28,28 @@ class Served(NamedTuple):
 
 
 class Pool:
-    def __init__(self, model: str, settings: RouterSettings, store: Store, quarantine: Quarantine) -> None:
-        self.model = model
+    def __init__(
+        self,
+        report: WatchResponse,
+        settings: RouterSettings,
+        store: Store,
+        quarantine: Quarantine,
+        *,
+        is_first: bool = False,
+    ) -> None:
+        """`report` is its first worker's. The first pool has the API layer that the router loads at its start."""
+        self.model, self.rollout, self.lineage = report.model, report.rollout, report.lineage
+        self.reported_names = tuple(report.model_names) or (report.model,)
+        self.version = ""  # until a worker has loaded
+        self.siblings: list[Pool] = []  # the model's other versions
+        self.is_proven = is_first  # it has answered a test request, or needs none
+        self.calls: set[Callable[[], None]] = set()  # one for each open call, to say that the version was replaced
+        self.outcomes = Outcomes()
         self.served: Served | None = None
         self.series: VllmSeries | None = None
-        self.problem: str | None = None  # why its API layer did not load
-        self._is_first = model == settings.model
-        self._stored_adapters = StoredAdapters(store, model, is_first=self._is_first)
+        self.problem: str | None = None  # why its API layer did not load, or its test request failed
+        self._is_first = is_first
+        self._stored_adapters = StoredAdapters(store, self.model, is_first=is_first)
         self.suspects = Suspects(settings.max_crashes, quarantine)
         self.fleet = Fleet(self)
         self.queue = Queue(self.fleet, settings, self.suspects)
@@ -43,7 +60,16 @@ class Pool:
 
     @property
     def name(self) -> str:
-        return self.served.api.model_names[0] if self.served else self.model
+        return self.served.api.model_names[0] if self.served else self.reported_names[0]
+
+    @property
+    def title(self) -> str:
+        return f"version {self.version} of {self.name}" if self.version else self.name
+
+    @property
+    def has_workers(self) -> bool:
+        """Workers that have never answered are filed in the first pool, and do not count."""
+        return any(worker.report.model for worker in self.fleet.workers.values())
 
     @property
     def engines(self) -> list[EngineInfo]:
@@ -51,7 +77,7 @@ class Pool:
 
     @property
     def available_workers(self) -> int:
-        return len(self.fleet.usable) + len(self.fleet.resting) if self.served else 0
+        return len(self.fleet.usable) + len(self.fleet.resting) if self.served and self.is_proven else 0
 
     @property
     def fingerprint(self) -> Fingerprint | None:
@@ -67,9 +93,26 @@ class Pool:
         adapters = Adapters(api, self.fleet, self._stored_adapters)
         self.served, self.problem = Served(api, adapters, Mixes(adapters, self.fleet)), None
         self.series = VllmSeries(self.name, api.histogram_buckets) if api.histogram_buckets else None
+        api.name_version(self.version)
         for worker in list(self.fleet.workers.values()):
             self.fleet.pause(worker)  # so that it is checked against the new fingerprint
             self.fleet.take_report(worker)
+
+    def name_version(self, version: str) -> None:
+        self.version = version
+        if self.api:
+            self.api.name_version(version)
+
+    def join_siblings(self) -> None:
+        """Versions with one name share vLLM's series, which have no label for a version."""
+        namesakes = (each.series for each in self.siblings if each.name == self.name)
+        self.series = self.series and next(filter(None, namesakes), self.series)
+        self.take_adapters()
+
+    def take_adapters(self) -> None:
+        for sibling in self.siblings:
+            if self.served and sibling.served:
+                self.served.adapters.take_from(sibling.served.adapters)
 
     def on_report(self) -> None:
         api = self.api

@@ -1,4 +1,4 @@
-"""The models of a router: its own `--model`, and each other one for as long as it has workers."""
+"""The models of a router, with a pool for each version. A pool lasts while it has workers, and the first for ever."""
 
 import asyncio
 import logging
@@ -9,60 +9,88 @@ from collections.abc import Callable, Iterator, Sequence
 from baton.common.errors import RequestError, StartError
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks, in_daemon_thread
-from baton.frontend.interface import ApiLayer
+from baton.common.traffic import Traffic
+from baton.frontend.interface import ApiLayer, WorkerFlags
 from baton.router.fleet.membership import Fleet
 from baton.router.pool.names import are_one_model, model_names, owners
+from baton.router.pool.outcomes import Outcomes
 from baton.router.pool.pool import Pool, Served
 from baton.state.quarantine import Quarantine
 from baton.state.store import Store
+from baton.v1.worker_pb2 import WatchResponse
 
 logger = logging.getLogger(__name__)
 
-# Takes a model's name, and its workers' flags. The flags are None for the router's own model.
-LoadApi = Callable[[str, Sequence[str] | None], ApiLayer]
+# Takes a model's name, and its workers' flags. They are None where the router's own flags describe the model.
+LoadApi = Callable[[str, WorkerFlags | None], ApiLayer]
 
-_MOST_MODELS = 256  # workers of further models join the first model's fleet, which refuses them
+_MOST_POOLS = 256  # the workers of any more join the first pool's fleet, which refuses them
 _RETRY_SECONDS = 30.0
 
 
 class Pools:
     def __init__(self, settings: RouterSettings, store: Store, load_api: LoadApi) -> None:
-        self._settings = settings
+        self.settings = settings
+        self.traffic = Traffic()
+        self.held_calls = 0  # they wait for a version that may take them
         self._store = store
         self._load_api = load_api
         self._quarantine = Quarantine(store, settings.retention_seconds)
         self._tasks = Tasks()
         self._loading = asyncio.Lock()  # vLLM's registries are not made for two threads
-        self.first = self._new_pool(settings.model)
-        self._pools = {settings.model: self.first}
+        own = WatchResponse(model=settings.model, rollout=settings.rollout or "", lineage=settings.lineage or "")
+        self.first = Pool(own, settings, store, self._quarantine, is_first=True)
+        self._pools = [self.first]
         self._first_reported = -math.inf
 
     def __iter__(self) -> Iterator[Pool]:
-        return iter(list(self._pools.values()))
+        return iter(self._pools)
 
     @property
     def offered(self) -> list[Pool]:
         """The first model, then the others by name, so that the order in which workers joined does not count."""
-        pools = list(self._pools.values())
-        return pools[1:] if pools[1:] and self._is_first_unwanted else pools
+        return [pool for pool in self._pools if not self._is_unwanted(pool)] or self._pools
 
-    @property
-    def _is_first_unwanted(self) -> bool:
-        """Whether the first model is only the default of --model, and has had no workers for a while."""
-        return (
-            self._settings.is_model_implied
-            and time.monotonic() - self._first_reported > self._settings.no_worker_seconds
-            and not any(worker.report.model == self.first.model for worker in self.first.fleet.workers.values())
-        )
+    def is_updating(self, pool: Pool) -> bool:
+        """Whether `baton up` gives the shares of the model's versions."""
+        return pool.lineage in self.traffic.shares
 
-    def fleet_of(self, model: str) -> Fleet:
-        if model == self.first.model:
+    def may_serve(self, pool: Pool) -> bool:
+        return not self.is_updating(pool) or bool(self.traffic.shares[pool.lineage].get(pool.rollout))
+
+    def shares(self, versions: Sequence[Pool]) -> dict[Pool, float]:
+        """Divides new requests among those versions that can take them: as `baton up` says, or else by workers."""
+        weights = {pool: float(pool.available_workers) for pool in versions if self.may_serve(pool)}
+        weights = {pool: workers for pool, workers in weights.items() if workers}
+        for pool, workers in (counts := dict(weights)).items():
+            if self.is_updating(pool):
+                of_rollout = sum(count for other, count in counts.items() if other.rollout == pool.rollout)
+                weights[pool] = self.traffic.shares[pool.lineage][pool.rollout] * workers / of_rollout
+        return {pool: weight / sum(weights.values()) for pool, weight in weights.items()}
+
+    def fleet_of(self, report: WatchResponse) -> Fleet:
+        """A worker that is loading has no version yet, and is filed with the latest one that it may turn out to be."""
+        if not report.model:
+            return self.first.fleet
+        alike = [pool for pool in self._pools if pool.model == report.model and pool.rollout == report.rollout]
+        fitting = [pool for pool in alike if not report.version or pool.version in ("", report.version)]
+        if not fitting and len(self._pools) >= _MOST_POOLS:
+            return self.first.fleet
+        pool = fitting[-1] if fitting else self._add(report)
+        if report.version and not pool.version:
+            pool.name_version(report.version)
+        if pool is self.first:
             self._first_reported = time.monotonic()
-        if model and model not in self._pools and len(self._pools) < _MOST_MODELS:
-            pool = self._pools[model] = self._new_pool(model)
-            self._pools = {self.first.model: self.first} | dict(sorted(self._pools.items()))
-            self._tasks.supervise(lambda: self._keep(pool))
-        return self._pools.get(model, self.first).fleet
+        return pool.fleet
+
+    def follow_versions(self) -> None:
+        """Keeps the versions' adapters alike, and tells the calls of a version that has been replaced."""
+        for pool in self:
+            pool.take_adapters()
+            is_replaced = pool.lineage in self.traffic.removed or self.shares(pool.siblings)
+            if is_replaced and not pool.available_workers:
+                for on_replaced in list(pool.calls):
+                    on_replaced()
 
     async def load_first(self) -> ApiLayer:
         return await in_daemon_thread(lambda: self._load_api(self.first.model, None))
@@ -93,38 +121,70 @@ class Pools:
             if pool.served:
                 await pool.served.adapters.sync()
 
-    def _new_pool(self, model: str) -> Pool:
-        return Pool(model, self._settings, self._store, self._quarantine)
+    def _is_unwanted(self, pool: Pool) -> bool:
+        """Whether the pool was removed, has given way to another version, or is only the default of --model."""
+        if pool.lineage in self.traffic.removed:
+            return True
+        is_implied = pool is self.first and self.settings.is_model_implied
+        if not (pool.siblings or is_implied) or pool.has_workers or self.is_updating(pool):
+            return False
+        is_forgotten = is_implied and time.monotonic() - self._first_reported > self.settings.no_worker_seconds
+        return is_forgotten or any(each.served and each.has_workers for each in pool.siblings)
+
+    def _add(self, report: WatchResponse) -> Pool:
+        pool = Pool(report, self.settings, self._store, self._quarantine)
+        self._arrange([*self._pools, pool])
+        for sibling in pool.siblings:  # so that the versions are compared over the same time
+            sibling.outcomes = Outcomes()
+        self._tasks.supervise(lambda: self._keep(pool))
+        return pool
+
+    def _arrange(self, pools: Sequence[Pool]) -> None:
+        """Call it whenever the pools or their names change."""
+        for pool in pools:
+            pool.siblings = [other for other in pools if other is not pool and are_one_model(pool, other)]
+        own = self.first, *self.first.siblings
+        self._pools = sorted(pools, key=lambda pool: "" if pool in own else pool.lineage or pool.model)
 
     async def _keep(self, pool: Pool) -> None:
-        """Loads a further model's API layer with its workers' flags, and again when all of them have new flags."""
+        """Loads a pool's API layer with its workers' flags, and again when all of them have new flags."""
         flags: list[str] | None = None
-        had_workers = tried = time.monotonic()
-        while (
-            pool.fleet.workers or pool.queue.queued or time.monotonic() - had_workers < self._settings.no_worker_seconds
-        ):
+        was_used = tried = time.monotonic()
+        while True:
             theirs = [list(info.flags) for info in pool.engines]
             are_all_known = len(theirs) == len(pool.fleet.workers)
             is_outdated = flags not in theirs and (are_all_known or not pool.served)
             if theirs and (is_outdated or (pool.problem and time.monotonic() - tried > _RETRY_SECONDS)):
                 await self._load(pool, flags := theirs[0])
                 tried = time.monotonic()
-            if pool.fleet.workers:
-                had_workers = time.monotonic()
-            await asyncio.sleep(0.5)
-        del self._pools[pool.model]
-        logger.info("No longer serving %s, which has no workers", pool.name)
+            if pool.fleet.workers or (self.is_updating(pool) and pool.rollout in self.traffic.shares[pool.lineage]):
+                was_used = time.monotonic()
+            elif not (pool.calls or pool.queue.queued or time.monotonic() - was_used < self.settings.no_worker_seconds):
+                break
+            await asyncio.sleep(0.1 if pool.fleet.workers and not pool.served else 0.5)
+        self._arrange([each for each in self._pools if each is not pool])
+        logger.info("No longer serving %s, which has no workers", pool.title)
         await pool.close()
 
     async def _load(self, pool: Pool, flags: list[str]) -> None:
+        first = self.first
+        is_as_given = (pool.model, pool.rollout) == (first.model, first.rollout)  # so only its files have changed
+        given = None if is_as_given else WorkerFlags(flags, is_routers_model=pool in first.siblings)
         try:
             async with self._loading:
-                pool.start(await in_daemon_thread(lambda: self._load_api(pool.model, flags)))
-            logger.info("Serving %s", pool.name)
-            self._warn_of_hidden_adapters()
+                api = await in_daemon_thread(lambda: self._load_api(pool.model, given))
         except StartError as error:
             pool.problem = f"model cannot be served: {error}"
             logger.error("The model %s cannot be served: %s", pool.model, error)
+            return
+        has_failed = bool(pool.problem)
+        pool.start(api)
+        self._arrange(self._pools)
+        pool.join_siblings()
+        if not (pool.siblings or has_failed):  # otherwise it must first answer a test request
+            pool.is_proven = True
+        logger.info("Serving %s", pool.title)
+        self._warn_of_hidden_adapters()
 
     def _warn_of_hidden_adapters(self) -> None:
         offered = self.offered

@@ -13,6 +13,7 @@ from collections.abc import AsyncGenerator
 from baton.common.errors import RequestError
 from baton.common.tasks import wait_at_most
 from baton.frontend.interface import Decoded
+from baton.router.pool.pool import Pool
 from baton.router.request.sequence import Sequence
 from baton.router.request.tally import Tally
 from baton.state import usage
@@ -23,6 +24,8 @@ from baton.v1.types_pb2 import Output, TokenLog
 _OWNER_CHECK_SECONDS = 0.5
 _REDIS_ATTEMPTS = 3
 _REPLAYED_AT_ONCE = 64
+_CHANGED = "its model, its chat template or its previous response has changed"
+_REPLACED = "the version of the model that began it has been replaced"
 
 
 class Journal:
@@ -38,33 +41,40 @@ class Journal:
         self._unreplayed: defaultdict[int, list[Entry]] = defaultdict(list)
         for entry in owned_log.entries:
             self._unreplayed[entry.prompt].append(entry)
-        self._unstored_digests: dict[int, bytes] = {}
+        self._unstored_digests: dict[int, tuple[bytes, Pool]] = {}
         self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
 
     @property
     def has_read_new(self) -> bool:
         return self._read > len(self._owned_log.entries)
 
-    async def replay(self, sequence: Sequence, model: str, log: TokenLog) -> None:
+    async def replay(self, sequence: Sequence, pool: Pool, log: TokenLog) -> None:
         """Brings a new sequence up to what is stored."""
         entries = self._unreplayed.pop(sequence.position, [])
-        digest = hashlib.sha256(model.encode() + array("q", log.prompt_token_ids).tobytes()).digest()[:16]
-        if not entries:
-            self._unstored_digests[sequence.position] = digest
+        written_by, tokens = self._owned_log.model_version, array("q", log.prompt_token_ids).tobytes()
+        is_other_version = written_by not in (None, pool.version)
+        has_other_prompt = False
+        if entries:
+            digest = _digest(tokens if entries[0].model_version else pool.model.encode() + tokens)
+            has_other_prompt = entries[0].prompt_digest not in (None, digest)
+        else:
+            self._unstored_digests[sequence.position] = _digest(tokens), pool
+        if is_other_version and has_other_prompt:  # its tokenizer may not be able to read the outputs
+            raise _cannot_resume(_REPLACED)
         for count, entry in enumerate(entries, 1):
             output = entry.read()
             self._unread[sequence.position].append(sequence.append(output, output.token_ids[:])[0])
             if count % _REPLAYED_AT_ONCE == 0:
                 await asyncio.sleep(0)
-        if entries and entries[0].prompt_digest not in (None, digest) and not sequence.is_finished:
-            why = "its model, its chat template or its previous response has changed"
-            raise RequestError(410, f"this request cannot be resumed: {why}", retry_after=math.inf)
+        if (is_other_version or has_other_prompt) and not sequence.is_finished:
+            raise _cannot_resume(_REPLACED if is_other_version else _CHANGED)
         self._call_next()
 
     def deliver(self, position: int, output: Output, decoded: Decoded | None) -> None:
         self._unread[position].append(decoded)
         output.ClearField("job_id")
-        self._unstored.append(Entry(position, output.SerializeToString(), self._unstored_digests.pop(position, None)))
+        digest, pool = self._unstored_digests.pop(position, (None, None))
+        self._unstored.append(Entry(position, output.SerializeToString(), digest, pool.version if pool else None))
         self._has_unstored.set()
 
     async def read(self, position: int) -> AsyncGenerator[Decoded, None]:
@@ -113,3 +123,11 @@ class Journal:
     def _call_next(self) -> None:
         if self._order:
             self._turns[self._order[0]].set()
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()[:16]
+
+
+def _cannot_resume(why: str) -> RequestError:
+    return RequestError(410, f"this request cannot be resumed: {why}", retry_after=math.inf)

@@ -12,6 +12,7 @@ from baton.common.metrics import KV_SOURCES, never_fails
 from baton.common.tracing import Tracer
 from baton.router.fleet.failure import Against, WorkerFailure
 from baton.router.metrics import RouterMetrics, VllmSeries
+from baton.router.pool.outcomes import Outcomes
 from baton.router.pool.reservation import Reservation
 from baton.router.request.tally import Tally
 from baton.router.request.targets import OwnTargets
@@ -79,6 +80,7 @@ class Recorder:
         record, plan = self.record, reservation.plan
         if not self.placed.is_set():
             self.placed.set()
+            record.model_version = reservation.generation.report.version  # a pool that had no worker had none
             default = default_first_token_target(reservation.prefiller.load.view.cost, reservation.demand.prompt_tokens)
             self._first_token_target = self.own_targets.first_token or self.fixed_first_token_target or default
             record.timings["admission_seconds"] = waited = time.monotonic() - self.arrived
@@ -185,7 +187,7 @@ class Recorder:
             self.record.client_request_id = client_request_id
             self._telemetry.records.save(self.record, alias=client_request_id)
 
-    def close(self, error: RequestError | None) -> None:
+    def close(self, error: RequestError | None, outcomes: Outcomes) -> None:
         """Gives the request its one final state, unless it is the replay of a finished one."""
         record, phase = self.record, self.record.state
         if phase in FINAL_STATES:
@@ -196,12 +198,14 @@ class Recorder:
         record.timings |= {"total_seconds": time.monotonic() - self._began, "longest_gap_seconds": self._longest_gap}
         self._step(outcome)
         self._telemetry.requests += 1
+        outcomes.add(record)
         self._publish("rejected" if error and error.status < 499 else outcome, phase)
 
     @never_fails
     def _publish(self, outcome: str, phase: str) -> None:
         self._metrics.requests.labels(outcome, phase).inc()
         self._metrics.model_requests.labels(self.record.model, outcome).inc()
+        self._metrics.version_requests.labels(self.record.model, self.record.model_version, outcome).inc()
         self._metrics.key_requests.labels(self.record.caller_name, self.record.model, outcome).inc()
         if self.record.timings.get("first_token_seconds", 0.0) > self._first_token_target:
             self._metrics.targets_missed.labels("first_token").inc()

@@ -22,8 +22,8 @@ class Registry:
         self._former_keys = former_keys
         self._members = members
 
-    def open(self, call: Call) -> Request:
-        return Request(self._shared, call, None, None)
+    def open(self, call: Call, earlier: Record | None = None) -> Request:
+        return Request(self._shared, call, None, earlier)
 
     async def open_resumable(self, call: Call, log: OwnedLog) -> Request:
         earlier = await self._records.load(log.head.request_id) if log.epoch > 1 else None

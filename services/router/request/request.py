@@ -69,10 +69,18 @@ class Shared:
     live: dict[str, "Request"] = field(default_factory=dict)  # the running requests that have a record
 
 
+class StartOver(RequestError):
+    """Ends a request that its client has had nothing of, so that another version of the model can answer it."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "the request's version of the model has been replaced")
+
+
 class Request:
     def __init__(self, shared: Shared, call: Call, owned_log: OwnedLog | None, earlier: Record | None) -> None:
-        """`earlier` is the record that a resumed request had."""
+        """`earlier` is the record that it had before it was resumed, or started over."""
         self.id = owned_log.head.request_id if owned_log else call.request_id
+        self.pool = call.pool
         self.owned_log = owned_log
         self.first_called = owned_log.head.local_time if owned_log else None
         self.service_tier = call.service_tier.capped_by(call.caller.service_tier)
@@ -97,7 +105,7 @@ class Request:
 
     @property
     def block_size(self) -> int:
-        snapshot = self._call.pool.fleet.snapshot
+        snapshot = self.pool.fleet.snapshot
         return snapshot.usual_cache.block_size if snapshot.by_slot else 0
 
     @property
@@ -143,8 +151,11 @@ class Request:
         for task in self._tasks:
             task.cancel()
         if self.recorder:
-            self._settle(self.recorder)
-            self.recorder.close(error)
+            if isinstance(error, StartOver):
+                self._take_back(self.recorder)
+            else:
+                self._settle(self.recorder)
+                self.recorder.close(error, self.pool.outcomes)
             self.recorder.placed.set()
             if self._shared.live.get(self.id) is self:
                 del self._shared.live[self.id]
@@ -175,7 +186,7 @@ class Request:
 
     async def _serve(self, sequence: Sequence, prompt: Prompt, allowance: Allowance | None) -> None:
         if self._journal:
-            await self._journal.replay(sequence, self._call.pool.model, prompt.log)
+            await self._journal.replay(sequence, self.pool, prompt.log)
         if sequence.is_finished:
             sequence.recorder.placed.set()
             return
@@ -195,6 +206,16 @@ class Request:
         if self.meter:
             self.meter.settle(prompt_tokens + output_tokens)
 
+    def _take_back(self, recorder: Recorder) -> None:
+        """Nobody pays for work that is done again."""
+        recorder.span.end("started over")
+        if (used := self.usage) and self._call.is_counted:
+            recorder.tally.withdraw(used)
+            (refund := recorder.tally.taken).add(used, sign=-1)
+            self._shared.ledger.add(refund)
+        if self.meter:
+            self.meter.settle(0)
+
     def _open_record(self) -> Recorder:
         shared, call = self._shared, self._call
         epoch = self.owned_log.epoch if self.owned_log else 0
@@ -203,6 +224,7 @@ class Request:
         else:
             record = Record(self.id, call.caller.name, shared.router_id, time.time(), epoch)
         record.model, record.caller_name = call.pool.name, call.caller.label
+        record.model_version = (self.owned_log and self.owned_log.model_version) or call.pool.version
         record.adapters, record.service_tier = dict(call.adapters.scales), self.service_tier
         tally = Tally(record, has_stored_outputs=bool(self.owned_log and self.owned_log.entries))
         self.recorder = Recorder(

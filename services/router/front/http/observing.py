@@ -14,6 +14,7 @@ from baton.common.versions import versions
 from baton.router.core import Router
 from baton.router.fleet.connection import Connection
 from baton.router.metrics import Joined
+from baton.router.pool.outcomes import summarize
 from baton.router.pool.pool import Pool
 from baton.router.request.caller import Caller
 from baton.scheduling.cost import CostModel
@@ -54,8 +55,10 @@ def render_metrics(router: Router, caller: Caller | None) -> Response:
     counts = Counter((pool.name, worker.report.role, _state(pool, worker)) for pool, worker in workers_of(router))
     queued: Counter[str] = Counter()
     metrics.model_info.clear()
+    metrics.version_workers.clear()
     for pool in router.pools.offered:
         metrics.model_info.labels(pool.name, pool.model).set(1)
+        metrics.version_workers.labels(pool.name, pool.version, pool.model).set(pool.available_workers)
         queued[pool.name] += pool.queue.queued
     metrics.model_queued.clear()
     metrics.model_workers.clear()
@@ -77,18 +80,45 @@ def workers_of(router: Router) -> list[tuple[Pool, Connection]]:
 
 def describe_cluster(router: Router) -> dict[str, Any]:
     routers = {member.id: member for member in (*router.routers, router.as_member())}
+    models: dict[str, dict[str, Any]] = {}
+    for pool in router.pools.offered:
+        models.setdefault(pool.name, {"name": pool.name, "model": pool.model, "queued": 0})
+        models[pool.name]["queued"] += pool.queue.queued
+    versions = describe_versions(router)
+    for version in versions:
+        outcomes = (each.activity.get("outcomes", {}).get(version["version"]) for each in routers.values())
+        version |= summarize(filter(None, outcomes))
     return {
         "model": router.pools.offered[0].model,
-        "models": [
-            {"name": pool.name, "model": pool.model, "queued": pool.queue.queued} for pool in router.pools.offered
-        ],
+        "models": list(models.values()),
+        "versions": versions,
         "redis": router.store.state,
         "workers": [_describe(pool, worker) for pool, worker in workers_of(router)],
         "routers": [
-            {"id": member.id, "url": member.address, "pid": member.pid, **member.activity}
+            {"id": member.id, "url": member.address, "pid": member.pid}
+            | {name: value for name, value in member.activity.items() if name != "outcomes"}
             for _, member in sorted(routers.items())
         ],
     }
+
+
+def describe_versions(router: Router) -> list[dict[str, Any]]:
+    """The versions that have workers or requests."""
+    return [
+        {
+            "model": pool.name,
+            "version": pool.version or None,
+            "source": pool.model,
+            "rollout": pool.rollout,
+            "lineage": pool.lineage,
+            "workers": pool.available_workers,
+            "share": router.pools.shares([pool, *pool.siblings]).get(pool, 0.0),
+            "active": len(pool.calls),
+            "problem": pool.problem or next(iter(pool.fleet.refusals.values()), None),
+        }
+        for pool in router.pools
+        if pool.calls or any(worker.state != "dead" for worker in pool.fleet.workers.values())
+    ]
 
 
 def scrape_targets(router: Router) -> list[dict[str, Any]]:
@@ -111,12 +141,12 @@ def _metrics_address(worker: Connection) -> str | None:
 
 
 def _refusal(pool: Pool, worker: Connection) -> str | None:
-    return pool.fleet.refusals.get(worker) or (None if pool.served else pool.problem)
+    return pool.fleet.refusals.get(worker) or (None if pool.is_proven else pool.problem)
 
 
 def _state(pool: Pool, worker: Connection) -> str:
     """A worker is ready when this router would give it work."""
-    if worker.state != "ready" or worker.load.view.slot in pool.fleet.usable:
+    if worker.state != "ready" or (pool.is_proven and worker.load.view.slot in pool.fleet.usable):
         return worker.state
     return "dead" if _refusal(pool, worker) else "loading"
 
@@ -127,6 +157,7 @@ def _describe(pool: Pool, worker: Connection) -> dict[str, Any]:
     return {
         "id": worker.id,
         "model": pool.name,
+        "version": report.version or None,
         "tasks": list(report.info.pooling_tasks) or ["generate"] * report.HasField("info"),
         "role": report.role or None,
         "state": _state(pool, worker),

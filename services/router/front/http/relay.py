@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import re
 from collections.abc import Awaitable, Callable
 
@@ -15,7 +16,7 @@ from baton.common.settings import RouterSettings
 from baton.frontend.interface import current_request
 from baton.router.front.http.errors import error_event, error_response
 from baton.router.front.http.resuming import PastTheEnd, Resuming
-from baton.router.request.request import Request
+from baton.router.request.request import Request, StartOver
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,11 @@ class Relay:
         body: bytes,
         send: Send,
         resuming: Resuming | None,
+        *,
+        may_start_over: bool = False,
     ) -> None:
+        # Another version can answer the call for as long as the client has had nothing of this one's.
+        self.body_to_repeat = body if may_start_over else None
         self._request = request
         self._grace_seconds = settings.resume_grace_seconds if resuming else 0
         self._keep_alive_seconds = settings.sse_keep_alive_interval
@@ -50,6 +55,7 @@ class Relay:
     async def serve(self, app: ASGIApp, receive: Receive) -> None:
         request = self._request
         request.spawn(self._watch_client(receive))
+        request.pool.calls.add(self._on_replaced)
         token = current_request.set(request)
         with holding_vllms_lines() as lines:
             try:
@@ -58,13 +64,25 @@ class Relay:
                 if request.error in (None, self._refusal):  # otherwise it only follows from that error
                     logger.exception("A handler failed", extra={"request_id": request.id})
             finally:
+                request.pool.calls.discard(self._on_replaced)
                 current_request.reset(token)
                 self._scope.pop(WRITE_NOW, None)  # a reference cycle, which would keep the request in memory
                 request.end(RequestError(500, "the router failed; its log has the cause"))
             if request.error and request.error.status < 499:  # vLLM has only logged what the client is told
                 lines.clear()
-        if request.error and not self._is_complete:
+        if request.error and not (self._is_complete or isinstance(request.error, StartOver)):
             await self._send_error(request.error, receive)
+
+    def _on_replaced(self) -> None:
+        """The request's version has no worker that takes work. One that drains may still finish the request."""
+        request = self._request
+        if not (request.recorder and request.recorder.record.state == "queued"):
+            return
+        if self.body_to_repeat is not None and not (request.owned_log and request.recorder.record.output_tokens):
+            request.end(StartOver())
+        elif not request.pool.has_workers:
+            why = "the version of the model that began this request has been replaced"
+            request.end(RequestError(410, why, retry_after=math.inf) if request.owned_log else RequestError(503, why))
 
     async def _run_until_end(self, app: ASGIApp) -> None:
         """Cancels the handler when the request ends. If the reply is complete, its last write may still go on."""
@@ -124,7 +142,9 @@ class Relay:
             # A stream's 200 waits until the request is placed, so that a refusal can still have its own status.
             self._held.append(message)
             is_behind = self._resuming and self._resuming.is_behind_client
-            if self._is_stream and request.recorder and not is_behind:
+            # While a model has two versions it waits for the first event, so that the request can still start over.
+            is_early = bool(request.pool.siblings) and message["type"] == "http.response.start"
+            if self._is_stream and request.recorder and not (is_behind or is_early):
                 await request.recorder.placed.wait()
             elif not is_last:
                 return
@@ -138,7 +158,7 @@ class Relay:
             request.end(self._refusal)  # first, so that a client that has its reply finds the record final
         elif self._keep_alive_seconds and not self._has_begun:
             request.spawn(self._keep_alive())
-        self._has_begun, self._is_quiet = True, False
+        self._has_begun, self._is_quiet, self.body_to_repeat = True, False, None
         for each in messages:
             await self._client(each)
 

@@ -55,8 +55,10 @@ class PastTheEnd(RequestError):
 
 
 class Resuming:
-    def __init__(self, created: int, last_event_id: int, *, repeats_frame: bool) -> None:
-        self._created = created
+    def __init__(self, log: OwnedLog, version: str, last_event_id: int, *, repeats_frame: bool) -> None:
+        """`version` is the one whose API layer writes the reply. It may replay a request that another has finished."""
+        self._created = log.head.created
+        self._versions = version.encode(), (log.model_version or version).encode()
         self._last_event_id = last_event_id
         self._repeats_frame = repeats_frame
         self._event_id = 0
@@ -67,6 +69,10 @@ class Resuming:
         return self._event_id < self._last_event_id
 
     def whole(self, body: bytes) -> bytes:
+        if self._versions[0] != self._versions[1]:
+            body = re.sub(
+                rb'("system_fingerprint":"[^"]*-)%b"' % self._versions[0], rb'\g<1>%b"' % self._versions[1], body
+            )
         return _CREATED.sub(rb"\g<1>%d" % self._created, body, count=1)
 
     def event(self, body: bytes, *, is_new: bool) -> bytes:

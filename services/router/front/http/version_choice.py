@@ -1,0 +1,50 @@
+"""Chooses which version of its model a call gets."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from baton.common.errors import RequestError
+from baton.router.pool.pool import Pool
+from baton.router.pool.pools import Pools
+
+_POLL_SECONDS = 0.05
+
+
+async def choose_version(
+    pools: Pools, versions: Callable[[], Sequence[Pool]], point: Callable[[], Awaitable[float]]
+) -> Pool:
+    """Waits while none of the `versions` may take the call. Calls with the same `point` get the same version."""
+    if (pool := await _choose(pools, versions(), point)) is not None:
+        return pool
+    settings = pools.settings
+    if pools.held_calls >= settings.max_queued:
+        raise RequestError(429, f"the queue is full: --max-queued is {settings.max_queued}", retry_after=1.0)
+    pools.held_calls += 1
+    try:
+        deadline = time.monotonic() + settings.queue_seconds
+        while (pool := await _choose(pools, versions(), point)) is None:
+            if time.monotonic() > deadline:
+                raise RequestError(503, f"the model's new version was not ready in {settings.queue_seconds:g} s")
+            await asyncio.sleep(_POLL_SECONDS)
+        return pool
+    finally:
+        pools.held_calls -= 1
+
+
+async def _choose(pools: Pools, versions: Sequence[Pool], point: Callable[[], Awaitable[float]]) -> Pool | None:
+    if not (versions[0].siblings or pools.is_updating(versions[0])):
+        return versions[0]
+    shares = pools.shares(versions)
+    if len(shares) > 1:
+        left = await point()
+        # In the order of their names, so that a growing share only ever moves conversations one way.
+        for pool in sorted(shares, key=lambda each: each.version):
+            if (left := left - shares[pool]) < 0:
+                return pool
+    if shares:
+        return next(iter(shares))
+    allowed = [pool for pool in versions if pools.may_serve(pool)]
+    if queues := [pool for pool in allowed if pool.is_proven]:  # the call waits there for a worker
+        return queues[-1]
+    return allowed[-1] if allowed and all(pool.problem for pool in allowed) else None
