@@ -8,7 +8,7 @@ from baton.bench.schedule import Arrival, poisson_schedule
 from baton.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import default_gap_target
+from baton.scheduling.deadlines import GapTargets
 from baton.scheduling.views import Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile, WorkerProfile
@@ -25,8 +25,9 @@ COST = CostModel(
     decode_context_token=1.4e-6,
     transfer_token=1e-5,
 )
+PACE, GAP_TARGET = GapTargets.of(COST, None)
 CORE = WorkerProfile(
-    COST, default_gap_target(COST), block_size=CPU_BLOCK_SIZE, kv_total_tokens=90_000, max_streams=128, noise=0.1
+    COST, GAP_TARGET, block_size=CPU_BLOCK_SIZE, kv_total_tokens=90_000, max_streams=128, noise=0.1, pace=PACE
 )
 PROFILE = Profile("one CPU core", CORE, CORE)
 FLEETS = {"auto": (1, 1, False), "always": (1, 1, True), "no context worker": (0, 2, False)}

@@ -132,7 +132,7 @@ def _profile(args: argparse.Namespace) -> Profile:
     else:
         profile = load_profile(args.profile) if args.profile else h100_estimate()
     context, generation = (
-        replace(worker, gap_target=args.gap_target or worker.gap_target)
+        replace(worker, gap_target=args.gap_target, pace=None) if args.gap_target else worker
         for worker in (profile.context, profile.generation)
     )
     if (args.kv_ram or args.kv_disk_size) and not generation.kv_bytes_per_token:

@@ -1,17 +1,38 @@
 """When a request's tokens are due by default, and how much prefill a step may carry within that."""
 
+from typing import NamedTuple
+
 from baton.scheduling.cost import MAX_SLICE_SECONDS, CostModel
 
 # The default targets, as multiples of the times that a request takes alone.
 FIRST_TOKEN_FACTOR = 5.0
 GAP_FACTOR = 8.0
+# The default gap target, in paces.
+_LONGEST_GAP_PACES = 2.0
 # No reader notices a shorter gap, and on a GPU a shorter one would leave prefill too little of each step.
 _LEAST_GAP_SECONDS = 0.1
 # One overrun stalls every stream of its worker, so a step stays this many standard errors below its deadline.
 _STANDARD_ERRORS = 4
 
 
-def default_gap_target(cost: CostModel) -> float:
+class GapTargets(NamedTuple):
+    """A stream gets a token every `pace` seconds, and falls behind that by at most `longest` - `pace`."""
+
+    pace: float
+    longest: float
+
+    @classmethod
+    def of(cls, cost: CostModel, gap_target: float | None) -> "GapTargets":
+        """A gap target that the operator gave bounds every gap."""
+        pace = gap_target or default_pace(cost)
+        return cls(pace, gap_target or _LONGEST_GAP_PACES * pace)
+
+    def slack(self, lead: float, waited: float = 0.0) -> float:
+        """The time until a stream's next token is due. It is `lead` ahead of its pace, and has `waited` already."""
+        return min(max(self.longest + min(lead, 0.0), self.pace), self.longest - waited)
+
+
+def default_pace(cost: CostModel) -> float:
     return max(GAP_FACTOR * cost.decode_seconds(1, 0), _LEAST_GAP_SECONDS)
 
 
@@ -37,4 +58,4 @@ def prefill_budget(cost: CostModel, slack: float, noise: float, streams: int, co
 
 def _least_first_token_target(cost: CostModel) -> float:
     """Even the shortest prompt may have to wait for the step under way, and then for its own."""
-    return 2 * default_gap_target(cost)
+    return 2 * default_pace(cost)

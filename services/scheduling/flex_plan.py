@@ -38,15 +38,15 @@ class FlexPlanner:
             self._target, self._target_until = target_seconds, now + _MEMORY_SECONDS
 
     def budget(
-        self, streams: Streams, fullness: float, cost: CostModel, gap_target: float, noise: float, now: float
+        self, streams: Streams, fullness: float, cost: CostModel, pace: float, noise: float, now: float
     ) -> float:
         """The seconds of flex work beside these streams, which hold the share `fullness` of the worker's room."""
-        if streams.has_newcomer or (streams.count and fullness > _MOST_FULLNESS):
+        if streams.count and fullness > _MOST_FULLNESS:
             return 0.0
-        lone = prefill_budget(cost, gap_target, noise, 0, 0)
+        lone = prefill_budget(cost, pace, noise, 0, 0)
         due = self._target / self._steps_to_first_token if now <= self._target_until else math.inf
         if streams.count:
-            due = min(due, gap_target, *streams.slack.values())
+            due = min(due, pace, streams.most_seconds, *streams.slack.values())
         spare = min(lone, due / safety_factor(noise) - cost.decode_seconds(streams.count, streams.context_tokens))
         return max(spare, 0.0 if streams.count else cost.step)
 

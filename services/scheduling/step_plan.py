@@ -44,7 +44,7 @@ class Streams:
 
     count: int
     context_tokens: int
-    has_newcomer: bool = False  # whether the KV of one of them has just arrived
+    most_seconds: float = math.inf  # the least `GapTargets.slack` among them
     slack: Mapping[str, float] = field(default_factory=dict)  # each caller's least slack under its own gap targets
 
 
@@ -56,7 +56,6 @@ class _Schedule(NamedTuple, Generic[T]):
 
 class StepPlanner:
     def __init__(self) -> None:
-        self._put_off_prefill = False
         self._steps = 0
 
     def plan(
@@ -64,25 +63,26 @@ class StepPlanner:
         prefills: Sequence[Prefill[T]],
         streams: Streams,
         cost: CostModel,
-        gap_target: float,
+        pace: float,
         noise: float,
         most_tokens: int,
+        lone_seconds: float = 0.0,
     ) -> list[tuple[T, int]]:
-        """The prefill tokens of the next step, `most_tokens` in all."""
-        # A handed-off stream has waited for a step and a transfer already, so its own step carries no prefill.
-        self._put_off_prefill = streams.has_newcomer and not self._put_off_prefill
-        if self._put_off_prefill or not prefills:
+        """The prefill tokens of the next step, `most_tokens` in all. `lone_seconds` is from `LoneSteps`."""
+        if not prefills:
             return []
         self._steps += 1
         leading, outranked = _by_priority(prefills)
-        schedule = _fair_schedule(leading, streams, cost, gap_target, noise)
+        schedule = _fair_schedule(leading, streams, cost, pace, noise)
         order = [*schedule.on_time, *schedule.late, *outranked]
         if self._steps % OVERDUE_PERIOD == 0:
             overdue = [each for each in leading if each.waited_seconds > each.target_seconds]
             order = list(dict.fromkeys([*_oldest_first(overdue)[:1], *order]))
 
         planned: list[tuple[T, int]] = []
-        spent, budget = 0.0, schedule.budget
+        # A stream that has waited shortens only this step, so that has no say in the order.
+        most = prefill_budget(cost, streams.most_seconds, noise, streams.count, streams.context_tokens)
+        spent, budget = 0.0, max(min(schedule.budget, most), lone_seconds)
         decoding = cost.decode_seconds(streams.count, streams.context_tokens)
         for prefill in order:
             tokens = min(prefill.remaining_tokens, cost.chunk_tokens(budget - spent, prefill.known_tokens), most_tokens)
@@ -108,7 +108,7 @@ def _by_priority(prefills: Sequence[Prefill[T]]) -> tuple[list[Prefill[T]], list
 
 
 def _fair_schedule(
-    prefills: Sequence[Prefill[T]], streams: Streams, cost: CostModel, gap_target: float, noise: float
+    prefills: Sequence[Prefill[T]], streams: Streams, cost: CostModel, pace: float, noise: float
 ) -> _Schedule[T]:
     """Targets that are stricter than the cluster's count unless another caller's prompt would be late under them."""
     decoding = cost.decode_seconds(streams.count, streams.context_tokens)
@@ -117,13 +117,16 @@ def _fair_schedule(
         budget = prefill_budget(cost, step_slack, noise, streams.count, streams.context_tokens)
         return _earliest_deadline_first(prefills, cost, budget, decoding, strictly=strictly)
 
-    strict = {caller for caller, slack in streams.slack.items() if slack < gap_target}
+    strict = {caller for caller, slack in streams.slack.items() if slack < pace}
     strict |= {each.caller for each in prefills if each.slack(strictly=True) < each.slack(strictly=False)}
     if strict:
-        wanted = schedule(min([gap_target, *streams.slack.values()]), strictly=True)
+        wanted = schedule(min([pace, *streams.slack.values()]), strictly=True)
         if all(strict <= {each.caller} for each in wanted.late):
             return wanted
-    return schedule(gap_target, strictly=False)
+    usual = schedule(pace, strictly=False)
+    if usual.late and pace < streams.most_seconds < math.inf:  # streams that are ahead give up their lead
+        return schedule(streams.most_seconds, strictly=False)
+    return usual
 
 
 def _earliest_deadline_first(

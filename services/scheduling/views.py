@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import prefill_budget
+from baton.scheduling.deadlines import GapTargets, prefill_budget
 
 # `max_tokens` is often the whole window. Room is kept for this much more than a stream has generated.
 RESERVED_OUTPUT_TOKENS = 512
@@ -45,12 +45,17 @@ class WorkerView:
     prefill_tokens: int = 0
     can_pin: bool = True  # whether it can pin a cached prefix, and fetch another worker's
     noise: float = 0.0  # as in `CostFit`
+    pace: float | None = None  # None if it is the gap target
     lock_step_id: str = ""  # equal for the data-parallel ranks that run every step together; otherwise empty
     flex: Load = field(default_factory=Load)  # no part of the load above, since it gives way
 
     @property
     def block_size(self) -> int:
         return self.cache.block_size
+
+    @property
+    def gaps(self) -> GapTargets:
+        return GapTargets(self.pace or self.gap_target, self.gap_target)
 
     def can_read(self, holder: "WorkerView") -> bool:
         return self.kv_format is not None and self.kv_format == holder.kv_format
@@ -69,11 +74,11 @@ class WorkerView:
         return self.cost.decode_seconds(self.streams + more_streams, self.kv_tokens)
 
     def prefill_budget(self) -> float:
-        return prefill_budget(self.cost, self.gap_target, self.noise, self.streams, self.kv_tokens)
+        return prefill_budget(self.cost, self.gaps.pace, self.noise, self.streams, self.kv_tokens)
 
     def can_mix(self, more_streams: int) -> bool:
-        """Whether the smallest chunk of prefill keeps the gap target beside its streams."""
-        return self.step_seconds(more_streams) + self.cost.step <= self.gap_target
+        """Whether the smallest chunk of prefill keeps the pace beside its streams."""
+        return self.step_seconds(more_streams) + self.cost.step <= self.gaps.pace
 
 
 class Snapshot:

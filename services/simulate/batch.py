@@ -26,6 +26,11 @@ class Batch:
         self.context_tokens += request.choices * (request.prompt_tokens + 1)
         heapq.heappush(self._endings, (self._step + request.output_tokens - 1, next(self._order), self._step + 1, job))
 
+    def lead(self, pace: float, now: float) -> float:
+        """The least by which a stream is ahead of that pace."""
+        dues = ((job.first_token_at or now) + (self._step + 1 - first) * pace for _, _, first, job in self._endings)
+        return min(dues, default=now) - now
+
     def steps_until_one_ends(self) -> int:
         return self._endings[0][0] - self._step
 

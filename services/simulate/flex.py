@@ -51,7 +51,7 @@ class FlexWork:
     def plan(self, streams: Streams, cost: CostModel, noise: float, now: float) -> dict[Line, int]:
         view = self._view
         fullness = max(streams.count / view.max_streams, streams.context_tokens / view.kv_total_tokens)
-        seconds = self.planner.budget(streams, fullness, cost, view.gap_target, noise, now)
+        seconds = self.planner.budget(streams, fullness, cost, view.gaps.pace, noise, now)
         return fill(self._items(), seconds, view.kv_total_tokens, cost, is_alone=not streams.count)
 
     def advance(self, planned: Mapping[Line, int]) -> None:

@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import default_gap_target
+from baton.scheduling.deadlines import GapTargets
 from baton.simulate.errors import SimulationError
 from baton.simulate.profile import Profile, WorkerProfile
 
@@ -32,8 +32,14 @@ class _Worker(msgspec.Struct):
     max_streams: _Count
     kv_total_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0
     gap_target_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    pace_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
     noise: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
     role: Literal["context", "generation"] = "generation"
+
+    @property
+    def gaps(self) -> GapTargets:
+        gaps = GapTargets.of(self.cost, self.gap_target_seconds)
+        return gaps._replace(pace=min(self.pace_seconds or gaps.pace, gaps.longest))
 
     def __post_init__(self) -> None:
         for name, seconds in asdict(self.cost).items():
@@ -72,12 +78,13 @@ def _typical(workers: Sequence[_Worker]) -> WorkerProfile:
     cost = CostModel(*map(median, zip(*(astuple(worker.cost) for worker in workers), strict=True)))
     return WorkerProfile(
         cost,
-        gap_target=median(worker.gap_target_seconds or default_gap_target(worker.cost) for worker in workers),
+        gap_target=median(worker.gaps.longest for worker in workers),
         block_size=median_low(worker.block_size for worker in workers),
         kv_total_tokens=median_low(worker.kv_total_tokens for worker in workers),
         max_streams=median_low(worker.max_streams for worker in workers),
         kv_bytes_per_token=median_low(worker.kv_total_bytes // worker.kv_total_tokens for worker in workers),
         noise=median(worker.noise for worker in workers),
+        pace=median(worker.gaps.pace for worker in workers),
     )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import default_gap_target
+from baton.scheduling.deadlines import GapTargets
 from baton.scheduling.views import WorkerView
 
 
@@ -17,6 +17,7 @@ class WorkerProfile:
     max_streams: int
     kv_bytes_per_token: int = 0  # 0 if unknown
     noise: float = 0.0  # by how much a step's time differs from `cost`, as a share of it
+    pace: float | None = None  # None if it is the gap target
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,7 @@ class Profile:
                 kv_total_tokens=worker.kv_total_tokens,
                 max_streams=worker.max_streams,
                 noise=worker.noise,
+                pace=worker.pace,
             )
             for slot, worker in enumerate([self.context] * context + [self.generation] * generation)
         ]
@@ -61,9 +63,8 @@ def h100_estimate() -> Profile:
         restore_token=token_bytes / 5e9,  # an NVMe disk
     )
     kv_tokens = int((0.9 * 80e9 - weight_bytes) / token_bytes)
-    worker = WorkerProfile(
-        cost, default_gap_target(cost), 16, kv_tokens, max_streams=256, kv_bytes_per_token=token_bytes
-    )
+    pace, gap_target = GapTargets.of(cost, None)
+    worker = WorkerProfile(cost, gap_target, 16, kv_tokens, max_streams=256, kv_bytes_per_token=token_bytes, pace=pace)
     return Profile(
         "an estimate, not a measurement: an 8B model in bf16 on one H100", worker, worker, overlaps_transfers=True
     )

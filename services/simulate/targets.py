@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import default_first_token_target, default_gap_target
+from baton.scheduling.deadlines import GapTargets, default_first_token_target
 from baton.simulate.request import Job
 
 
@@ -20,7 +20,7 @@ class Targets:
         return job.first_token_seconds is not None and job.first_token_seconds <= target
 
     def gap_holds(self, job: Job) -> bool:
-        return job.finished_at is not None and job.longest_gap <= (self.gap or default_gap_target(self.unloaded))
+        return job.finished_at is not None and job.longest_gap <= GapTargets.of(self.unloaded, self.gap).longest
 
     def is_good(self, job: Job) -> bool:
         return self.first_token_holds(job) and self.gap_holds(job)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from baton.scheduling.deadlines import default_first_token_target
 from baton.scheduling.fit import StepWork
+from baton.scheduling.lone_steps import LoneSteps
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 from baton.scheduling.views import WorkerView
 from baton.simulate.batch import Batch
@@ -72,6 +73,7 @@ class Worker:
         self._tier = tier
         self._batch = Batch()
         self._planner = StepPlanner()
+        self._lone_steps = LoneSteps()
         self._prompts: list[_Prompt] = []
         self._hand_offs: list[Job] = []
         self._joining: list[Job] = []
@@ -108,7 +110,7 @@ class Worker:
         """Fetches the job's blocks from its context worker, then decodes it."""
         job.transferred_tokens = job.request.prompt_tokens - self.cached_tokens(job)
         self.release(job, job.request.prompt_tokens)
-        self.flex.planner.note_arrival(self.view.gap_target, self._clock.now)
+        self.flex.planner.note_arrival(self.view.gaps.pace, self._clock.now)
         self._read(job.transferred_tokens, partial(self._land, job))
 
     def release(self, job: Job, tokens: int) -> None:
@@ -165,8 +167,11 @@ class Worker:
         if not (batch.streams or self._prompts or self.flex.lines):
             self._awake = False
             return
-        streams, fit = Streams(batch.streams, batch.context_tokens, bool(transfers)), self._times.fit
-        chunks = self._chunks(streams)
+        gaps, begins_at = self.view.gaps, now + pause
+        waited = max((begins_at - (job.first_token_at or begins_at) for job in transfers), default=0.0)
+        slack = gaps.slack(batch.lead(gaps.pace, begins_at), waited)
+        streams, fit = Streams(batch.streams, batch.context_tokens, slack), self._times.fit
+        chunks = self._chunks(streams) if self._prompts else []
         flex = self.flex.plan(streams, fit.at_present, fit.noise, now) if self.flex.lines and not self._prompts else {}
         steps = 1 if chunks or transfers or self.flex.lines else batch.steps_until_one_ends()
         work = StepWork(streams=batch.streams, context_tokens=batch.context_tokens + batch.streams * (steps - 1) // 2)
@@ -182,16 +187,18 @@ class Worker:
 
     def _chunks(self, streams: Streams) -> list[tuple[_Prompt, int]]:
         view, fit = self.view, self._times.fit
+        is_alone = len(self._prompts) == 1 and not streams.count
+        lone_seconds = self._lone_steps.seconds(fit.at_present, self._clock.now, is_alone=is_alone)
+        lone_seconds = lone_seconds if self._prompts[0].started else 0.0
         while True:
             prefills = list(map(self._as_prefill, self._prompts))
             chunks = self._planner.plan(
-                prefills, streams, fit.at_present, view.gap_target, fit.noise, view.kv_total_tokens
+                prefills, streams, fit.at_present, view.gaps.pace, fit.noise, view.kv_total_tokens, lone_seconds
             )
             # The cache may have changed while a prompt waited, and with it the order.
             surprises = [self._start(prompt) for prompt, _ in chunks if not prompt.started]
             if not any(surprises):
                 return chunks
-            streams = Streams(streams.count, streams.context_tokens)
 
     def _as_prefill(self, prompt: _Prompt) -> Prefill[_Prompt]:
         request, known, waited = prompt.job.request, prompt.known_tokens, self._clock.now - prompt.job.arrived_at

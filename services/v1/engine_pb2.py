@@ -27,7 +27,7 @@ from baton.v1 import generation_pb2 as baton_dot_v1_dot_generation__pb2
 from baton.v1 import types_pb2 as baton_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/engine.proto\x12\x08\x62\x61ton.v1\x1a\x16\x62\x61ton/v1/context.proto\x1a\x19\x62\x61ton/v1/generation.proto\x1a\x14\x62\x61ton/v1/types.proto\"\xb3\x01\n\rEngineCommand\x12\"\n\x06submit\x18\x01 \x01(\x0b\x32\x10.baton.v1.SubmitH\x00\x12\x1e\n\x04stop\x18\x02 \x01(\x0b\x32\x0e.baton.v1.StopH\x00\x12\x11\n\x07release\x18\x03 \x01(\tH\x00\x12 \n\x05renew\x18\x04 \x01(\x0b\x32\x0f.baton.v1.LeaseH\x00\x12\x1e\n\x04\x63\x61ll\x18\x05 \x01(\x0b\x32\x0e.baton.v1.CallH\x00\x42\t\n\x07\x63ommand\"b\n\x06Submit\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.baton.v1.Job\x12\x0c\n\x04hold\x18\x02 \x01(\x08\x12\x0e\n\x06handle\x18\x03 \x01(\x0c\x12\x1e\n\x05lease\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Lease\",\n\x05Lease\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x13\n\x0bvalid_until\x18\x02 \x01(\x01\"\xc9\x01\n\x04\x43\x61ll\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\x11\n\x07\x63onnect\x18\x02 \x01(\x0cH\x00\x12)\n\x0cload_adapter\x18\x03 \x01(\x0b\x32\x11.baton.v1.AdapterH\x00\x12+\n\x0eunload_adapter\x18\x04 \x01(\x0b\x32\x11.baton.v1.AdapterH\x00\x12\x18\n\x0erender_metrics\x18\x05 \x01(\x08H\x00\x12#\n\x03pin\x18\x06 \x01(\x0b\x32\x14.baton.v1.PinRequestH\x00\x42\x06\n\x04\x63\x61ll\";\n\nCallResult\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\x0c\"\xf4\x04\n\x0b\x45ngineEvent\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.baton.v1.EngineInfo\x12\x13\n\x0bstart_error\x18\x02 \x01(\t\x12!\n\x07outputs\x18\x03 \x03(\x0b\x32\x10.baton.v1.Output\x12-\n\x04held\x18\x04 \x03(\x0b\x32\x1f.baton.v1.EngineEvent.HeldEntry\x12\r\n\x05\x66reed\x18\x05 \x03(\t\x12$\n\x05stats\x18\x06 \x01(\x0b\x32\x15.baton.v1.EngineStats\x12\x1c\n\x04\x63ost\x18\x07 \x01(\x0b\x32\x0e.baton.v1.Cost\x12+\n\x0c\x63\x61\x63he_events\x18\x08 \x01(\x0b\x32\x15.baton.v1.CacheEvents\x12\x37\n\tprefilled\x18\t \x03(\x0b\x32$.baton.v1.EngineEvent.PrefilledEntry\x12%\n\x07results\x18\n \x03(\x0b\x32\x14.baton.v1.CallResult\x12\r\n\x05phase\x18\x0b \x01(\t\x12*\n\x0btier_events\x18\x0c \x01(\x0b\x32\x15.baton.v1.CacheEvents\x12\x31\n\x06\x61greed\x18\r \x03(\x0b\x32!.baton.v1.EngineEvent.AgreedEntry\x1a+\n\tHeldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x30\n\x0ePrefilledEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a-\n\x0b\x41greedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/engine.proto\x12\x08\x62\x61ton.v1\x1a\x16\x62\x61ton/v1/context.proto\x1a\x19\x62\x61ton/v1/generation.proto\x1a\x14\x62\x61ton/v1/types.proto\"\xb3\x01\n\rEngineCommand\x12\"\n\x06submit\x18\x01 \x01(\x0b\x32\x10.baton.v1.SubmitH\x00\x12\x1e\n\x04stop\x18\x02 \x01(\x0b\x32\x0e.baton.v1.StopH\x00\x12\x11\n\x07release\x18\x03 \x01(\tH\x00\x12 \n\x05renew\x18\x04 \x01(\x0b\x32\x0f.baton.v1.LeaseH\x00\x12\x1e\n\x04\x63\x61ll\x18\x05 \x01(\x0b\x32\x0e.baton.v1.CallH\x00\x42\t\n\x07\x63ommand\"s\n\x06Submit\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.baton.v1.Job\x12\x0c\n\x04hold\x18\x02 \x01(\x08\x12\x0e\n\x06handle\x18\x03 \x01(\x0c\x12\x1e\n\x05lease\x18\x04 \x01(\x0b\x32\x0f.baton.v1.Lease\x12\x0f\n\x07sent_at\x18\x05 \x01(\x01\",\n\x05Lease\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x13\n\x0bvalid_until\x18\x02 \x01(\x01\"\xc9\x01\n\x04\x43\x61ll\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\x11\n\x07\x63onnect\x18\x02 \x01(\x0cH\x00\x12)\n\x0cload_adapter\x18\x03 \x01(\x0b\x32\x11.baton.v1.AdapterH\x00\x12+\n\x0eunload_adapter\x18\x04 \x01(\x0b\x32\x11.baton.v1.AdapterH\x00\x12\x18\n\x0erender_metrics\x18\x05 \x01(\x08H\x00\x12#\n\x03pin\x18\x06 \x01(\x0b\x32\x14.baton.v1.PinRequestH\x00\x42\x06\n\x04\x63\x61ll\";\n\nCallResult\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\x0c\"\xf4\x04\n\x0b\x45ngineEvent\x12\"\n\x04info\x18\x01 \x01(\x0b\x32\x14.baton.v1.EngineInfo\x12\x13\n\x0bstart_error\x18\x02 \x01(\t\x12!\n\x07outputs\x18\x03 \x03(\x0b\x32\x10.baton.v1.Output\x12-\n\x04held\x18\x04 \x03(\x0b\x32\x1f.baton.v1.EngineEvent.HeldEntry\x12\r\n\x05\x66reed\x18\x05 \x03(\t\x12$\n\x05stats\x18\x06 \x01(\x0b\x32\x15.baton.v1.EngineStats\x12\x1c\n\x04\x63ost\x18\x07 \x01(\x0b\x32\x0e.baton.v1.Cost\x12+\n\x0c\x63\x61\x63he_events\x18\x08 \x01(\x0b\x32\x15.baton.v1.CacheEvents\x12\x37\n\tprefilled\x18\t \x03(\x0b\x32$.baton.v1.EngineEvent.PrefilledEntry\x12%\n\x07results\x18\n \x03(\x0b\x32\x14.baton.v1.CallResult\x12\r\n\x05phase\x18\x0b \x01(\t\x12*\n\x0btier_events\x18\x0c \x01(\x0b\x32\x15.baton.v1.CacheEvents\x12\x31\n\x06\x61greed\x18\r \x03(\x0b\x32!.baton.v1.EngineEvent.AgreedEntry\x1a+\n\tHeldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x30\n\x0ePrefilledEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a-\n\x0b\x41greedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,19 +43,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENGINECOMMAND']._serialized_start=109
   _globals['_ENGINECOMMAND']._serialized_end=288
   _globals['_SUBMIT']._serialized_start=290
-  _globals['_SUBMIT']._serialized_end=388
-  _globals['_LEASE']._serialized_start=390
-  _globals['_LEASE']._serialized_end=434
-  _globals['_CALL']._serialized_start=437
-  _globals['_CALL']._serialized_end=638
-  _globals['_CALLRESULT']._serialized_start=640
-  _globals['_CALLRESULT']._serialized_end=699
-  _globals['_ENGINEEVENT']._serialized_start=702
-  _globals['_ENGINEEVENT']._serialized_end=1330
-  _globals['_ENGINEEVENT_HELDENTRY']._serialized_start=1190
-  _globals['_ENGINEEVENT_HELDENTRY']._serialized_end=1233
-  _globals['_ENGINEEVENT_PREFILLEDENTRY']._serialized_start=1235
-  _globals['_ENGINEEVENT_PREFILLEDENTRY']._serialized_end=1283
-  _globals['_ENGINEEVENT_AGREEDENTRY']._serialized_start=1285
-  _globals['_ENGINEEVENT_AGREEDENTRY']._serialized_end=1330
+  _globals['_SUBMIT']._serialized_end=405
+  _globals['_LEASE']._serialized_start=407
+  _globals['_LEASE']._serialized_end=451
+  _globals['_CALL']._serialized_start=454
+  _globals['_CALL']._serialized_end=655
+  _globals['_CALLRESULT']._serialized_start=657
+  _globals['_CALLRESULT']._serialized_end=716
+  _globals['_ENGINEEVENT']._serialized_start=719
+  _globals['_ENGINEEVENT']._serialized_end=1347
+  _globals['_ENGINEEVENT_HELDENTRY']._serialized_start=1207
+  _globals['_ENGINEEVENT_HELDENTRY']._serialized_end=1250
+  _globals['_ENGINEEVENT_PREFILLEDENTRY']._serialized_start=1252
+  _globals['_ENGINEEVENT_PREFILLEDENTRY']._serialized_end=1300
+  _globals['_ENGINEEVENT_AGREEDENTRY']._serialized_start=1302
+  _globals['_ENGINEEVENT_AGREEDENTRY']._serialized_end=1347
 # @@protoc_insertion_point(module_scope)

@@ -67,10 +67,13 @@ class Submit(_message.Message):
     HOLD_FIELD_NUMBER: _builtins.int
     HANDLE_FIELD_NUMBER: _builtins.int
     LEASE_FIELD_NUMBER: _builtins.int
+    SENT_AT_FIELD_NUMBER: _builtins.int
     hold: _builtins.bool
     """Stop after one token, and pin the leading choice's blocks."""
     handle: _builtins.bytes
     """A KvHandle's opaque part, to fetch while the lease lasts."""
+    sent_at: _builtins.float
+    """On the machine's monotonic clock. The engine reads the command only when its step has ended."""
     @_builtins.property
     def job(self) -> _types_pb2.Job: ...
     @_builtins.property
@@ -82,10 +85,11 @@ class Submit(_message.Message):
         hold: _builtins.bool = ...,
         handle: _builtins.bytes = ...,
         lease: Global___Lease | None = ...,
+        sent_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "lease", b"lease"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "hold", b"hold", "job", b"job", "lease", b"lease"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "hold", b"hold", "job", b"job", "lease", b"lease", "sent_at", b"sent_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -856,6 +856,7 @@ class EngineStats(_message.Message):
     KV_COMMITTED_TOKENS_FIELD_NUMBER: _builtins.int
     KV_SHARED_TOKENS_FIELD_NUMBER: _builtins.int
     GAP_TARGET_SECONDS_FIELD_NUMBER: _builtins.int
+    PACE_SECONDS_FIELD_NUMBER: _builtins.int
     KV_HELD_TOKENS_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_WITHIN_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_BETWEEN_FIELD_NUMBER: _builtins.int
@@ -873,6 +874,8 @@ class EngineStats(_message.Message):
     kv_shared_tokens: _builtins.int
     """Tokens that running requests have in common, and so hold only once."""
     gap_target_seconds: _builtins.float
+    pace_seconds: _builtins.float
+    """What a stream's gaps should average. No more than the gap target."""
     kv_held_tokens: _builtins.int
     kv_transport_within: _builtins.str
     """UCX's transport for this engine's reads, once it has made one: from this machine, and from others."""
@@ -898,6 +901,7 @@ class EngineStats(_message.Message):
         kv_committed_tokens: _builtins.int = ...,
         kv_shared_tokens: _builtins.int = ...,
         gap_target_seconds: _builtins.float = ...,
+        pace_seconds: _builtins.float = ...,
         kv_held_tokens: _builtins.int = ...,
         kv_transport_within: _builtins.str = ...,
         kv_transport_between: _builtins.str = ...,
@@ -911,7 +915,7 @@ class EngineStats(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex_running", b"flex_running", "flex_waiting", b"flex_waiting", "gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_flex_tokens", b"kv_flex_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex_running", b"flex_running", "flex_waiting", b"flex_waiting", "gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_flex_tokens", b"kv_flex_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "pace_seconds", b"pace_seconds", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

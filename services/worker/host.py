@@ -94,6 +94,7 @@ class EngineHost:
         return self.jobs.add(job, phase, on_output)
 
     def submit(self, submit: Submit) -> None:
+        submit.sent_at = time.monotonic()
         self.send(EngineCommand(submit=submit))
 
     def stop(self, stop: Stop) -> None:

@@ -131,6 +131,28 @@ def test_a_worker_that_only_prefills_takes_no_prompt_for_a_stream(mode):
     assert min([sum(step.values()) for step in bench.model.steps if step][:-1]) >= 190
 
 
+@pytest.mark.parametrize(("first_step_seconds", "second_chunk"), [(0.2, 350), (1.0, 252), (3.0, 200)])
+def test_a_lone_prompt_goes_on_in_long_steps_at_the_speed_of_its_first(first_step_seconds, second_chunk):
+    bench = Bench()
+    bench.scheduler.step_clock.go_by(lambda: first_step_seconds * len(bench.model.steps))
+    bench.run(log_of(prompt_of(550), 1))
+    assert [sum(step.values()) for step in bench.model.steps if step][:2] == [200, second_chunk]
+
+
+def test_a_prompt_that_has_just_had_company_keeps_to_short_steps():
+    bench = Bench()
+    bench.scheduler.step_clock.go_by(lambda: len(bench.model.steps))
+    bench.submit(log_of(prompt_of(10, 1), 1))
+    bench.run(log_of(prompt_of(550), 1))
+    assert max(sum(step.values()) for step in bench.model.steps) == 200
+
+
+def test_the_wait_for_the_step_under_way_counts_towards_a_deadline():
+    bench, job = Bench(), pb.Job(job_id="job", log=log_of(prompt_of(5)), waited_seconds=1)
+    bench.obey(submit={"job": job, "sent_at": 100.0})
+    assert bench.scheduler.requests["job/0"].baton.waiting_since == 99
+
+
 @pytest.mark.parametrize(("caller", "winner"), [("one", "long"), ("another", "short")])
 def test_a_priority_passes_only_the_prompts_of_its_own_caller(caller, winner):
     bench, urgent = Bench(), log_of(prompt_of(400), 1)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import default_gap_target
+from baton.scheduling.deadlines import default_pace
 from baton.scheduling.holdings import Directory
 from baton.scheduling.placement import Plan, place
 from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
@@ -23,7 +23,7 @@ AUTO, ALWAYS = Policy(), Policy(always_disaggregate=True)
 
 
 def view(slot: int, is_context: bool, **load: Any) -> WorkerView:
-    return WorkerView(slot, is_context, COST, default_gap_target(COST), CACHE, 50_000, 64, **load)
+    return WorkerView(slot, is_context, COST, default_pace(COST), CACHE, 50_000, 64, **load)
 
 
 def context(slot: int = 0, **load: Any) -> WorkerView:

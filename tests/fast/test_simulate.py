@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from baton.cli import simulate
 from baton.common.trace import TraceRequest
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import default_gap_target
+from baton.scheduling.deadlines import default_pace
 from baton.scheduling.views import Policy
 from baton.simulate.batch import Batch
 from baton.simulate.cluster import Cluster
@@ -30,7 +30,7 @@ from baton.simulate.workload import Workload, from_trace
 from benchmarks import simulated_goodput
 
 COST = CostModel(step=0.03, prefill_token=2e-3, decode_stream=2e-3, transfer_token=1e-5)
-WORKER = WorkerProfile(COST, default_gap_target(COST), block_size=128, kv_total_tokens=4096, max_streams=16)
+WORKER = WorkerProfile(COST, default_pace(COST), block_size=128, kv_total_tokens=4096, max_streams=16)
 PROFILE = Profile("test", WORKER, WORKER)
 LISTED = {"cost": asdict(COST), "block_size": 128, "kv_total_tokens": 4096, "max_streams": 16}
 
@@ -128,6 +128,15 @@ def test_goodput_holds_on_noisy_workers(workload: str, rate: float) -> None:
     assert sum(map(Targets(simulated_goodput.COST).is_good, jobs)) / len(jobs) > 0.9
 
 
+def test_steps_that_outlast_the_pace_keep_every_streams_mean_and_longest_gap() -> None:
+    pace = default_pace(COST)
+    worker = replace(WORKER, gap_target=2 * pace, pace=pace, kv_total_tokens=50_000, max_streams=64)
+    jobs = cluster(0, 1, profile=Profile("", worker, worker)).replay(Request(0.3 * each, 200, 20) for each in range(60))
+
+    assert pace * 1.5 < max(job.longest_gap for job in jobs) <= 2 * pace + 1e-9
+    assert max(job.finished_at - job.first_token_at for job in jobs) <= 20 * pace + 1e-9
+
+
 def test_saturated_auto_keeps_up_with_two_replicas() -> None:
     auto, replicas = (simulated_goodput.saturated_tokens_per_second(f, 32, 4) for f in ("auto", "no context worker"))
 
@@ -181,7 +190,8 @@ async def test_a_profile_is_read_from_a_router_with_its_key() -> None:
         with pytest.raises(SimulationError, match="HTTP 401; check --api-key"):
             await asyncio.to_thread(load_profile, url)
 
-    assert (profile.context, profile.generation) == (replace(WORKER, max_streams=3, gap_target=0.5), WORKER)
+    assert profile.context == replace(WORKER, max_streams=3, gap_target=0.5, pace=0.5)
+    assert profile.generation == replace(WORKER, gap_target=2 * default_pace(COST), pace=default_pace(COST))
 
 
 def run_command(folder: Path, *flags: str, trace: str | None = None, workers: list[Any] | None = None) -> int:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import default_gap_target
+from baton.scheduling.deadlines import default_pace
 from baton.scheduling.views import Demand, Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile, WorkerProfile
@@ -13,7 +13,7 @@ from baton.simulate.request import Request
 from baton.simulate.targets import Targets
 
 COST = CostModel(step=0.035, prefill_token=0.0019, decode_stream=0.0016, transfer_token=1e-5)
-WORKER = WorkerProfile(COST, default_gap_target(COST), 32, kv_total_tokens=90_000, max_streams=128, noise=0.1)
+WORKER = WorkerProfile(COST, default_pace(COST), 32, kv_total_tokens=90_000, max_streams=128, noise=0.1)
 PROMPT, OUTPUT, SECONDS = 200, 64, 100
 
 

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.scheduling.cost import MIN_CHUNK_TOKENS, CostModel
-from baton.scheduling.deadlines import default_first_token_target, default_gap_target, prefill_budget
+from baton.scheduling.deadlines import GapTargets, default_first_token_target, default_pace, prefill_budget
+from baton.scheduling.lone_steps import MAX_LONE_STEP_SECONDS, LoneSteps
 from baton.scheduling.step_plan import OVERDUE_PERIOD, Prefill, StepPlanner, Streams
 from baton.simulate.profile import h100_estimate
 
@@ -55,6 +56,32 @@ def test_what_follows_a_first_token_in_its_step_does_not_make_it_late():
 
 def test_a_noisy_worker_keeps_further_below_the_gap_target():
     assert [plan(prompt("long", 1200), noise=noise)[0][1] for noise in (0, 0.125)] == [128, 76]
+
+
+@pytest.mark.parametrize(("waited", "tokens"), [(0.0, 128), (0.4249, 64), (5.0, 20)])
+def test_a_stream_that_has_waited_for_a_hand_off_leaves_only_the_rest_of_its_gap(waited, tokens):
+    streams = Streams(4, 400, GapTargets(GAP, 2 * GAP).slack(0.0, waited))
+    assert plan(prompt("long", 1200), streams=streams) == [("long", tokens)]
+
+
+@pytest.mark.parametrize(
+    ("lead", "waited", "tokens"), [(9.0, 0, 128), (9.0, 60, 281), (0.0, 60, 281), (-0.1749, 60, 192), (-9.0, 60, 128)]
+)
+def test_a_step_outlasts_the_pace_only_for_a_late_prompt_and_while_no_stream_is_behind(lead, waited, tokens):
+    streams = Streams(4, 400, GapTargets(GAP, 2 * GAP).slack(lead))
+    assert plan(prompt("long", 1200, waited), streams=streams) == [("long", tokens)]
+
+
+def test_a_gap_target_that_was_given_bounds_every_step():
+    assert GapTargets.of(COST, 0.2).slack(9.0) == 0.2
+
+
+def test_a_lone_prompts_steps_grow_with_the_time_since_requests_overlapped():
+    steps = LoneSteps()
+    assert steps.seconds(COST, 0.0, is_alone=True) == MAX_LONE_STEP_SECONDS
+    assert steps.seconds(COST, 10.0, is_alone=False) == 0
+    later = [steps.seconds(COST, now, is_alone=True) for now in (12.0, 18.0, 1000.0)]
+    assert later == pytest.approx([0.4, 0.8, MAX_LONE_STEP_SECONDS])
 
 
 def test_a_priority_holds_back_only_its_own_callers_prompts():
@@ -128,6 +155,6 @@ def test_a_chunk_is_the_most_tokens_that_fit(seconds, known):
 
 def test_the_defaults_keep_a_gpu_busy():
     cost = h100_estimate().generation.cost
-    assert (default_gap_target(cost), default_first_token_target(cost, 10)) == (0.1, 0.2)
+    assert (default_pace(cost), default_first_token_target(cost, 10)) == (0.1, 0.2)
     assert cost.chunk_tokens(prefill_budget(cost, 0.1, 0.05, 128, 128 * 2000), 0) > 1024
     assert cost.chunk_tokens(prefill_budget(cost, 0.001, 0.05, 128, 128 * 2000), 0) > 128

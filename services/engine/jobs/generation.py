@@ -23,7 +23,7 @@ from baton.engine.kv.pins import Pins
 from baton.engine.platform.patches import use_every_grammar_backend
 from baton.engine.refusals import refuse_request
 from baton.engine.vllm_metrics import VllmMetrics
-from baton.scheduling.deadlines import default_gap_target
+from baton.scheduling.deadlines import GapTargets
 from baton.v1 import types_pb2 as pb
 from baton.v1.context_pb2 import PinRequest
 from baton.v1.engine_pb2 import Call, EngineCommand, Submit
@@ -56,7 +56,9 @@ class GenerationJobs(Jobs):
         if scheduler.tiers:
             scheduler.tiers.open(self.event.info.fingerprint.SerializeToString(deterministic=True))
         # From calibration, since a target that followed later steps would loosen just when the worker is loaded.
-        scheduler.gap_target = settings.gap_target or default_gap_target(scheduler.fit.model)
+        scheduler.gaps = GapTargets.of(scheduler.fit.model, settings.gap_target)
+        # A long step that runs slowly must still not look like a hang.
+        scheduler.lone_steps.most_seconds = min(scheduler.lone_steps.most_seconds, settings.hang_seconds / 4)
 
     def start(self, submit: Submit, adapter_revision: str) -> None:
         job_id, log = submit.job.job_id, submit.job.log
@@ -73,6 +75,7 @@ class GenerationJobs(Jobs):
             state = ChoiceState(job_id, choice.index, log.max_tokens, status, adapter_revision=adapter_revision)
             state.first_choice = None if request is requests[0] else requests[0]
             state.fetches_a_prefix = is_of_prefix(request.kv_transfer_params)
+            state.queued_at = submit.sent_at or state.queued_at
             state.take_targets(submit.job)
             continue_log(request, state)
             state.cached_tokens = self._scheduler.kv_cache_manager.get_computed_blocks(request)[1]
@@ -121,7 +124,7 @@ class GenerationJobs(Jobs):
             if request.is_prefill_chunk:
                 state = request.baton
                 self.event.prefilled[state.job_id] = state.usage(request.num_computed_tokens).computed_tokens
-        self.event.stats.gap_target_seconds = self._scheduler.gap_target
+        self.event.stats.pace_seconds, self.event.stats.gap_target_seconds = self._scheduler.gaps
         self.event.stats.noise = self._scheduler.fit.noise
         report_cache(self._scheduler, self._pins.block_count, self.event)
 

@@ -34,6 +34,11 @@ class CoreTable:
         is_idle[self._own] = False
         return [int(core) for core in is_idle.nonzero()[0]]
 
+    def has_busy_neighbour(self) -> bool:
+        is_busy = self._busy_until > time.monotonic()
+        is_busy[self._own] = False
+        return bool(is_busy.any())
+
     def borrow(self, cores: list[int], seconds: float) -> None:
         self._lent_until[cores] = time.monotonic() + seconds
 

@@ -7,8 +7,8 @@ import torch
 
 from baton.engine.platform.core_table import CoreTable
 from baton.scheduling.borrowing import BorrowingGain
-from baton.scheduling.cost import MAX_SLICE_SECONDS
 from baton.scheduling.fit import CostFit, StepWork
+from baton.scheduling.lone_steps import MAX_LONE_STEP_SECONDS
 
 # An engine that has work begins its next step well within this time.
 _BETWEEN_STEPS_SECONDS = 0.02
@@ -25,10 +25,14 @@ class CoreLending:
         self._idle: list[int] = []
         self._borrowed: list[int] = []
 
+    @property
+    def has_busy_neighbour(self) -> bool:
+        return self._table.has_busy_neighbour()
+
     def begin_step(self, work: StepWork, *, may_borrow: bool) -> None:
         predicted = work.seconds(self._fit.at_present)
-        self._table.keep_own(MAX_SLICE_SECONDS + _STALLED_FACTOR * predicted)
-        self._table.wait_for_own(MAX_SLICE_SECONDS)
+        self._table.keep_own(MAX_LONE_STEP_SECONDS + _STALLED_FACTOR * predicted)
+        self._table.wait_for_own(MAX_LONE_STEP_SECONDS)
         self._idle = self._table.idle_cores() if may_borrow else []
         borrowed = self._idle if self._idle and self._gain.should_borrow(work, len(self._idle)) else []
         self._table.borrow(borrowed, _STALLED_FACTOR * predicted)

@@ -54,13 +54,13 @@ class FlexWork:
             scheduler._preempt_request(preempted[-1], now)
         return preempted
 
-    def plan(self, ready: Iterable[Request], streams: Streams, gap_target: float, now: float) -> dict[Request, int]:
+    def plan(self, ready: Iterable[Request], streams: Streams, pace: float, now: float) -> dict[Request, int]:
         """The tokens of flex work in a step that carries only `streams` so far. `ready` are waiting flex requests."""
         scheduler, fit = self._scheduler, self._scheduler.fit
         pool, cost = scheduler.kv_cache_manager.block_pool, fit.at_present
         others_blocks = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks() - self.room.held_blocks
         fullness = max(streams.count / scheduler.max_num_active_reqs, others_blocks / pool.num_gpu_blocks)
-        seconds = self.planner.budget(streams, fullness, cost, gap_target, fit.noise, now)
+        seconds = self.planner.budget(streams, fullness, cost, pace, fit.noise, now)
         if self._is_in_the_way or not seconds:
             return {}
         tokens = scheduler.scheduler_config.max_num_batched_tokens - streams.count * (1 + scheduler.num_spec_tokens)

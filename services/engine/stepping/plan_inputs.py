@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from baton.engine.jobs.choices import EARLIER_TOKENS
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import default_first_token_target
+from baton.scheduling.deadlines import GapTargets, default_first_token_target
 from baton.scheduling.step_plan import Prefill, Streams
 
 
@@ -32,15 +32,21 @@ def first_token_target(request: Request, cost: CostModel) -> float:
     return min(own, prefill.target_seconds) if own > cost.step + prefill.work(cost) else prefill.target_seconds
 
 
-def as_streams(requests: Sequence[Request], cost: CostModel, now: float, *, has_newcomer: bool) -> Streams:
+def as_streams(requests: Sequence[Request], cost: CostModel, gaps: GapTargets, now: float) -> Streams:
     """Token k of a stream with its own pace is due k paces after its first, so one that is ahead has slack to give."""
     context_tokens = sum(each.num_tokens for each in requests)
     fastest_pace = cost.decode_seconds(len(requests), context_tokens)
     slack: dict[str, float] = {}
+    lead, waited = math.inf, 0.0
     for request in requests:
         state = request.baton
-        if state.own_pace and state.own_pace > fastest_pace and state.first_output_at:
-            tokens = request.num_output_tokens - len(request.sampling_params.extra_args[EARLIER_TOKENS])
+        if not state.first_output_at:
+            lead = 0.0
+            waited = waited if request.status == RequestStatus.RUNNING else max(waited, now - state.waiting_since)
+            continue
+        tokens = request.num_output_tokens - len(request.sampling_params.extra_args[EARLIER_TOKENS])
+        lead = min(lead, state.first_output_at + (tokens - 1) * gaps.pace - now)
+        if state.own_pace and state.own_pace > fastest_pace:
             due = state.first_output_at + tokens * state.own_pace
             slack[state.caller] = min(due - now, slack.get(state.caller, math.inf))
-    return Streams(len(requests), context_tokens, has_newcomer, slack)
+    return Streams(len(requests), context_tokens, gaps.slack(lead, waited), slack)

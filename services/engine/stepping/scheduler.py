@@ -22,7 +22,9 @@ from baton.engine.stepping.plan_inputs import as_streams, first_token_target
 from baton.engine.stepping.step_clock import StepClock
 from baton.engine.stepping.step_costs import learn_costs, work_of
 from baton.engine.stepping.step_policy import Step, StepPolicy
+from baton.scheduling.deadlines import GapTargets
 from baton.scheduling.fit import CostFit
+from baton.scheduling.lone_steps import LoneSteps
 
 
 class BatonScheduler(Scheduler):
@@ -38,7 +40,8 @@ class BatonScheduler(Scheduler):
         self.can_pin = keeps_every_token(self.kv_cache_config) and self.cache_config.enable_prefix_caching
         self.fit = CostFit()
         self.step_clock = StepClock()
-        self.gap_target: float | None = None  # steps are not cut until calibration sets it
+        self.lone_steps = LoneSteps()
+        self.gaps: GapTargets | None = None  # steps are not cut until calibration sets it
         self.flex = FlexWork(self)
         self._policy = StepPolicy(self)
         self._step = Step([])
@@ -55,8 +58,8 @@ class BatonScheduler(Scheduler):
         super().add_request(request)
         if request.baton.is_flex:
             self.flex.requests[request] = None
-        elif self.gap_target:
-            target = self.gap_target if request.num_output_tokens else first_token_target(request, self.fit.model)
+        elif self.gaps:
+            target = self.gaps.pace if request.num_output_tokens else first_token_target(request, self.fit.model)
             self.flex.planner.note_arrival(target, time.monotonic())
 
     @hook
@@ -101,9 +104,9 @@ class BatonScheduler(Scheduler):
         for request in flex.give_way(step.offered, now):
             request.baton.note_preemption(computed[request], now)
         is_prefilling = any(each.num_tokens - each.num_computed_tokens > 1 for each in self.running)
-        if self.gap_target and not (ready or is_prefilling or self.kv_holding_waiting):
-            streams = as_streams(self.running, self.fit.at_present, now, has_newcomer=False)
-            planned = flex.plan(filter(self._is_ready, flex.waiting()), streams, self.gap_target, now)
+        if self.gaps and not (ready or is_prefilling or self.kv_holding_waiting):
+            streams = as_streams(self.running, self.fit.at_present, self.gaps, now)
+            planned = flex.plan(filter(self._is_ready, flex.waiting()), streams, self.gaps.pace, now)
             step.offered = [request for request in planned if request.status != RequestStatus.RUNNING]
             step.prefill_tokens = planned
         flex.rejoin(planned)

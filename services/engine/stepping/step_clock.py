@@ -12,6 +12,7 @@ class StepClock:
     def __init__(self) -> None:
         self.steps_ended = 0
         self.lending: CoreLending | None = None
+        self.last_prefill: tuple[StepWork, float] | None = None  # the last step with prefill, and its seconds
         self._now: Callable[[], float] = time.monotonic
         self._under_way: deque[tuple[float, StepWork | None, bool]] = deque()
         self._last_end = 0.0
@@ -45,5 +46,7 @@ class StepClock:
         (began, work, encodes_media), now = self._under_way.popleft(), self._now()
         seconds, self._last_end = now - max(began, self._last_end), now
         self.steps_ended += 1
+        if work and work.prefill_tokens and seconds:
+            self.last_prefill = work, seconds
         has_borrowed = self.lending and work and self.lending.end_step(work, seconds)
         return None if has_borrowed or encodes_media else work, seconds

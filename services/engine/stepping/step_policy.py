@@ -10,7 +10,7 @@ from baton.engine.jobs.statuses import QueueStatus
 from baton.engine.kv.fetches import has_unread_handle
 from baton.engine.stepping.plan_inputs import as_prefill, as_streams
 from baton.engine.stepping.tier_look_ups import look_up_tiers
-from baton.scheduling.step_plan import Prefill, StepPlanner
+from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 
 
 @dataclass(slots=True)
@@ -34,7 +34,7 @@ class StepPolicy:
         if scheduler.tiers:
             ready, restorable = look_up_tiers(scheduler, ready, now)
             loads += restorable
-        if scheduler.gap_target is None or not self._can_chunk:
+        if scheduler.gaps is None or not self._can_chunk:
             return Step(ready)
         if self._should_only_start(loads):
             return Step(loads, deferred=list(scheduler.running), prefill_tokens={})
@@ -56,15 +56,26 @@ class StepPolicy:
         streams, prefills = self._streams_and_prefills([*scheduler.running, *loaded, *others], now)
 
         cost = fit.at_present
-        batch = as_streams(streams, cost, now, has_newcomer=any(each in streams for each in loaded))
+        batch = as_streams(streams, cost, scheduler.gaps, now)
         room = scheduler.max_num_scheduled_tokens - len(streams) * (1 + scheduler.num_spec_tokens)
-        tokens = dict(self._planner.plan(prefills, batch, cost, scheduler.gap_target, fit.noise, room))
+        lone_seconds = self._lone_seconds(prefills, batch, now) if prefills else 0.0
+        tokens = dict(self._planner.plan(prefills, batch, cost, scheduler.gaps.pace, fit.noise, room, lone_seconds))
         unplanned = (prefill.item for prefill in prefills if prefill.item not in tokens)
         return Step(
             offered=[*first, *(request for request in (*streams, *tokens) if request in others)],
             deferred=[request for request in unplanned if request.status == RequestStatus.RUNNING],
             prefill_tokens=tokens,
         )
+
+    def _lone_seconds(self, prefills: list[Prefill[Request]], streams: Streams, now: float) -> float:
+        """A prompt's first step is a usual one. It shows the real speed, with borrowed cores or an adapter."""
+        clock, cost = self._scheduler.step_clock, self._scheduler.fit.at_present
+        is_alone = len(prefills) == 1 and not streams.count and not (clock.lending and clock.lending.has_busy_neighbour)
+        seconds = self._scheduler.lone_steps.seconds(cost, now, is_alone=is_alone)
+        if prefills[0].item.status != RequestStatus.RUNNING or not clock.last_prefill:
+            return 0.0
+        work, real_seconds = clock.last_prefill
+        return float(seconds * work.seconds(cost) / real_seconds)
 
     def _streams_and_prefills(
         self, requests: list[Request], now: float

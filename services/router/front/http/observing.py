@@ -184,6 +184,7 @@ def _describe(pool: Pool, worker: Connection) -> dict[str, Any]:
         "block_size": report.info.fingerprint.block_size,
         "max_streams": report.info.max_streams,
         "gap_target_seconds": report.stats.gap_target_seconds,
+        "pace_seconds": report.stats.pace_seconds,
         "noise": report.stats.noise,
         "cost": asdict(CostModel.from_proto(report.cost)),
     }
