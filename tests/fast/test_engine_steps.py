@@ -176,6 +176,19 @@ def test_steps_are_cut_for_a_stream_that_is_behind_a_pace_that_it_could_keep(pac
     assert (sum(bench.model.steps[-1].values()) < 20) == is_cut
 
 
+@pytest.mark.parametrize(("lead", "chunk"), [(60, 55), (-60, 26)])
+def test_a_late_prompt_gets_longer_steps_unless_any_stream_is_behind_its_pace(lead, chunk):
+    bench = Bench()
+    streams = [bench.submit(log_of(prompt_of(5), 500)) for _ in range(2)]
+    bench.step(3)
+    for stream, seconds in zip(streams, (lead, 60), strict=True):
+        bench.scheduler.requests[f"{stream}/0"].baton.first_output_at += seconds
+    bench.scheduler.gaps = bench.scheduler.gaps._replace(longest=0.0805)
+    late = bench.submit(log_of(prompt_of(400), 1), waited_seconds=60)
+    bench.step()
+    assert bench.model.steps[-1][f"{late}/0"] == chunk
+
+
 def test_time_in_the_routers_queue_counts_towards_a_deadline():
     bench = Bench()
     fields = {"first_token_target_seconds": 100}

@@ -37,12 +37,12 @@ def as_streams(requests: Sequence[Request], cost: CostModel, gaps: GapTargets, n
     context_tokens = sum(each.num_tokens for each in requests)
     fastest_pace = cost.decode_seconds(len(requests), context_tokens)
     slack: dict[str, float] = {}
-    lead, waited = math.inf, 0.0
+    lead = waited = 0.0
     for request in requests:
         state = request.baton
         if not state.first_output_at:
-            lead = 0.0
-            waited = waited if request.status == RequestStatus.RUNNING else max(waited, now - state.waiting_since)
+            if request.status != RequestStatus.RUNNING:  # it joins with this step, as after a hand-off
+                waited = max(waited, now - state.waiting_since)
             continue
         tokens = request.num_output_tokens - len(request.sampling_params.extra_args[EARLIER_TOKENS])
         lead = min(lead, state.first_output_at + (tokens - 1) * gaps.pace - now)
