@@ -223,7 +223,7 @@ async def test_days_filters_groups_and_bad_queries(teams):
     ]
     assert await rows(teams, end=days[2], model="other") == await rows(teams, end="0001-01-01") == []
     for query, cause in {
-        "start=yesterday": "start",
+        "end=1/2/26": "the end must be a day as YYYY-MM-DD",
         "start=2026-02-30": "start",
         "start=2026-01-02&end=2026-01-01": "is after the end",
         "start=2020-01-01": "more than 366 days",

@@ -126,6 +126,8 @@ def test_what_was_stored_outlives_a_kill_of_everything_and_only_its_user_is_admi
 
         answer = cluster.post(complete(model="tuned", temperature=1), **resumable).json()
         response = cluster.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 2}).json()
+        usage = cluster.get("/v1/usage?group_by=team")["data"]
+        assert [(row["team"], row["requests"]) for row in usage] == [("ann", 2)]
         for process in (psutil.Process(cluster.server.process.pid), *cluster.processes()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -133,6 +135,7 @@ def test_what_was_stored_outlives_a_kill_of_everything_and_only_its_user_is_admi
     with baton_up(tmp_path, *flags, data_dir=data, http={"headers": ann}) as cluster:
         assert cluster.get(f"/v1/responses/{response['id']}")["output"] == response["output"]
         assert cluster.post(complete(model="tuned", temperature=1), **resumable).json()["choices"] == answer["choices"]
+        assert json.loads(run("baton", "usage", "--group-by=team", "--json", "--url", cluster.url))["data"] == usage
         cluster.post(complete(model="tuned"))
         workers = json.loads(run("baton", "status", "--json", "--url", cluster.url))["workers"]
         assert [(each["id"], each["state"]) for each in workers] == [("generation-0", "ready")]

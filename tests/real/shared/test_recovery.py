@@ -70,8 +70,14 @@ def test_streams_outlive_every_generation_worker(handing_off, undisturbed):
         handing_off.signal("generation-1", signal.SIGKILL, engine=True)
         handing_off.signal("generation-0", signal.SIGKILL)
 
+    (before,) = handing_off.get("/admin/usage?group_by=")["data"]
     records = disturb(handing_off, undisturbed, fault)
     assert {record["generation_workers"][-1] for record in records} == {"context-0"}
+    (after,) = handing_off.get("/admin/usage?group_by=")["data"]
+    assert [after[name] - before[name] for name in after] == [
+        len(records),
+        *(sum(record[name] for record in records) for name in ("prompt_tokens", "cached_tokens", "output_tokens")),
+    ]
     assert not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE
     handing_off.wait_until_whole()
     record = handing_off.record(handing_off.post(complete()))

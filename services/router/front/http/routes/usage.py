@@ -20,8 +20,8 @@ _FLUSH_SECONDS = 1.0
 
 
 class _Query(msgspec.Struct, forbid_unknown_fields=True):
-    start: date | None = None
-    end: date | None = None
+    start: str = ""
+    end: str = ""
     team: str | None = None
     model: str | None = None
     group_by: str = ",".join(DIMENSIONS)
@@ -36,7 +36,7 @@ async def show_own(call: RouteCall) -> Response:
 
 
 async def _show(call: RouteCall, caller: str | None) -> Response:
-    query, ledger = checked(call.query, _Query, strict=False), call.router.ledger
+    query, ledger = checked(call.query, _Query), call.router.ledger
     days, dimensions = _days(query), _dimensions(query)
     with contextlib.suppress(RedisAway, TimeoutError):  # a Redis that is only full can still be read
         async with asyncio.timeout(_FLUSH_SECONDS):
@@ -58,14 +58,21 @@ async def _show(call: RouteCall, caller: str | None) -> Response:
 
 
 def _days(query: _Query) -> list[date]:
-    end = query.end or datetime.now(UTC).date()
-    start = query.start or date.fromordinal(max(1, end.toordinal() - _USUAL_DAYS + 1))
+    end = _day(query.end, "end") or datetime.now(UTC).date()
+    start = _day(query.start, "start") or date.fromordinal(max(1, end.toordinal() - _USUAL_DAYS + 1))
     count = (end - start).days + 1
     if count < 1:
         raise RequestError(400, f"the start, {start}, is after the end, {end}", param="start")
     if count > _MOST_DAYS:
         raise RequestError(400, f"from {start} to {end} is more than {_MOST_DAYS} days", param="start")
     return [start + timedelta(days) for days in range(count)]
+
+
+def _day(text: str, name: str) -> date | None:
+    try:
+        return date.fromisoformat(text.strip()) if text else None
+    except ValueError:
+        raise RequestError(400, f"the {name} must be a day as YYYY-MM-DD, but is {text[:40]!r}", param=name) from None
 
 
 def _dimensions(query: _Query) -> list[str]:
