@@ -1,11 +1,14 @@
 """How the operator's commands reach a router."""
 
 import argparse
+import contextlib
 import json
 import os
 import urllib.error
 import urllib.parse
 import urllib.request
+from collections.abc import Iterable, Iterator
+from http.client import HTTPException, HTTPResponse
 from typing import Any
 
 from baton.cli.control import own_admin_key, split_url
@@ -43,17 +46,30 @@ def quoted(segment: str) -> str:
 
 
 def call_router(args: argparse.Namespace, path: str, method: str = "GET", seconds: float = 10) -> Any:
+    with open_router(args, path, method, seconds) as response:
+        return json.load(response)
+
+
+@contextlib.contextmanager
+def open_router(
+    args: argparse.Namespace,
+    path: str,
+    method: str = "GET",
+    seconds: float = 10,
+    body: bytes | Iterable[bytes] | None = None,
+    headers: dict[str, str] | None = None,
+) -> Iterator[HTTPResponse]:
     try:
         url, key, is_own = with_key(args.url, args.api_key)
-        request = urllib.request.Request(url.rstrip("/").removesuffix("/v1") + path, method=method)
+        request = urllib.request.Request(url.rstrip("/").removesuffix("/v1") + path, body, headers or {}, method=method)
         if key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_own else None))
         with opener.open(request, timeout=seconds) as response:
-            return json.load(response)
+            yield response
     except urllib.error.HTTPError as error:
         raise Refused(error.code, _message(error)) from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, HTTPException) as error:
         cause = getattr(error, "reason", error)
         raise StartError(f"no Baton router answers at {args.url} ({cause}). Start one, or give --url") from None
 

@@ -41,6 +41,10 @@ class DataDir:
     def calibration(self) -> Path:
         return self.path / "calibration"
 
+    @property
+    def files(self) -> Path:
+        return self.path / "files"
+
     def admin_key(self) -> str:
         file = self.path / "admin-key"
         with naming_failures(self.path):

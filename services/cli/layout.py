@@ -57,7 +57,11 @@ def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], 
 
     # An admin key would close the admin routes of a cluster that is meant to be open.
     admin_key = args.admin_key or (data.admin_key() if args.api_key or args.keys else None)
-    of_routers = shared | {"admin_key": admin_key, "worker_flags": "any"}
+    of_routers = shared | {
+        "admin_key": admin_key,
+        "worker_flags": "any",
+        "file_store": args.file_store or str(data.files),
+    }
     of_routers |= {"workers_file": str(workers.addresses_file), "min_workers": len(workers.services)}
     routers: list[Service] = []
     probe_sockets: list[str] = []

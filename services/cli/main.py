@@ -24,6 +24,7 @@ COMMANDS = {
     "request": ("request", "show one request's record and timeline"),
     "requests": ("requests", "list recent, slowest or failed requests"),
     "usage": ("usage", "show the requests and tokens that each team has used"),
+    "batch": ("batch", "run a file of requests in the cluster's idle time"),
     "drain": ("drain", "move a worker's streams away and stop it"),
     "scale": ("scale", "add workers or models to a running `baton up`, or take them away"),
     "doctor": ("doctor", "check the install, Redis and KV transfer"),

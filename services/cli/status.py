@@ -62,6 +62,9 @@ def render(cluster: dict[str, Any]) -> RenderableType:
     for router in cluster["routers"]:
         if problem := router.get("keys_problem"):
             parts.append(Text(f" {router['id']} keeps its old keys: {problem}", "red"))
+    if (batches := cluster.get("batches")) and (count := batches["open"]):
+        lines = f"{batches['unanswered_lines']:,} of {batches['lines']:,} lines to go"
+        parts.append(Text(f" {count:,} {'batch' if count == 1 else 'batches'}, with {lines}"))
 
     sources = sum((Counter(router.get("prompt_tokens")) for router in cluster["routers"]), Counter[str]())
     if total := sources.total():

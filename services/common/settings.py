@@ -196,6 +196,18 @@ class RouterSettings(ServiceSettings, Limits):
         size=True,
         minimum=1,
     )
+    file_store: str | None = setting(
+        None,
+        "folder, or bucket such as s3://BUCKET/PREFIX, for files and batches; all routers need the same one "
+        "(default: with `baton up`, a folder in --data-dir; otherwise none, and no batches)",
+    )
+    max_files_size: int | None = setting(
+        None,
+        "most that one caller may keep in --file-store (default: --max-stored-size if given, or else 20.0 GB)",
+        size=True,
+        minimum=1,
+    )
+    file_retention_seconds: int = setting(30 * 86400, "lifetime of files, and of batches that have ended", minimum=1)
     is_model_implied: bool = False  # nobody gave --model, so the router uses its workers' model
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from baton.common.tasks import Tasks
 from baton.common.tracing import Tracer
 from baton.common.traffic import Traffic
 from baton.frontend.interface import ApiLayer
+from baton.router.batches.service import Batches
 from baton.router.fleet.connections import Connections
 from baton.router.metrics import RouterMetrics
 from baton.router.pool.pools import LoadApi, Pools
@@ -76,6 +77,7 @@ class Router:
             self._tasks,
         )
         self.requests = Registry(shared, self._members, self._former_keys)
+        self.batches = Batches(settings.file_store, settings) if settings.file_store else None
         self.routers: list[Member] = []
         self.is_draining = False
         self.keys_problem: str | None = None  # why the --keys file does not load
@@ -92,6 +94,8 @@ class Router:
         self._tasks.supervise(self._keep_in_step)
         self._tasks.supervise(self.records.keep_flushing)
         self._tasks.supervise(self.ledger.keep_flushing)
+        if self.batches:
+            self._tasks.supervise(self.batches.keep_sweeping)
         if self.settings.keys:
             self._tasks.supervise(self._former_keys.keep_storing)
 

@@ -52,6 +52,10 @@ class RouterMetrics:
         self.version_workers = gauge("baton_version_workers", "Available workers", "model", "version", "source")
         self.key_requests = counter("baton_key_requests", "Requests by their key's name", "key", "model", "outcome")
         self.key_tokens = counter("baton_key_tokens", "Tokens by their key's name", "key", "model", "kind")
+        self.batches = gauge("baton_batches", "The cluster's batches that have not ended", "model", "status")
+        self.batch_backlog = gauge("baton_batch_backlog_lines", "The cluster's lines without an answer", "model")
+        self.batch_lines = counter("baton_batch_lines", "Lines of batches by how they ended", "model", "outcome")
+        self.promoted_lines = counter("baton_batch_promoted_lines", "Lines sent in the default tier", "model")
 
         # A series that starts at 0 lets `increase` see its first event.
         for outcome in (*FINAL_STATES, "rejected"):

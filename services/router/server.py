@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -15,8 +16,10 @@ from baton.common.network import is_loopback, listen, listen_unix
 from baton.common.rpc import RpcServer
 from baton.common.tasks import Tasks, wait_at_most, wait_until
 from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS
+from baton.router.batches.run import Shared
 from baton.router.core import Router
 from baton.router.front.http.auth import Keys
+from baton.router.front.http.batch_lines import send_line
 from baton.router.front.http.gateway import Gateway
 from baton.router.front.http.observing import describe_versions, open_route, render_metrics
 from baton.router.front.http.routes.call import json_response
@@ -79,6 +82,7 @@ async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) ->
         stack.push_async_callback(rpc.server.stop, 1)
         tasks.supervise(keys.keep_rereading)
         tasks.supervise(lambda: keep_testing_versions(router, tasks))
+        batches = tasks.supervise(lambda: _run_batches(router, keys))
 
         loading = asyncio.create_task(router.pools.load_first())
         stack.callback(loading.cancel)
@@ -95,7 +99,28 @@ async def serve_router(router: Router, stop: asyncio.Event, process: int = 0) ->
         router.is_draining = True
         await rpc.set_serving(False)
         tasks.spawn(rpc.server.stop(settings.drain_seconds + 1))  # its GOAWAY sends new calls to other routers
+        batches.cancel()  # other routers go on with them
         await _drain(router, gateway)
+        await asyncio.wait([batches])
+
+
+async def _run_batches(router: Router, keys: Keys) -> None:
+    if not (batches := router.batches):
+        return
+    while router.why_closed():  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    shared = Shared(
+        router.id,
+        router.settings.max_body_size,
+        batches.storage,
+        batches.files,
+        router.pools,
+        router.metrics,
+        router.ledger if router.store.is_configured else None,
+        keys.named,
+        functools.partial(send_line, router),
+    )
+    await batches.claims.keep_claiming(shared)
 
 
 async def _drain(router: Router, gateway: Gateway) -> None:

@@ -100,14 +100,14 @@ class UsageLedger:
     def add(self, entry: Entry) -> None:
         """Never waits. While Redis is away, the memory that this takes grows with the rows, not with the requests."""
         if self._store.is_configured:
-            _merge(self._waiting, entry)
+            merge(self._waiting, entry)
             self._dirty.set()
 
     async def add_once(self, writer: str, number: int, entries: Iterable[Entry]) -> None:
         """Does nothing if `writer` has already added this number or a higher one. Returns once it is on file."""
         rows: dict[tuple[str, ...], Entry] = {}
         for entry in entries:
-            _merge(rows, entry)
+            merge(rows, entry)
         key = self._store.key("usage-writer-v1", writer)
         await self._store.commit(_ADD_ONCE, [key], [number, for_script(self._store, rows.values())])
 
@@ -147,7 +147,7 @@ class UsageLedger:
             self._number += 1
 
 
-def _merge(rows: dict[tuple[str, ...], Entry], entry: Entry) -> None:
+def merge(rows: dict[tuple[str, ...], Entry], entry: Entry) -> None:
     if row := rows.get(entry.row):
         row.add(entry)
     else:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,7 @@ class Recorder:
         self.series = series
         self.own_targets = own_targets
         self.placed = asyncio.Event()
+        self.on_state: Callable[[State], None] | None = None
         self.span = telemetry.tracer.start("request", traceparent, record.id)
         self.fixed_first_token_target = telemetry.first_token_target
         self._telemetry = telemetry
@@ -223,6 +225,8 @@ class Recorder:
         del record.timeline[_MAX_STEPS - 1 :]
         record.timeline.append(Step(round(time.monotonic() - self._began, 4), state, worker, note))
         self._telemetry.records.save(record)
+        if self.on_state:
+            self.on_state(state)
 
 
 def _summary(record: Record) -> str:

@@ -27,7 +27,7 @@ from baton.router.request.recorder import Recorder, Telemetry
 from baton.router.request.sequence import Sequence
 from baton.router.request.tally import Tally
 from baton.router.request.targets import NO_TARGETS, OwnTargets
-from baton.state.records import Record
+from baton.state.records import Record, State
 from baton.state.responses import Responses
 from baton.state.store import Store
 from baton.state.token_buckets import Bucket, TokenBuckets
@@ -92,6 +92,7 @@ class Request:
         self.error: RequestError | None = None
         self.ended = asyncio.Event()
         self.on_end: Callable[[], None] | None = None
+        self.on_state: Callable[[State], None] | None = None  # hears of each state of its record
         self.recorder: Recorder | None = None  # from the first prompt on: a call that generates nothing has no record
         self._shared = shared
         self._call = call
@@ -230,6 +231,9 @@ class Request:
         self.recorder = Recorder(
             shared.telemetry, record, tally, call.pool.series, call.traceparent, self._arrived, call.own_targets
         )
+        if self.on_state:
+            self.recorder.on_state = self.on_state
+            self.on_state(record.state)
         if call.client_request_id:
             self.recorder.note_client_id(call.client_request_id)
         shared.live[self.id] = self

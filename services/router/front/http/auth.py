@@ -15,6 +15,7 @@ from baton.scheduling.shares import Tenant
 logger = logging.getLogger(__name__)
 
 _REREAD_SECONDS = 1.0
+_ANYONE = "anyone"
 
 
 def _digest(key: bytes) -> str:
@@ -32,7 +33,7 @@ class Keys:
         fixed = [_unnamed(key, f"api-key-{number}") for number, key in enumerate(settings.api_key, 1)]
         if settings.admin_key:
             fixed.append(_unnamed(settings.admin_key, "admin-key", is_admin=True))
-        self._callers = self._fixed = {caller.name: caller for caller in fixed}
+        self._callers = self._by_name = self._fixed = {caller.name: caller for caller in fixed}
         self._path = Path(settings.keys).expanduser() if settings.keys else None
         if self._path:
             self._text = read_key_file(self._path)
@@ -51,8 +52,13 @@ class Keys:
                 return caller
         if not self._is_open:
             return None
-        credential = _digest(_bearer(authorization) or api_key)
-        return Caller("anyone", credential, Tenant(credential), is_admin=self._has_no_key)
+        return self._anyone(_digest(_bearer(authorization) or api_key))
+
+    def named(self, name: str, credential: str) -> Caller | None:
+        """Returns a caller that has left work here, with its present limits, for as long as it has a key."""
+        if name == _ANYONE:
+            return self._anyone(credential) if self._is_open else None
+        return self._by_name.get(name)
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
         if caller := self.find(headers):
@@ -81,6 +87,10 @@ class Keys:
     def _take(self, entries: list[NamedKey]) -> None:
         teams = map(_team, entries)
         self._callers = self._fixed | {digest: team for team in teams for digest in team.key_digests}
+        self._by_name = {caller.name: caller for caller in self._callers.values()}
+
+    def _anyone(self, credential: str) -> Caller:
+        return Caller(_ANYONE, credential, Tenant(credential), is_admin=self._has_no_key)
 
 
 def _bearer(value: bytes) -> bytes:

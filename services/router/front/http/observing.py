@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 
 from baton.common.sizes import CacheBytes
 from baton.common.versions import versions
+from baton.router.batches.records import TRANSITIONS, Batch, Outcome
 from baton.router.core import Router
 from baton.router.fleet.connection import Connection
 from baton.router.metrics import Joined
@@ -69,6 +70,7 @@ def render_metrics(router: Router, caller: Caller | None) -> Response:
             metrics.workers.labels(role, state).set(sum(counts[model, role, state] for model in queued))
             for model in queued:
                 metrics.model_workers.labels(model, role, state).set(counts[model, role, state])
+    _publish_backlog(router)
     vllm_series = {pool.name: pool.series for pool in router.pools.offered if pool.series}
     text = generate_latest(Joined([metrics.registry, *vllm_series.values()], shows_key))
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -93,6 +95,7 @@ def describe_cluster(router: Router) -> dict[str, Any]:
         "models": list(models.values()),
         "versions": versions,
         "redis": router.store.state,
+        "batches": _backlog(router),
         "workers": [_describe(pool, worker) for pool, worker in workers_of(router)],
         "routers": [
             {"id": member.id, "url": member.address, "pid": member.pid}
@@ -128,6 +131,32 @@ def scrape_targets(router: Router) -> list[dict[str, Any]]:
         for pool, worker in workers_of(router)
         if (address := _metrics_address(worker))
     ]
+
+
+def _open_batches(router: Router) -> list[Batch]:
+    return router.batches.claims.batches if router.batches else []
+
+
+def _backlog(router: Router) -> dict[str, int]:
+    batches = _open_batches(router)
+    lines, unanswered = sum(batch.total for batch in batches), sum(batch.unanswered for batch in batches)
+    return {"open": len(batches), "lines": lines, "unanswered_lines": unanswered}
+
+
+def _publish_backlog(router: Router) -> None:
+    metrics = router.metrics
+    metrics.batches.clear()
+    metrics.batch_backlog.clear()
+    for pool in router.pools.offered:
+        metrics.batch_backlog.labels(pool.name)  # each series starts at 0
+        metrics.promoted_lines.labels(pool.name)
+        for status in TRANSITIONS:
+            metrics.batches.labels(pool.name, status)
+        for outcome in Outcome:
+            metrics.batch_lines.labels(pool.name, outcome)
+    for batch in _open_batches(router):
+        metrics.batches.labels(batch.model or "", batch.status).inc()
+        metrics.batch_backlog.labels(batch.model or "").inc(batch.unanswered)
 
 
 def _probe(why_not: str | None) -> Response:

@@ -11,16 +11,39 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope
 
 from baton.common.errors import RequestError
+from baton.common.service_tier import ServiceTier
 from baton.common.settings import Limits
+from baton.router.batches.service import Batches
 from baton.router.core import Router
 from baton.router.front.http.limits import parse_json, read_body
 from baton.router.front.http.reply import Reply
 from baton.router.request.caller import Caller
+from baton.router.request.request import Request
+from baton.state.records import State
 
 T = TypeVar("T")
 
 _BODY_SECONDS = 60
 _INLINE_PARSE_BYTES = 1 << 18
+
+
+@dataclass(slots=True)
+class BatchLine:
+    """What sets the call for a line of a batch apart from a client's."""
+
+    tier: ServiceTier
+    on_state: Callable[[State], None]
+    request: Request | None = None  # once it is open
+
+    def adjust(self, fields: dict[str, Any], path: str) -> None:
+        if fields.get("stream") not in (None, False):
+            raise RequestError(400, "a request in a batch cannot stream", param="stream")
+        fields["service_tier"] = self.tier.value
+        if path == "/v1/responses" and fields.get("store") is None:  # or a batch would displace all stored responses
+            fields["store"] = False
+
+    def follow(self, request: Request) -> None:
+        self.request, request.on_state = request, self.on_state
 
 
 @dataclass(slots=True)
@@ -32,6 +55,13 @@ class RouteCall:
     scope: Scope
     receive: Receive
     reply: Reply
+    line: BatchLine | None = None
+
+    @property
+    def batches(self) -> Batches:
+        if not self.router.batches:
+            raise RequestError(501, "files and batches need a --file-store, which all routers of the cluster share")
+        return self.router.batches
 
     @property
     def query(self) -> dict[str, str]:

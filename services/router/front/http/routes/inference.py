@@ -69,6 +69,8 @@ async def _open(
     router, caller, headers, path = call.router, call.caller, call.headers, call.scope["path"]
     targets = own_targets(headers)
     scope = {**call.scope, BODY: body}
+    if call.line:
+        call.line.adjust(body.fields, path)
 
     model = body.fields.get("model") if scope["method"] == "POST" else call.query.get("model")
     pool = await choose_version(
@@ -94,9 +96,21 @@ async def _open(
             scope["headers"] = [header for header in scope["headers"] if header[0] != b"x-request-id"]
             resuming = Resuming(log, pool.version, seen_events, repeats_frame=b"x-stainless-stream-helper" in headers)
 
-    kept = Call(caller, call.reply.request_id, body.digest, pool, adapters, *_tracing_ids(headers), targets, tier)
+    kept = Call(
+        caller,
+        call.reply.request_id,
+        body.digest,
+        pool,
+        adapters,
+        *_tracing_ids(headers),
+        targets,
+        tier,
+        is_counted=not call.line,
+    )
     request = await router.requests.open_resumable(kept, log) if log else router.requests.open(kept, earlier)
     call.reply.request_id = request.id
+    if call.line:
+        call.line.follow(request)
     if meter := request.meter:
         meter.has_max_tokens = any(body.fields.get(name) is not None for name in _MAX_TOKENS_FIELDS)
         call.reply.buckets["tokens"] = meter.bucket

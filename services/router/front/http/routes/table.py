@@ -12,7 +12,18 @@ from starlette.responses import Response
 
 from baton.common.errors import RequestError
 from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS
-from baton.router.front.http.routes import adapters, cluster, inference, models, requests, responses, usage
+from baton.router.front.http.routes import (
+    adapters,
+    batches,
+    cluster,
+    files,
+    inference,
+    message_batches,
+    models,
+    requests,
+    responses,
+    usage,
+)
 from baton.router.front.http.routes.call import RouteCall
 
 
@@ -33,6 +44,21 @@ ROUTES = {
     "GET /v1/responses/{id}/input_items": Route(responses.list_input_items),
     "GET /v1/responses/{id}": Route(responses.show),
     "DELETE /v1/responses/{id}": Route(responses.delete),
+    "POST /v1/files": Route(files.upload),
+    "GET /v1/files": Route(files.list_all),
+    "GET /v1/files/{id}/content": Route(files.content),
+    "GET /v1/files/{id}": Route(files.show),
+    "DELETE /v1/files/{id}": Route(files.delete),
+    "POST /v1/batches": Route(batches.create),
+    "GET /v1/batches": Route(batches.list_all),
+    "GET /v1/batches/{id}": Route(batches.show),
+    "POST /v1/batches/{id}/cancel": Route(batches.cancel),
+    "POST /v1/messages/batches": Route(message_batches.create),
+    "GET /v1/messages/batches": Route(message_batches.list_all),
+    "GET /v1/messages/batches/{id}/results": Route(message_batches.results),
+    "GET /v1/messages/batches/{id}": Route(message_batches.show),
+    "POST /v1/messages/batches/{id}/cancel": Route(message_batches.cancel),
+    "DELETE /v1/messages/batches/{id}": Route(message_batches.delete),
     "GET /v1/requests/{id}": Route(requests.show),
     "POST /v1/requests/{id}/cancel": Route(requests.cancel),
     "GET /v1/usage": Route(usage.show_own),

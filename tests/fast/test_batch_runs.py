@@ -1,0 +1,206 @@
+"""A batch through failures, under its window and its team's limits."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from baton.router.batches import claims, run
+from baton.router.batches.storage import FORMAT, Storage
+from baton.router.front.http import auth
+from harness.scripted import Script, expected_tokens
+from tests.fast.test_models import EMBEDDER, add_embedder
+from tests.support.batches import batch_when, line, openai_of, results_of, run_batch, submit
+from tests.support.stack import until
+
+pytestmark = pytest.mark.thorough
+
+STUCK = 777  # a scripted engine that ignores this prompt never answers it
+
+
+@pytest.fixture(autouse=True)
+def quick_leases(monkeypatch):
+    for module, name, seconds in (
+        (claims, "LEASE_SECONDS", 0.25),
+        (claims, "SCAN_SECONDS", 0.03),
+        (run, "RENEW_SECONDS", 0.05),
+        (run, "STORE_SECONDS", 0.05),
+    ):
+        monkeypatch.setattr(module, name, seconds)
+
+
+def numbered(count, tokens=lambda number: 3):
+    return [line(n, prompt=[2000 + n], max_tokens=tokens(n), return_token_ids=True) for n in range(count)]
+
+
+def assert_answered(outputs, lines):
+    assert {name: each["response"]["body"]["choices"][0]["token_ids"] for name, each in outputs.items()} == {
+        each["custom_id"]: expected_tokens(each["body"]["prompt"], each["body"]["max_tokens"]) for each in lines
+    }
+
+
+async def counted_requests(front):
+    return sum(row["requests"] for row in (await front.http.get("/v1/usage")).json()["data"])
+
+
+def leftovers(folder):
+    return [path for name in ("leases", "drafts") for path in (folder / FORMAT).glob(f"*/{name}/*")]
+
+
+class Freezer:
+    """Stops the router that claims a batch at one of its writes, before or after that write has its effect."""
+
+    def __init__(self, monkeypatch):
+        self.arm(-1)
+        for name in ("_write", "delete", "delete_folder"):
+            monkeypatch.setattr(Storage, name, self._wrapped(getattr(Storage, name)))
+
+    def arm(self, moments):
+        self.victim, self.moments, self.is_frozen, self.thawed = None, moments, False, asyncio.Event()
+
+    def _wrapped(self, write):
+        async def wrapped(storage, path, *arguments, **options):
+            await self._moment(storage, path)
+            await write(storage, path, *arguments, **options)
+            if path.endswith("/log/1"):
+                self.victim = storage
+            await self._moment(storage, path)
+
+        return wrapped
+
+    async def _moment(self, storage, path):
+        if storage is self.victim:
+            if not path.startswith("leases/"):
+                self.is_frozen |= self.moments == 0
+                self.moments -= 1
+            if self.is_frozen:
+                await self.thawed.wait()
+
+
+async def test_each_line_is_answered_and_counted_once_wherever_its_router_stops(stack, tmp_path, monkeypatch):
+    """A router that freezes and later goes on does all that a dead one does, and then tries to write again."""
+    fronts = [await stack.start(file_store=str(tmp_path)), await stack.add_router(file_store=str(tmp_path))]
+    client, freezer = openai_of(fronts[0].router.url), Freezer(monkeypatch)
+    good = numbered(4, lambda number: 1 + 10 * number)
+    file = await client.files.retrieve((await run_batch(client, [*good, line("bad", "/other")]))[0].input_file_id)
+    for moment in itertools.count():
+        await until(lambda: not leftovers(tmp_path))
+        freezer.arm(moment)
+        batch = await client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
+        batch = await batch_when(client, batch)
+        await until(lambda: not leftovers(tmp_path))
+        freezer.thawed.set()
+        await until(lambda: not any(front.router.batches.claims._runs for front in fronts))
+        assert await client.batches.retrieve(batch.id) == batch
+        outputs, errors = await results_of(client, batch)
+        assert_answered(outputs, good)
+        assert (batch.status, list(errors), await counted_requests(fronts[0])) == (
+            "completed",
+            ["bad"],
+            4 * (moment + 2),
+        )
+        assert len((await client.files.list()).data) == 1 + 2 * (moment + 2)
+        if not freezer.is_frozen:
+            break
+    assert moment > 15
+
+
+async def test_a_router_that_drains_hands_its_batch_over_at_once(stack, tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "LEASE_SECONDS", 3600)
+    script = Script(ignored_prompts=(2003,))
+    await stack.add_worker("generation", script)
+    first = await stack.add_router(file_store=str(tmp_path))
+    batch = await submit(client := openai_of(first.router.url), lines := numbered(4))
+    await batch_when(client, batch, lambda batch: batch.request_counts.completed == 3)
+    client = openai_of((await stack.add_router(file_store=str(tmp_path))).router.url)
+    first.stop.set()
+    await first.life
+    script.ignored_prompts = ()
+    assert_answered((await results_of(client, await batch_when(client, batch)))[0], lines)
+    assert stack.workers[0].engine.submitted == 5
+    assert not first.router.metrics.registry.get_sample_value(
+        "baton_requests_total", {"outcome": "failed", "phase": "prefilling"}
+    )
+
+
+async def test_lines_wait_while_their_model_has_no_worker(stack):
+    """It also takes the path for buckets, which is not that for folders."""
+    front = await stack.start(file_store="memory:///batches", no_worker_seconds=0.1)
+    embedder = await add_embedder(stack, ignored_prompts=(STUCK,))
+    await until(lambda: any(pool.model == EMBEDDER and pool.available_workers for pool in front.router.pools))
+    client = openai_of(front.router.url)
+    lines = [line(first, "/v1/embeddings", model=EMBEDDER, input=[first, 1600]) for first in (1500, STUCK)]
+    batch = await submit(client, lines, "/v1/embeddings")
+    await batch_when(client, batch, lambda batch: batch.request_counts.completed)
+    embedder.life.cancel()
+    await until(lambda: all(pool.model != EMBEDDER for pool in front.router.pools))
+    await add_embedder(stack)
+    outputs, errors = await results_of(client, await batch_when(client, batch))
+    assert (len(outputs), errors) == (2, {})
+    assert outputs[str(STUCK)]["response"]["body"]["data"][0]["embedding"][0] == 2
+
+
+@pytest.mark.parametrize(("ceiling", "tiers"), [("default", ["flex", "default"]), ("flex", ["flex"])])
+async def test_a_late_batch_is_promoted_if_its_team_may_be_and_expires_with_what_is_done(
+    stack, tmp_path, ceiling, tiers
+):
+    (tmp_path / "keys.yaml").write_text(f"- {{name: team, key: secret, service_tier: {ceiling}}}")
+    await stack.add_worker("generation", Script(ignored_prompts=(STUCK,)))
+    front = await stack.add_router(file_store=str(tmp_path), keys=str(tmp_path / "keys.yaml"))
+    client, seen = openai_of(front.router.url, "secret"), {}
+    batch = await submit(client, [line("quick"), line("stuck", prompt=[STUCK])], completion_window="2s")
+
+    def note_tiers(batch):
+        for request in front.router.requests.live.values():
+            if request.recorder.record.prompt_tokens == 1:
+                seen[request.id] = request.service_tier
+        return batch.status == "expired"
+
+    outputs, errors = await results_of(client, await batch_when(client, batch, note_tiers))
+    assert (list(outputs), errors["stuck"]["error"]["code"]) == (["quick"], "batch_expired")
+    assert list(seen.values()) == tiers
+    await stack.wait_until_idle()
+
+
+async def test_a_batch_obeys_its_teams_limits_and_waits_while_the_team_has_no_key(stack, tmp_path, monkeypatch):
+    monkeypatch.setattr(auth, "_REREAD_SECONDS", 0.01)
+    (keys := tmp_path / "keys.yaml").write_text(team := "- {name: team, key: secret, concurrent_requests: 4}")
+    script = Script(ignored_prompts=(2000, 2001))
+    engine = (await stack.add_worker("generation", script)).engine
+    front = await stack.add_router(file_store=str(tmp_path), keys=str(keys))
+    batch = await submit(client := openai_of(front.router.url, "secret"), lines := numbered(6))
+    await until(lambda: engine.submitted == 2)
+    await client.completions.create(model="", prompt=[1500], max_tokens=1)  # the batch has left it room
+    keys.write_text("[]")
+    while (await front.http.get("/v1/files", headers={"x-api-key": "secret"})).is_success:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+    script.ignored_prompts = ()
+    engine._has_commands.set()
+    await until(lambda: front.router.batches.claims.batches[0].unanswered == 4)
+    assert engine.submitted == 3
+    keys.write_text(team)
+    await until(lambda: engine.submitted == 7)
+    assert_answered((await results_of(client, await batch_when(client, batch)))[0], lines)
+
+
+async def test_a_batch_that_waits_for_its_turn_is_checked_and_can_be_cancelled(stack, tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "MOST_SENDING", 1)
+    engine = (await stack.add_worker("generation", Script(ignored_prompts=(STUCK,)))).engine
+    client = openai_of((await stack.add_router(file_store=str(tmp_path))).router.url)
+    first, second, third = [await submit(client, lines) for lines in ([line(1, prompt=[STUCK])], [line(1)], [line(1)])]
+    await batch_when(client, third, lambda batch: batch.status == "in_progress")
+    await client.batches.cancel(second.id)
+    assert ((await batch_when(client, second)).status, engine.submitted) == ("cancelled", 1)
+    await client.batches.cancel(first.id)
+    assert (await batch_when(client, third)).status == "completed"
+
+
+async def test_shuffled_lines_compute_each_shared_prefix_once(stack, tmp_path):
+    """The scripted engine, unlike vLLM, shares nothing between two prompts that it starts in one step."""
+    engine = (await stack.add_worker("generation", Script(step_seconds=0.02))).engine
+    client = openai_of((await stack.add_router(file_store=str(tmp_path))).router.url)
+    lines = [line(n, prompt=[2000 + n % 3] * 320 + [3000 + n], max_tokens=1) for n in range(24)]
+    batch, outputs, _ = await run_batch(client, lines)
+    assert len(outputs) == 24
+    assert engine.computed_tokens == 3 * 320 + 24
+    assert batch.usage.input_tokens_details.cached_tokens == 21 * 320
