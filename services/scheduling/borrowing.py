@@ -41,4 +41,4 @@ class BorrowingGain:
         ratios[borrowed] = known + _WEIGHT * (ratio - known)
 
     def _record(self, work: StepWork, idle_cores: int) -> _Record:
-        return self._records[(work.prefill_tokens + work.streams).bit_length(), idle_cores]
+        return self._records[work.tokens.bit_length(), idle_cores]

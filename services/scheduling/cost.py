@@ -21,6 +21,7 @@ class CostModel:
     decode_context_token: float = 0.0
     transfer_token: float = 0.0
     restore_token: float = 0.0
+    peer_token: float = 0.0  # for each token of the other ranks that run the step together with this one
 
     @classmethod
     def from_proto(cls, cost: Cost) -> "CostModel":

@@ -13,6 +13,9 @@ _SAMPLES_PER_SHAPE = 8
 _TRANSFER_MEMORY = 0.9
 # Until long contexts have been seen, their terms would only fit noise. This pulls them towards zero meanwhile.
 _CONTEXT_DOUBT_TOKENS = 100.0
+# While all ranks have done equal work, as in calibration, this makes the whole time count as a rank's own.
+_PEER_DOUBT = 0.1
+_STEP_TERMS = "step", "prefill_token", "prefill_attention", "decode_stream", "decode_context_token", "peer_token"
 # The slowdown follows a lasting change within a few steps, and one stalled step moves it only so far.
 _SLOWDOWN_WEIGHT = 0.3
 _MAX_SLOWDOWN = 3.0
@@ -25,6 +28,11 @@ class StepWork:
     prefill_attention: float = 0.0
     streams: int = 0
     context_tokens: int = 0
+    peer_tokens: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.prefill_tokens + self.streams
 
     def add(self, new_tokens: int, known_tokens: int, *, decoding: bool) -> None:
         if decoding:
@@ -34,9 +42,12 @@ class StepWork:
             self.prefill_tokens += new_tokens
             self.prefill_attention += new_tokens * (known_tokens + new_tokens / 2)
 
+    def prefill_seconds(self, cost: CostModel) -> float:
+        return self.prefill_tokens * cost.prefill_token + self.prefill_attention * cost.prefill_attention
+
     def seconds(self, cost: CostModel) -> float:
-        prefill = self.prefill_tokens * cost.prefill_token + self.prefill_attention * cost.prefill_attention
-        return cost.decode_seconds(self.streams, self.context_tokens) + prefill
+        own = cost.decode_seconds(self.streams, self.context_tokens) + self.prefill_seconds(cost)
+        return own + self.peer_tokens * cost.peer_token
 
 
 class _CopyRate:
@@ -77,8 +88,8 @@ class CostFit:
         """The steps that it remembers, each with its seconds."""
         samples = (sample for samples in self._samples.values() for sample in samples)
         return [
-            (StepWork(int(tokens), float(attention), int(streams), int(context)), seconds)
-            for _, tokens, attention, streams, context, seconds in samples
+            (StepWork(int(tokens), float(attention), int(streams), int(context), int(peers)), seconds)
+            for _, tokens, attention, streams, context, peers, seconds in samples
         ]
 
     def add_step(self, work: StepWork, seconds: float) -> None:
@@ -88,10 +99,18 @@ class CostFit:
                 error = min(ratio / self.slowdown - 1, 1.0)
                 self.noise = math.sqrt(self.noise**2 + _NOISE_WEIGHT * (error**2 - self.noise**2))
             self._slowdown += _SLOWDOWN_WEIGHT * (ratio - self._slowdown)
-        depth = (work.prefill_attention + work.context_tokens) / (work.prefill_tokens + work.streams)
-        shape = (work.prefill_tokens.bit_length(), work.streams.bit_length(), int(depth / 256).bit_length())
-        self._samples[shape].append(
-            (1, work.prefill_tokens, work.prefill_attention, work.streams, work.context_tokens, seconds)
+        depth = (work.prefill_attention + work.context_tokens) / work.tokens
+        sizes = work.prefill_tokens, work.streams, int(depth / 256), work.peer_tokens // work.tokens
+        self._samples[tuple(size.bit_length() for size in sizes)].append(
+            (
+                1,
+                work.prefill_tokens,
+                work.prefill_attention,
+                work.streams,
+                work.context_tokens,
+                work.peer_tokens,
+                seconds,
+            )
         )
 
     def add_transfer(self, tokens: int, least_seconds: float, most_seconds: float) -> None:
@@ -110,10 +129,11 @@ class CostFit:
         """Least squares on relative error, which bounds what one stalled step can do, with no term below zero."""
         table = np.array([sample for samples in self._samples.values() for sample in samples])
         rows = table[:, :-1] / table[:, -1:]
-        doubt = np.zeros((2, rows.shape[1]))
+        doubt = np.zeros((3, rows.shape[1]))
         doubt[0, 2], doubt[1, 4] = _CONTEXT_DOUBT_TOKENS * rows[:, 1].max(), _CONTEXT_DOUBT_TOKENS * rows[:, 3].max()
+        doubt[2, 5] = _PEER_DOUBT * rows[:, 5].max()
         targets = np.concatenate([np.ones(len(rows)), np.zeros(len(doubt))])
         rows = np.vstack([rows, doubt])
         scale = np.maximum(rows.max(axis=0), 1e-12)
         fitted: list[float] = (nnls(rows / scale, targets)[0] / scale).tolist()
-        self.model = CostModel(*[*fitted, self.model.transfer_token, self.model.restore_token])
+        self.model = replace(self.model, **dict(zip(_STEP_TERMS, fitted, strict=True)))

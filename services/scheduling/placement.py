@@ -53,7 +53,7 @@ def place(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, r
         return None
     defaults = (default_first_token_target(worker.cost, demand.known_tokens) for worker in decoders)
     target = demand.own_first_token_target or policy.first_token_target or max(defaults)
-    scorer = Scorer(demand, holdings, holders, target - demand.waited_seconds)
+    scorer = Scorer(demand, holdings, holders, target - demand.waited_seconds, fleet.groups)
     pairs = list(_pairs(scorer, decoders, takers, demand, fleet, policy, rng))
     if not (policy.always_disaggregate and _could_hand_off(demand, fleet, decoders)):
         options = [*map(scorer.whole, decoders), *pairs]
@@ -129,6 +129,7 @@ def _pairs(
         if not worker.is_context
         and (
             policy.always_disaggregate
+            or worker.lock_step_id
             or not worker.can_mix(demand.choices)
             or worker.cost.prefill_token > FAR_SLOWER * fastest
         )

@@ -1,9 +1,12 @@
 """What one way of serving a request would cost, in seconds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from baton.scheduling.cost import CostModel
 from baton.scheduling.holdings import Holdings, PendingBlocks
+from baton.scheduling.lock_step import GroupLoad, RankLoad
 from baton.scheduling.views import RESERVED_OUTPUT_TOKENS, Demand, WorkerView
 
 # A second of a worker's time delays the requests after this one too, so it weighs this much more than waiting.
@@ -46,12 +49,33 @@ class Option(NamedTuple):
     prefix: Prefix
 
 
+class _Group(NamedTuple):
+    load: GroupLoad
+    cost: CostModel  # the busiest rank's. The ranks' fits differ only by chance, which must not unbalance them
+    lightest_seconds: float  # the step of the rank with the least to decode, if it ran alone
+
+    @classmethod
+    def of(cls, ranks: Sequence[WorkerView]) -> "_Group":
+        cost = max(ranks, key=lambda rank: rank.kv_tokens).cost
+        load = GroupLoad.of([RankLoad(rank.streams, rank.kv_tokens, rank.prefill_tokens) for rank in ranks], cost)
+        return cls(load, cost, min(cost.decode_seconds(rank.streams, rank.kv_tokens) for rank in ranks))
+
+
 class Scorer:
-    def __init__(self, demand: Demand, holdings: Holdings, holders: Sequence[WorkerView], slack: float) -> None:
+    def __init__(
+        self,
+        demand: Demand,
+        holdings: Holdings,
+        holders: Sequence[WorkerView],
+        slack: float,
+        groups: Mapping[str, Sequence[WorkerView]],
+    ) -> None:
         """`holders` hold some of the prompt, or are computing it. The first token is due in `slack` seconds."""
         self._demand = demand
         self._holdings = holdings
         self._slack = slack
+        self._ranks = groups
+        self._groups: dict[str, _Group] = {}
         self._known = demand.known_tokens
         self._output_tokens = min(demand.max_tokens - demand.earlier_tokens, RESERVED_OUTPUT_TOKENS)
         pending = holdings.pending
@@ -68,26 +92,29 @@ class Scorer:
     def whole(self, worker: WorkerView) -> Option:
         """The worker prefills and decodes. Where prefill and streams cannot mix, a context worker is for prefill."""
         option = self.prefill(worker)
-        will_stall = worker.is_context and not worker.can_mix(self._demand.choices)
+        will_stall = worker.is_context and not self._paced(worker).can_mix(self._demand.choices)
         return option._replace(misses=option.misses + 1) if will_stall else option
 
     def prefill(self, worker: WorkerView) -> Option:
         """The option in which the worker prefills, starting from the cheapest prefix that it can get."""
-        cost, known = worker.cost, self._known
-        step = worker.step_seconds()
-        stretch = 1 + step / worker.prefill_budget()
-        queued = step + self._queued_seconds(worker) * stretch
+        paced, known = self._paced(worker), self._known
+        step = paced.step_seconds()
+        stretch = 1 + step / paced.prefill_budget()
+        queued = step + self._queued_seconds(paced) * stretch
         decode = self._decode_seconds(worker)
-        stalls = bool(worker.streams) and not worker.can_mix(0)
+        stalls = bool(paced.streams) and not paced.can_mix(0)
+        cost = group.cost if (group := self._group(worker)) else worker.cost
         best = None
         for prefix in self._prefixes(worker):
             wait, fetch = queued, prefix.copy_seconds
             if source := prefix.source:
-                fetch += source.step_seconds() + step  # each end acts between two of its steps
+                fetch += self._paced(source).step_seconds() + step  # each end acts between two of its steps
             if prefix.pending and not prefix.pending.has_ended:
                 wait = max(wait, step + self._queued_seconds(source or worker) * stretch)
-            work = cost.prefill_seconds(known - prefix.tokens, prefix.tokens)
-            terms = Terms(wait, fetch, work * stretch, 0.0, decode, WORK_PRICE * (work + prefix.copy_seconds))
+            tokens = known - prefix.tokens
+            work = cost.prefill_seconds(tokens, prefix.tokens)
+            price = WORK_PRICE * (work + prefix.copy_seconds) + self._stall_seconds(worker, tokens, work)
+            terms = Terms(wait, fetch, paced.cost.prefill_seconds(tokens, prefix.tokens) * stretch, 0.0, decode, price)
             rank = stalls + (terms.first_token > self._slack), sum(terms)
             if best is None or rank < best[:2]:
                 best = Option(*rank, terms, worker, worker, prefix)
@@ -97,12 +124,33 @@ class Scorer:
     def handed_off(self, prefill: Option, decoder: WorkerView) -> Option:
         """The `prefill` option, changed so that `decoder` decodes."""
         copy = (self._known - self._cached(decoder)) * decoder.cost.transfer_token
-        move = copy + 2 * decoder.step_seconds()  # it waits for the step under way, and for its own
+        move = copy + 2 * self._paced(decoder).step_seconds()  # it waits for the step under way, and for its own
         terms = prefill.terms._replace(
             move=move, decode=self._decode_seconds(decoder), price=prefill.terms.price + WORK_PRICE * copy
         )
         misses = prefill.misses + (move > decoder.gap_target)
         return Option(misses, sum(terms), terms, prefill.prefiller, decoder, prefill.prefix)
+
+    def _paced(self, worker: WorkerView) -> WorkerView:
+        """The worker, with the cost and the streams that set the time of its steps."""
+        if not (group := self._group(worker)):
+            return worker
+        cost, slowest = group.load.cost(group.cost, is_prefilling=worker.prefill_tokens > 0), group.load.slowest
+        return replace(worker, cost=cost, streams=slowest.streams, kv_tokens=slowest.context_tokens)
+
+    def _group(self, worker: WorkerView) -> _Group | None:
+        if (name := worker.lock_step_id) and name not in self._groups:
+            self._groups[name] = _Group.of(self._ranks.get(name, [worker]))
+        return self._groups.get(name)
+
+    def _stall_seconds(self, worker: WorkerView, tokens: int, work: float) -> float:
+        """The delay that a prefill adds to the streams of the other ranks, summed over them."""
+        if not (group := self._group(worker)):
+            return 0.0
+        # As long as another rank is prefilling, the steps are long anyway.
+        shared = min(tokens, group.load.most_prefill_tokens - worker.prefill_tokens)
+        seconds = work * (1 - shared / tokens) + shared * group.cost.peer_token
+        return seconds * (group.load.streams - group.load.slowest.streams)
 
     def _prefixes(self, worker: WorkerView) -> Iterator[Prefix]:
         cost, cached = worker.cost, self._cached(worker)
@@ -133,4 +181,10 @@ class Scorer:
         return worker.prefill_tokens * worker.cost.prefill_seconds(self._known) / self._known
 
     def _decode_seconds(self, worker: WorkerView) -> float:
-        return self._output_tokens * worker.step_seconds(self._demand.choices)
+        step = self._paced(worker).step_seconds(self._demand.choices)
+        if self._ranks:
+            # Prefill is steered away from a group's streams, so workers differ in how much of it a stream would meet.
+            step = max(step, min(step / max(1 - worker.prefill_share, 1e-9), worker.gaps.pace))
+        if group := self._group(worker):  # the more a rank has, the likelier it is to become the slowest
+            step += group.cost.decode_seconds(worker.streams, worker.kv_tokens) - group.lightest_seconds
+        return self._output_tokens * step

@@ -46,6 +46,7 @@ class WorkerView:
     can_pin: bool = True  # whether it can pin a cached prefix, and fetch another worker's
     noise: float = 0.0  # as in `CostFit`
     pace: float | None = None  # None if it is the gap target
+    prefill_share: float = 0.0  # as in `PrefillShare`
     lock_step_id: str = ""  # equal for the data-parallel ranks that run every step together; otherwise empty
     flex: Load = field(default_factory=Load)  # no part of the load above, since it gives way
 
@@ -90,6 +91,10 @@ class Snapshot:
         self.holders = {worker.slot: worker for worker in leaving} | self.by_slot
         self.workers = list(self.by_slot.values())
         self.context = [worker for worker in self.by_slot.values() if worker.is_context]
+        self.groups: dict[str, list[WorkerView]] = {}  # by `lock_step_id`. A leaving rank still takes part in each step
+        for worker in self.holders.values():
+            if worker.lock_step_id:
+                self.groups.setdefault(worker.lock_step_id, []).append(worker)
         self.generation = [worker for worker in self.by_slot.values() if not worker.is_context]
 
     @functools.cached_property

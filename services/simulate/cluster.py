@@ -13,6 +13,7 @@ from baton.scheduling.views import Demand, Policy, Snapshot
 from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock
 from baton.simulate.flex import FlexBacklog
+from baton.simulate.group import Group
 from baton.simulate.profile import Profile
 from baton.simulate.request import Job, Request
 from baton.simulate.step_times import StepTimes
@@ -42,13 +43,15 @@ class Cluster:
         self.fleet = Snapshot(views)
         self._disk = BlockCache(profile.disk_tokens // block_size, directory.stored, 0) if profile.disk_tokens else None
         self.workers = []
+        groups: dict[str | int, Group] = {}
         for view in views:
             cache = BlockCache(view.kv_total_tokens // block_size, directory.cached, view.slot)
             ram = BlockCache(profile.ram_tokens // block_size, directory.stored, view.slot)
             tier = self._disk or (ram if profile.ram_tokens else None)  # all that RAM holds is on the disk too
             overlaps, target = profile.overlaps_transfers, policy.first_token_target
             times = StepTimes(view.cost, view.noise, seed * len(views) + view.slot)
-            self.workers.append(Worker(view, times, self.clock, cache, tier, self, overlaps, target))
+            group = groups.setdefault(view.lock_step_id or view.slot, Group(times, self.clock))
+            self.workers.append(Worker(view, group, self.clock, cache, tier, self, overlaps, target))
         self.after_finish: Callable[[Job], object] = lambda _: None
         self.flex = FlexBacklog(self.fleet, seed)
         self._block_size = block_size
@@ -148,6 +151,8 @@ class Cluster:
                 holdings = replace(
                     holdings, stored=Match([(holdings.stored.most_blocks, (1 << len(self.workers)) - 1)])
                 )
+            for worker in self.workers if self.fleet.groups else ():
+                worker.report()
             demand = replace(job.demand, waited_seconds=self.clock.now - job.arrived_at)
             plan = job.plan = self._placer(demand, holdings, self.fleet, self._policy, self._rng)
             if plan is None:

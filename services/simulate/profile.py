@@ -17,6 +17,7 @@ class WorkerProfile:
     max_streams: int
     kv_bytes_per_token: int = 0  # 0 if unknown
     noise: float = 0.0  # by how much a step's time differs from `cost`, as a share of it
+    group_size: int = 1  # the workers that run every step together
     pace: float | None = None  # None if it is the gap target
 
 
@@ -32,6 +33,9 @@ class Profile:
 
     def fleet(self, context: int, generation: int, block_size: int | None = None) -> list[WorkerView]:
         """Idle workers. `block_size` replaces theirs, for requests that are hashed by another."""
+        roles = ((self.context, 0, context), (self.generation, context, generation))
+        # Each worker, with the first slot of its group.
+        ranks = [(each, start + rank - rank % each.group_size) for each, start, count in roles for rank in range(count)]
         return [
             WorkerView(
                 slot=slot,
@@ -42,9 +46,10 @@ class Profile:
                 kv_total_tokens=worker.kv_total_tokens,
                 max_streams=worker.max_streams,
                 noise=worker.noise,
+                lock_step_id=str(first) if worker.group_size > 1 else "",
                 pace=worker.pace,
             )
-            for slot, worker in enumerate([self.context] * context + [self.generation] * generation)
+            for slot, (worker, first) in enumerate(ranks)
         ]
 
 

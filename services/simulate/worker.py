@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from baton.scheduling.cost import CostModel
 from baton.scheduling.deadlines import default_first_token_target
 from baton.scheduling.fit import StepWork
+from baton.scheduling.lock_step import GroupLoad, RankLoad
 from baton.scheduling.lone_steps import LoneSteps
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 from baton.scheduling.views import WorkerView
@@ -15,8 +17,8 @@ from baton.simulate.batch import Batch
 from baton.simulate.cache import BlockCache
 from baton.simulate.clock import Clock
 from baton.simulate.flex import FlexWork, Line, add_to_step
+from baton.simulate.group import Group, Run
 from baton.simulate.request import Job
-from baton.simulate.step_times import StepTimes
 
 
 class Listener(Protocol):
@@ -34,24 +36,11 @@ class _Prompt:
     started: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class _Run:
-    """Equal steps, simulated as one event. Only steps that do nothing but decode are repeated."""
-
-    began_at: float
-    pause: float  # for transfers, before the first step
-    step_seconds: float
-    steps: int
-    chunks: list[tuple[_Prompt, int]]
-    transfers: list[Job]
-    flex: dict[Line, int]
-
-
 class Worker:
     def __init__(
         self,
         view: WorkerView,
-        times: StepTimes,
+        group: Group,
         clock: Clock,
         cache: BlockCache,
         tier: BlockCache | None,
@@ -62,13 +51,14 @@ class Worker:
         self.view = view
         self.work_seconds = 0.0  # leaves out each step's fixed cost, which one stream pays as much as a hundred
         self.flex = FlexWork(view)
-        self._times = times
+        self._group = group
+        group.ranks.append(self)
         self._clock = clock
         self._listener = listener
         self._overlaps_transfers = overlaps_transfers
         self._first_token_target = first_token_target
         self._link_free_at = self._tier_free_at = 0.0
-        self._pause = 0.0  # for the copies that the next step waits for
+        self.pause = 0.0  # for the copies that the next step waits for
         self._cache = cache
         self._tier = tier
         self._batch = Batch()
@@ -77,8 +67,12 @@ class Worker:
         self._prompts: list[_Prompt] = []
         self._hand_offs: list[Job] = []
         self._joining: list[Job] = []
-        self._run: _Run | None = None
-        self._awake = False
+        # The step under way.
+        self._streams = Streams(0, 0)
+        self._joined: list[Job] = []
+        self._transfers: list[Job] = []
+        self._planned: list[tuple[_Prompt, int]] = []
+        self._planned_flex: dict[Line, int] = {}
 
     def prefill(self, job: Job, pinned_tokens: int = 0) -> None:
         """Starts from what another worker has pinned, or else from its own cache and tier."""
@@ -100,11 +94,11 @@ class Worker:
 
     def decode(self, job: Job) -> None:
         self._joining.append(job)
-        self._wake()
+        self._group.wake()
 
     def start_flex(self, line: Line) -> None:
         self.flex.lines.append(line)
-        self._wake()
+        self._group.wake()
 
     def receive(self, job: Job) -> None:
         """Fetches the job's blocks from its context worker, then decodes it."""
@@ -120,6 +114,9 @@ class Worker:
         if self._tier:
             self._tier.use(blocks)
 
+    def report(self) -> None:
+        self.view.prefill_share = self._group.prefill_share.at(self._clock.now)
+
     def cached_tokens(self, job: Job) -> int:
         return self._leading_tokens(self._cache, job)
 
@@ -134,66 +131,76 @@ class Worker:
             self._link_free_at = max(self._link_free_at, self._clock.now) + seconds
             self._clock.call_at(self._link_free_at, then)
         else:
-            self._pause += seconds
+            self.pause += seconds
             then()
 
     def _queue(self, prompt: _Prompt) -> None:
         self._prompts.append(prompt)
-        self._wake()
+        self._group.wake()
 
     def _land(self, job: Job) -> None:
         self._hand_offs.append(job)
-        self._wake()
+        self._group.wake()
 
-    def _wake(self) -> None:
-        if not self._awake:
-            self._awake = True
-            self._clock.call_at(self._clock.now, self._begin)
-        elif (run := self._run) and run.steps > 1:
-            steps = max(1, math.ceil((self._clock.now - run.began_at) / run.step_seconds))
-            if steps < run.steps:
-                run.steps = steps
-                self._clock.call_at(
-                    max(self._clock.now, run.began_at + steps * run.step_seconds), partial(self._end, run)
-                )
-
-    def _begin(self) -> None:
-        batch, now = self._batch, self._clock.now
-        transfers, joining = self._hand_offs, self._hand_offs + self._joining
+    def take_streams(self) -> RankLoad:
+        """Begins a step."""
+        self._transfers, self._joined = self._hand_offs, self._hand_offs + self._joining
         self._hand_offs, self._joining = [], []
-        pause, self._pause = self._pause, 0.0
-        for job in joining:
-            batch.add(job)
-        if not (batch.streams or self._prompts or self.flex.lines):
-            self._awake = False
-            return
-        gaps, begins_at = self.view.gaps, now + pause
-        waited = max((begins_at - (job.first_token_at or begins_at) for job in transfers), default=0.0)
-        slack = gaps.slack(batch.lead(gaps.pace, begins_at), waited)
-        streams, fit = Streams(batch.streams, batch.context_tokens, slack), self._times.fit
-        chunks = self._chunks(streams) if self._prompts else []
-        flex = self.flex.plan(streams, fit.at_present, fit.noise, now) if self.flex.lines and not self._prompts else {}
-        steps = 1 if chunks or transfers or self.flex.lines else batch.steps_until_one_ends()
-        work = StepWork(streams=batch.streams, context_tokens=batch.context_tokens + batch.streams * (steps - 1) // 2)
-        for prompt, tokens in chunks:
-            work.add(tokens, prompt.known_tokens, decoding=False)
-        add_to_step(flex, work)
-        seconds = self._times.run(work, now)
-        for job in joining:
-            if job.first_token_at is not None:
-                job.longest_gap = now + pause + seconds - job.first_token_at
-        self._run = _Run(now, pause, seconds, steps, chunks, transfers, flex)
-        self._clock.call_at(now + pause + steps * seconds, partial(self._end, self._run))
+        for job in self._joined:
+            self._batch.add(job)
+        begins_at = self._clock.now + self.pause
+        waited = max((begins_at - (job.first_token_at or begins_at) for job in self._transfers), default=0.0)
+        slack = self.view.gaps.slack(self._batch.lead(self.view.gaps.pace, begins_at), waited)
+        self._streams = Streams(self._batch.streams, self._batch.context_tokens, slack)
+        return RankLoad.of(
+            self._streams, sum(each.job.request.prompt_tokens - each.known_tokens for each in self._prompts)
+        )
 
-    def _chunks(self, streams: Streams) -> list[tuple[_Prompt, int]]:
-        view, fit = self.view, self._times.fit
-        is_alone = len(self._prompts) == 1 and not streams.count
-        lone_seconds = self._lone_steps.seconds(fit.at_present, self._clock.now, is_alone=is_alone)
-        lone_seconds = lone_seconds if self._prompts[0].started else 0.0
+    def plan(self, group: GroupLoad | None) -> float:
+        """Returns how often the step could be repeated, which is infinite for a worker with nothing to do."""
+        fit, now = self._group.times.fit, self._clock.now
+        cost, streams = group.plan_inputs(fit.at_present, self._streams) if group else (fit.at_present, self._streams)
+        self.pause, self._planned, self._planned_flex = 0.0, [], {}
+        if self._prompts:
+            is_alone = len(self._prompts) == 1 and not streams.count and not (group and group.prefilling_ranks > 1)
+            lone_seconds = self._lone_steps.seconds(cost, now, is_alone=is_alone)
+            self._planned = self._chunks(streams, cost, lone_seconds if self._prompts[0].started else 0.0)
+        elif self.flex.lines:
+            self._planned_flex = self.flex.plan(streams, cost, fit.noise, now)
+        if self._planned or self._transfers or self.flex.lines:
+            return 1
+        return self._batch.steps_until_one_ends() if self._batch.streams else math.inf
+
+    def work(self, steps: int) -> StepWork:
+        """The mean work of that many steps."""
+        batch = self._batch
+        work = StepWork(streams=batch.streams, context_tokens=batch.context_tokens + batch.streams * (steps - 1) // 2)
+        for prompt, tokens in self._planned:
+            work.add(tokens, prompt.known_tokens, decoding=False)
+        add_to_step(self._planned_flex, work)
+        return work
+
+    def end(self, run: Run) -> None:
+        self.work_seconds += run.pause + run.steps * (run.step_seconds - self.view.cost.step)
+        for job in self._joined:
+            if job.first_token_at is not None:
+                job.longest_gap = run.began_at + run.pause + run.step_seconds - job.first_token_at
+        for job in self._transfers:
+            self._listener.on_transferred(job)
+        for job in self._batch.advance(run.steps, run.pause + run.step_seconds):
+            self._listener.on_finished(job)
+        for prompt, tokens in self._planned:
+            self._compute(prompt, tokens)
+        if self._planned_flex:
+            self.flex.advance(self._planned_flex)
+            self._listener.on_flex_step()
+
+    def _chunks(self, streams: Streams, cost: CostModel, lone_seconds: float) -> list[tuple[_Prompt, int]]:
+        view, fit = self.view, self._group.times.fit
         while True:
             prefills = list(map(self._as_prefill, self._prompts))
             chunks = self._planner.plan(
-                prefills, streams, fit.at_present, view.gaps.pace, fit.noise, view.kv_total_tokens, lone_seconds
+                prefills, streams, cost, view.gaps.pace, fit.noise, view.kv_total_tokens, lone_seconds
             )
             # The cache may have changed while a prompt waited, and with it the order.
             surprises = [self._start(prompt) for prompt, _ in chunks if not prompt.started]
@@ -212,22 +219,6 @@ class Worker:
         prompt.job.cached_tokens = prompt.known_tokens = self.cached_tokens(prompt.job)
         self.release(prompt.job, prompt.known_tokens)
         return prompt.known_tokens != expected
-
-    def _end(self, run: _Run) -> None:
-        if run is not self._run:
-            return  # it was cut short, and has ended already
-        self._run = None
-        self.work_seconds += run.pause + run.steps * (run.step_seconds - self.view.cost.step)
-        for job in run.transfers:
-            self._listener.on_transferred(job)
-        for job in self._batch.advance(run.steps, run.pause + run.step_seconds):
-            self._listener.on_finished(job)
-        for prompt, tokens in run.chunks:
-            self._compute(prompt, tokens)
-        if run.flex:
-            self.flex.advance(run.flex)
-            self._listener.on_flex_step()
-        self._begin()
 
     def _compute(self, prompt: _Prompt, tokens: int) -> None:
         request, size = prompt.job.request, self.view.block_size

@@ -667,6 +667,7 @@ class Cost(_message.Message):
     DECODE_CONTEXT_TOKEN_FIELD_NUMBER: _builtins.int
     TRANSFER_TOKEN_FIELD_NUMBER: _builtins.int
     RESTORE_TOKEN_FIELD_NUMBER: _builtins.int
+    PEER_TOKEN_FIELD_NUMBER: _builtins.int
     step: _builtins.float
     prefill_token: _builtins.float
     prefill_attention: _builtins.float
@@ -675,6 +676,8 @@ class Cost(_message.Message):
     decode_context_token: _builtins.float
     transfer_token: _builtins.float
     restore_token: _builtins.float
+    peer_token: _builtins.float
+    """For each token of the other ranks that run the step together with this one."""
     def __init__(
         self,
         *,
@@ -685,10 +688,11 @@ class Cost(_message.Message):
         decode_context_token: _builtins.float = ...,
         transfer_token: _builtins.float = ...,
         restore_token: _builtins.float = ...,
+        peer_token: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_context_token", b"decode_context_token", "decode_stream", b"decode_stream", "prefill_attention", b"prefill_attention", "prefill_token", b"prefill_token", "restore_token", b"restore_token", "step", b"step", "transfer_token", b"transfer_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode_context_token", b"decode_context_token", "decode_stream", b"decode_stream", "peer_token", b"peer_token", "prefill_attention", b"prefill_attention", "prefill_token", b"prefill_token", "restore_token", b"restore_token", "step", b"step", "transfer_token", b"transfer_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -864,6 +868,7 @@ class EngineStats(_message.Message):
     SLOWDOWN_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
     NOISE_FIELD_NUMBER: _builtins.int
+    PREFILL_SHARE_FIELD_NUMBER: _builtins.int
     FLEX_RUNNING_FIELD_NUMBER: _builtins.int
     FLEX_WAITING_FIELD_NUMBER: _builtins.int
     KV_FLEX_TOKENS_FIELD_NUMBER: _builtins.int
@@ -886,6 +891,8 @@ class EngineStats(_message.Message):
     """How many times as long as its Cost says the last steps took."""
     noise: _builtins.float
     """The root mean square of the share by which steps with prefill miss their predicted time."""
+    prefill_share: _builtins.float
+    """The share of the last seconds by which prefill has lengthened its steps, on any rank of its group."""
     flex_running: _builtins.int
     """Flex work's part of `running`, `waiting` and `kv_used_tokens`. It has none in `preempted` or `kv_shared_tokens`."""
     flex_waiting: _builtins.int
@@ -909,13 +916,14 @@ class EngineStats(_message.Message):
         slowdown: _builtins.float = ...,
         tiers: _abc.Iterable[Global___TierUse] | None = ...,
         noise: _builtins.float = ...,
+        prefill_share: _builtins.float = ...,
         flex_running: _builtins.int = ...,
         flex_waiting: _builtins.int = ...,
         kv_flex_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex_running", b"flex_running", "flex_waiting", b"flex_waiting", "gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_flex_tokens", b"kv_flex_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "pace_seconds", b"pace_seconds", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex_running", b"flex_running", "flex_waiting", b"flex_waiting", "gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_flex_tokens", b"kv_flex_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "pace_seconds", b"pace_seconds", "preempted", b"preempted", "prefill_share", b"prefill_share", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,14 +57,14 @@ class FlexWork:
     def plan(self, ready: Iterable[Request], streams: Streams, pace: float, now: float) -> dict[Request, int]:
         """The tokens of flex work in a step that carries only `streams` so far. `ready` are waiting flex requests."""
         scheduler, fit = self._scheduler, self._scheduler.fit
-        pool, cost = scheduler.kv_cache_manager.block_pool, fit.at_present
+        pool, (cost, due) = scheduler.kv_cache_manager.block_pool, scheduler.peers.plan_inputs(streams)
         others_blocks = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks() - self.room.held_blocks
         fullness = max(streams.count / scheduler.max_num_active_reqs, others_blocks / pool.num_gpu_blocks)
-        seconds = self.planner.budget(streams, fullness, cost, pace, fit.noise, now)
+        seconds = self.planner.budget(due, fullness, cost, pace, fit.noise, now)
         if self._is_in_the_way or not seconds:
             return {}
         tokens = scheduler.scheduler_config.max_num_batched_tokens - streams.count * (1 + scheduler.num_spec_tokens)
-        return fill(self._items(ready, streams, now), seconds, tokens, cost, is_alone=not streams.count)
+        return fill(self._items(ready, streams, now), seconds, tokens, cost, is_alone=not due.count)
 
     def rejoin(self, planned: dict[Request, int]) -> None:
         """They go last, since vLLM serves the running requests in their order and preempts from the end."""

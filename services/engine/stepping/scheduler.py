@@ -18,6 +18,7 @@ from baton.engine.kv.connector_config import nixl_and_tiers
 from baton.engine.platform.hooks import hook
 from baton.engine.stepping.adapter_slots import AdapterSlots
 from baton.engine.stepping.flex_work import FlexWork
+from baton.engine.stepping.peers import Peers
 from baton.engine.stepping.plan_inputs import as_streams, first_token_target
 from baton.engine.stepping.step_clock import StepClock
 from baton.engine.stepping.step_costs import learn_costs, work_of
@@ -43,7 +44,8 @@ class BatonScheduler(Scheduler):
         self.lone_steps = LoneSteps()
         self.gaps: GapTargets | None = None  # steps are not cut until calibration sets it
         self.flex = FlexWork(self)
-        self._policy = StepPolicy(self)
+        self.policy = StepPolicy(self)
+        self.peers = Peers(self)
         self._step = Step([])
         self._adapter_slots = AdapterSlots(self.lora_config.max_loras if self.lora_config else 0)
         if self.num_spec_tokens and not (self.use_v2_model_runner or self.dynamic_sd_lookup):
@@ -69,7 +71,7 @@ class BatonScheduler(Scheduler):
         computed = {request: request.num_computed_tokens for request in self.running}
         self.flex.step_aside()
         ready = self._ready([request for request in self.waiting if not request.baton.is_flex], now)
-        self._step = step = self._policy.choose(ready, now)
+        self._step = step = self.policy.choose(ready, now)
         flex = self._add_flex(step, ready, computed, now) if self.flex.requests else {}
         for request in step.deferred:  # vLLM is about to add one to `current_step`, so this skips one step
             request.next_decode_eligible_step = max(request.next_decode_eligible_step, self.current_step + 2)
@@ -86,9 +88,8 @@ class BatonScheduler(Scheduler):
 
         self.flex.note_step(output, flex)
         output.committed_blocks = self.committed_blocks.update()
-        self.step_clock.begin(
-            began, work_of(self, output), encodes_media=bool(output.scheduled_encoder_inputs), has_flex=bool(flex)
-        )
+        self.peers.begin(work := work_of(self, output))
+        self.step_clock.begin(began, work, encodes_media=bool(output.scheduled_encoder_inputs), has_flex=bool(flex))
         return output
 
     @hook

@@ -21,7 +21,7 @@ def learn_costs(scheduler: Any, connector_output: Any) -> None:
     fit, tiers = scheduler.fit, scheduler.tiers
     work, seconds = scheduler.step_clock.end()
     if work:
-        fit.add_step(work, seconds)
+        scheduler.peers.learn(work, seconds)
     if tiers and (restores := tiers.take_restores()):
         fit.add_restore(*restores)
     reads = getattr(connector_output, "kv_connector_worker_meta", None)

@@ -10,6 +10,7 @@ from baton.engine.jobs.statuses import QueueStatus
 from baton.engine.kv.fetches import has_unread_handle
 from baton.engine.stepping.plan_inputs import as_prefill, as_streams
 from baton.engine.stepping.tier_look_ups import look_up_tiers
+from baton.scheduling.lock_step import RankLoad
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 
 
@@ -40,6 +41,17 @@ class StepPolicy:
             return Step(loads, deferred=list(scheduler.running), prefill_tokens={})
         return self._plan(ready, set(loads), now)
 
+    def load(self, now: float) -> RankLoad:
+        """What the other ranks of a group must know to plan their next step."""
+        scheduler = self._scheduler
+        loaded = [scheduler.requests[request_id] for request_id in scheduler.finished_recving_kv_req_ids]
+        waiting = (each for each in scheduler.waiting if not has_unread_handle(each))
+        streams, prefills = self._streams_and_prefills([*scheduler.running, *loaded, *waiting], now)
+        batch = as_streams(
+            [each for each in streams if not each.baton.is_flex], scheduler.fit.at_present, scheduler.gaps, now
+        )
+        return RankLoad.of(batch, sum(each.remaining_tokens for each in prefills))
+
     def _should_only_start(self, loads: list[Request]) -> bool:
         """vLLM starts a read only after the step's forward pass. So an empty step lets a new read start at once."""
         scheduler = self._scheduler
@@ -55,8 +67,7 @@ class StepPolicy:
         loaded = [scheduler.requests[request_id] for request_id in scheduler.finished_recving_kv_req_ids]
         streams, prefills = self._streams_and_prefills([*scheduler.running, *loaded, *others], now)
 
-        cost = fit.at_present
-        batch = as_streams(streams, cost, scheduler.gaps, now)
+        cost, batch = scheduler.peers.plan_inputs(as_streams(streams, fit.at_present, scheduler.gaps, now))
         room = scheduler.max_num_scheduled_tokens - len(streams) * (1 + scheduler.num_spec_tokens)
         lone_seconds = self._lone_seconds(prefills, batch, now) if prefills else 0.0
         tokens = dict(self._planner.plan(prefills, batch, cost, scheduler.gaps.pace, fit.noise, room, lone_seconds))
@@ -70,7 +81,9 @@ class StepPolicy:
     def _lone_seconds(self, prefills: list[Prefill[Request]], streams: Streams, now: float) -> float:
         """A prompt's first step is a usual one. It shows the real speed, with borrowed cores or an adapter."""
         clock, cost = self._scheduler.step_clock, self._scheduler.fit.at_present
-        is_alone = len(prefills) == 1 and not streams.count and not (clock.lending and clock.lending.has_busy_neighbour)
+        group, lending = self._scheduler.peers.load, clock.lending
+        is_neighbour_busy = (group and group.prefilling_ranks > 1) or (lending and lending.has_busy_neighbour)
+        is_alone = len(prefills) == 1 and not streams.count and not is_neighbour_busy
         seconds = self._scheduler.lone_steps.seconds(cost, now, is_alone=is_alone)
         if prefills[0].item.status != RequestStatus.RUNNING or not clock.last_prefill:
             return 0.0
