@@ -208,6 +208,21 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 # Manifests from `helm template` are committed and applied again, so they hold no secret. The Job fills this in once.
 ---
+# Source: baton/templates/router-model.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: baton-model
+  labels:
+    app.kubernetes.io/name: baton
+    app.kubernetes.io/instance: "baton"
+    app.kubernetes.io/version: "0.1.0"
+data:
+  model: "HuggingFaceTB/SmolLM2-135M-Instruct"
+  args: ""
+  rollout: "11654e28"
+
+---
 # Source: baton/templates/redis.yaml
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -351,9 +366,10 @@ spec:
           imagePullPolicy: IfNotPresent
           command: [baton, router]
           args:
-            - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
+            - "--model=$(MODEL)"
             - "--cluster=baton-baton"
-            - "--rollout=11654e28"
+            - "--rollout=$(MODEL_ROLLOUT)"
+            - "--lineage=main"
             - "--id=$(POD_NAME)"
             - "--host=::"
             - "--advertise-host=$(POD_IP)"
@@ -362,6 +378,7 @@ spec:
             - "--grpc-port=8001"
             - "--metrics-port=9100"
             - "--processes=1"
+            - "--worker-flags=any"
           env:
             - name: POD_NAME
               valueFrom:
@@ -389,6 +406,21 @@ spec:
                   optional: false
             - name: BATON_REDIS
               value: redis://:$(REDIS_PASSWORD)@baton-redis:6379
+            - name: BATON_MODEL_ARGS
+              valueFrom:
+                configMapKeyRef:
+                  key: args
+                  name: baton-model
+            - name: MODEL
+              valueFrom:
+                configMapKeyRef:
+                  key: model
+                  name: baton-model
+            - name: MODEL_ROLLOUT
+              valueFrom:
+                configMapKeyRef:
+                  key: rollout
+                  name: baton-model
             - name: NVIDIA_VISIBLE_DEVICES
               value: void
           ports:
@@ -453,7 +485,7 @@ metadata:
     app.kubernetes.io/component: context
 spec:
   replicas: 1
-  # Keeps the old worker until routers have found its successor, or the routers of a new rollout have taken over.
+  # Keeps the old worker until the routers have found its successor, and have loaded and tested a new version.
   minReadySeconds: 30
   progressDeadlineSeconds: 2400
   strategy:
@@ -509,6 +541,7 @@ spec:
             - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
             - "--cluster=baton-baton"
             - "--rollout=11654e28"
+            - "--lineage=main"
             - "--id=$(POD_NAME)"
             - "--host=::"
             - "--advertise-host=$(POD_IP)"
@@ -605,7 +638,7 @@ metadata:
     app.kubernetes.io/component: generation
 spec:
   replicas: 1
-  # Keeps the old worker until routers have found its successor, or the routers of a new rollout have taken over.
+  # Keeps the old worker until the routers have found its successor, and have loaded and tested a new version.
   minReadySeconds: 30
   progressDeadlineSeconds: 2400
   strategy:
@@ -661,6 +694,7 @@ spec:
             - "--model=HuggingFaceTB/SmolLM2-135M-Instruct"
             - "--cluster=baton-baton"
             - "--rollout=11654e28"
+            - "--lineage=main"
             - "--id=$(POD_NAME)"
             - "--host=::"
             - "--advertise-host=$(POD_IP)"

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -58,18 +59,35 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if rest and not rest[0].startswith("-"):
         rest.insert(0, "--model")  # as in `vllm serve MODEL`
     parser.add_argument("--config", metavar="FILE", help="YAML file of flags, as for `vllm serve`")
-    rest = with_config_file(join_role_flags(rest), from_environment=True)
-    # vLLM also takes --api_key. Passed on under that spelling, it would leave the router without a key.
-    for index, argument in enumerate(rest):
-        flag, equals, value = argument.partition("=")
-        if flag.replace("_", "-") in parser._option_string_actions:
-            rest[index] = flag.replace("_", "-") + equals + value
-    args, vllm_args = parser.parse_known_args([*flags_from_environment(parser, skip=["--config"]), *rest])
+    rest = _spelled_as_ours(with_config_file(join_role_flags(rest), from_environment=True), parser)
+    variables = flags_from_environment(parser, skip=["--config"])
+    args, vllm_args = parser.parse_known_args([*variables, *rest])
+    if getattr(args, "model_args", None):  # Baton's own flags among them are the router's too
+        shared = _spelled_as_ours(with_config_file(_split(args.model_args)), parser)
+        args = parser.parse_known_args([*variables, *shared, *rest])[0]
+        args.model_args = shlex.join(parser.parse_known_args(shared)[1])
     check_flags(vllm_args, parser._option_string_actions)
     args.vllm_args = vllm_args
     if hasattr(args, "api_key") and not args.api_key and os.environ.get("VLLM_API_KEY"):
         args.api_key = [os.environ["VLLM_API_KEY"]]
     return args
+
+
+def _spelled_as_ours(arguments: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
+    """vLLM also takes --api_key. Passed on under that spelling, it would leave the router without a key."""
+    spelled = list(arguments)
+    for index, argument in enumerate(arguments):
+        flag, equals, value = argument.partition("=")
+        if flag.replace("_", "-") in parser._option_string_actions:
+            spelled[index] = flag.replace("_", "-") + equals + value
+    return spelled
+
+
+def _split(model_args: str) -> list[str]:
+    try:
+        return shlex.split(model_args)
+    except ValueError as error:
+        raise StartError(f"--model-args: {str(error).lower()}") from None
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """Renders the Helm chart."""
 
 import json
+import shlex
 from pathlib import Path
 
 import yaml
@@ -44,8 +45,15 @@ class Release:
         return container
 
     def flag(self, component: str, name: str) -> str:
-        (value,) = (arg.partition("=")[2] for arg in self.container(component)["args"] if arg.startswith(f"{name}="))
-        return value
+        """With what the pod takes from a ConfigMap filled in."""
+        given = {
+            variable: self.get("ConfigMap", source["name"])["data"][source["key"]]
+            for variable, fields in self.variables(component).items()
+            if (source := fields.get("valueFrom", {}).get("configMapKeyRef"))
+        }
+        arguments = [*shlex.split(given.get("BATON_MODEL_ARGS", "")), *self.container(component)["args"]]
+        (value,) = (arg.partition("=")[2] for arg in arguments if arg.startswith(f"{name}="))
+        return given.get(value.removeprefix("$(").removesuffix(")"), value)
 
     def variables(self, component: str) -> dict[str, dict]:
         return {variable["name"]: variable for variable in self.container(component).get("env", ())}

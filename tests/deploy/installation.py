@@ -1,6 +1,7 @@
 """A release with one pod for each component, replaced as its Deployments would do it."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 
 import httpx
@@ -37,8 +38,12 @@ class Installation(contextlib.ExitStack):
             self.pods[service].wait_until_ready()
         self._wait_until_known(self.pods["router"], self.pods["context"], self.pods["generation"])
 
-    def start_successor(self, service: str) -> Pod:
-        successor = self._start(service, "new")
+    def upgrade(self, release: Release) -> None:
+        """Pods that start from now on are those of this release."""
+        self._kubelet = dataclasses.replace(self._kubelet, release=release)
+
+    def start_successor(self, service: str, age: str = "new") -> Pod:
+        successor = self._start(service, age)
         successor.wait_until_ready()
         pods = self.pods | {service: successor}
         self._wait_until_known(*(pods[name] for name in SERVICES))

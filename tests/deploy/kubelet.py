@@ -111,6 +111,8 @@ def variables_of(container: dict, release: Release, fields: dict[str, str]) -> d
                 if optional and key not in data:
                     continue
                 value = base64.b64decode(data[key]).decode()
+            case {"valueFrom": {"configMapKeyRef": {"name": name, "key": key}}}:
+                value = release.get("ConfigMap", name)["data"][key]
             case {"valueFrom": {"resourceFieldRef": {"resource": "requests.cpu"}}}:
                 value = str(math.ceil(float(container["resources"]["requests"]["cpu"])))
             case _:

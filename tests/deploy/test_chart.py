@@ -114,8 +114,9 @@ def models_with(**small) -> dict:
 @pytest.mark.parametrize(
     ("change", "restarted"),
     [
-        ({"modelArgs": ["--max-model-len=8192"]}, SERVICES),
-        ({"model": "other"}, SERVICES),
+        ({"modelArgs": ["--max-model-len=8192"]}, ["context", "generation"]),
+        ({"model": "other"}, ["context", "generation"]),
+        ({"modelArgs": ["--hf-token=$(HF_TOKEN)"]}, SERVICES),
         (models_with(modelArgs=["--dtype=bfloat16"]), ["small-con", "small-gen"]),
         ({"secrets": {"apiKeys": ["rotated"]}}, ["router"]),
         ({"secrets": {"apiKeys": ["key"], "adminKey": "mine"}}, ["router"]),
@@ -180,6 +181,11 @@ def test_compile_caches_lie_on_the_claim(role):
     (mount,) = (mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == home)
     (volume,) = (volume for volume in release.pod(role)["spec"]["volumes"] if volume["name"] == mount)
     assert "persistentVolumeClaim" in volume
+
+
+def test_a_router_gets_the_models_flags_as_they_were_written():
+    template = """{{ 'it\'s "quoted"' }} $HOME\n"""
+    assert render(modelArgs=[f"--chat-template={template}"]).flag("router", "--chat-template") == template
 
 
 def test_flags_reach_their_services():

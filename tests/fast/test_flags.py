@@ -18,6 +18,13 @@ def test_a_flag_wins_over_its_variable_and_the_rest_goes_to_vllm(monkeypatch):
     assert args.vllm_args == ["--dtype", "float32"]
 
 
+def test_a_router_keeps_its_models_flags_apart_from_its_own(monkeypatch):
+    monkeypatch.setenv("BATON_MODEL_ARGS", "--dtype half --hang_seconds 9 --drain-seconds=1 '--chat-template=a, b'")
+    args = parse(["router", "--drain-seconds=2", "--tool-call-parser=hermes"])
+    assert (args.hang_seconds, args.drain_seconds, args.vllm_args) == (9, 2, ["--tool-call-parser=hermes"])
+    assert args.model_args == "--dtype half '--chat-template=a, b'"
+
+
 def test_vllms_ways_to_give_a_key_do_not_leave_the_router_open(monkeypatch):
     assert parse(["up", "--api_key=secret"]).api_key == ["secret"]
     monkeypatch.setenv("VLLM_API_KEY", "other")

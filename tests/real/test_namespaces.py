@@ -17,6 +17,7 @@ from tests.deploy.chart import CPU_TRIAL, render
 from tests.deploy.installation import Installation
 from tests.deploy.kubelet import Pod
 from tests.deploy.network import Network
+from tests.support.tiny_models import build_chat_model
 
 pytestmark = pytest.mark.root
 
@@ -233,4 +234,16 @@ def test_the_router_is_replaced_in_the_middle_of_a_stream(installation):
         load.begin(stream)
         installation.retire("router", successor)
     assert stream.record()["state"] == "finished"
+    assert_kv_crosses_the_network(installation)
+
+
+def test_another_model_takes_over_behind_the_same_router(installation, tmp_path):
+    """It comes last, as it leaves the other model."""
+    flags = [*VALUES["modelArgs"], f"--served-model-name={installation.model}"]
+    installation.upgrade(render(CPU_TRIAL, **VALUES | {"model": str(build_chat_model(tmp_path)), "modelArgs": flags}))
+    before = Completion(installation, 8).read().record()["model_version"]
+    with under_load(installation):
+        for role in ("context", "generation"):
+            installation.retire(role, installation.start_successor(role, "updated"))
+    assert Completion(installation, 8).read().record()["model_version"] not in (before, "")
     assert_kv_crosses_the_network(installation)

@@ -39,7 +39,7 @@ matchExpressions:
 {{- end -}}
 
 {{/*
-Workers of one model and rollout must agree, so whatever shapes the model starts a new one. A new image must not, or
+Workers of one version must agree, so whatever shapes the model starts a new one. A new image must not, or
 streams could not move across an upgrade. Takes the root context and a group.
 */}}
 {{- define "baton.rollout" -}}

@@ -15,6 +15,7 @@
 {{- end -}}
 {{- $kvClaim := $own.kvClaim -}}
 {{- $keys := $isRouter | ternary $.Values.secrets.keysSecret "" -}}
+{{- $modelArgs := and $isRouter (include "baton.inlineModelArgs" $ | empty) | ternary list $group.modelArgs -}}
 {{- $preStopSeconds := $isRouter | ternary 5 0 -}}
 metadata:
   labels:
@@ -38,9 +39,12 @@ spec:
       imagePullPolicy: {{ $.Values.image.pullPolicy }}
       command: [baton, {{ $role }}]
       args:
-        - {{ printf "--model=%s" $group.model | quote }}
+        - {{ $isRouter | ternary "$(MODEL)" $group.model | printf "--model=%s" | quote }}
         - {{ printf "--cluster=%s" (include "baton.clusterName" $) | quote }}
-        - "--rollout={{ include "baton.rollout" (list $ $group) }}"
+        - "--rollout={{ $isRouter | ternary "$(MODEL_ROLLOUT)" (include "baton.rollout" (list $ $group)) }}"
+        {{- if not $group.labels }}
+        - "--lineage=main"
+        {{- end }}
         - "--id=$(POD_NAME)"
         - "--host={{ $.Values.listenHost }}"
         - "--advertise-host=$(POD_IP)"
@@ -51,7 +55,7 @@ spec:
         {{- if $keys }}
         - "--keys=/keys/keys.yaml"
         {{- end }}
-        {{- range concat $own.args $group.modelArgs $.Values.args $service.args }}
+        {{- range concat $own.args $modelArgs $.Values.args $service.args }}
         - {{ quote . }}
         {{- end }}
       env:

@@ -5,10 +5,13 @@ args:
   - --grpc-port=8001
   - --metrics-port=9100
   - --processes={{ int .Values.router.processes }}
-  {{- if .Values.models }}
   - --worker-flags=any
-  {{- end }}
 env:
+  {{- range $name, $key := dict "MODEL" "model" "MODEL_ROLLOUT" "rollout" "BATON_MODEL_ARGS" "args" }}
+  - name: {{ $name }}
+    valueFrom:
+      configMapKeyRef: {name: {{ include "baton.name" $ }}-model, key: {{ $key }}}
+  {{- end }}
   {{- range list
     (include "baton.secretVariable" (list . "BATON_API_KEY" "api-keys"))
     (include "baton.secretVariable" (list . "BATON_ADMIN_KEY" "admin-key"))
@@ -27,4 +30,9 @@ resources: {{ toJson .Values.router.resources }}
 # Not /health: with every worker gone, a router should still queue requests and say why.
 readinessPath: /ready
 sharedMemory: 64Mi
+{{- end -}}
+
+{{/* Not empty if `modelArgs` refers to a variable. Kubernetes expands that only in a container's own arguments. */}}
+{{- define "baton.inlineModelArgs" -}}
+{{- if toJson .Values.modelArgs | contains "$(" }}true{{ end -}}
 {{- end -}}

@@ -15,7 +15,7 @@ spec:
   replicas: {{ int $service.replicas }}
   {{- end }}
   {{- if ne $group.role "router" }}
-  # Keeps the old worker until routers have found its successor, or the routers of a new rollout have taken over.
+  # Keeps the old worker until the routers have found its successor, and have loaded and tested a new version.
   minReadySeconds: 30
   {{- end }}
   progressDeadlineSeconds: {{ add $.Values.startupSeconds 600 }}
