@@ -4,9 +4,11 @@ import argparse
 import asyncio
 import random
 import re
+import tempfile
 import time
 import typing
 from collections import Counter
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +18,7 @@ import msgspec
 import uvloop
 
 from baton.common.network import free_ports
-from benchmarks.bystanders import cases
+from benchmarks.bystanders import batches, cases
 from benchmarks.bystanders.cases import Case
 from benchmarks.scripted import processes
 from harness.redis_server import RedisServer
@@ -52,11 +54,14 @@ class Bench:
 
     async def measure(self, case: Case) -> Cost:
         data = case.body.SerializeToString() if case.path == "gRPC" else msgspec.json.encode(case.body)
+        return await self.cost_of(case, self._send(case.path, data))
+
+    async def cost_of(self, case: Case, call: Awaitable[str]) -> Cost:
         await self._next_tokens()  # the gap that encoding has caused here is not the router's
         self._pause, before = 0.0, self._router.megabytes()
         process = Path(f"/proc/{self._router.process.pid}")
         (process / "clear_refs").write_text("5")
-        status = await self._send(case.path, data)
+        status = await call
         await self._next_tokens()
         peak = int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) / 1024
         return Cost(case, status, self._pause, peak - before)
@@ -113,7 +118,8 @@ async def main(options: argparse.Namespace) -> None:
     flags = (window, f"--grpc-port={grpc_port}", "--enable-auto-tool-choice", "--tool-call-parser=hermes")
     with (
         RedisServer() as redis,
-        processes.router("router-0", redis.url, *flags) as router,
+        tempfile.TemporaryDirectory() as folder,
+        processes.router("router-0", redis.url, f"--file-store={folder}", *flags) as router,
         processes.worker("generation-0", redis.url, 0.001, module="benchmarks.bystanders.worker") as worker,
     ):
         await router.wait_for_workers([worker])
@@ -124,7 +130,13 @@ async def main(options: argparse.Namespace) -> None:
             bench = Bench(router, session, channel)
             bystander, began = asyncio.create_task(bench.stand_by()), router.megabytes()
             print("| requests | replies | longest pause | most memory added | past a target |\n|---|---|---|---|---|")
-            for kind in options.kinds or kinds:
+            for kind in options.kinds or (*kinds, "batches"):
+                if kind == "batches":
+                    await asyncio.to_thread(batches.write_inputs, Path(folder))
+                    for api in ("openai", "anthropic"):
+                        work = batches.run_batch(session, router.url, Path(folder, api))
+                        report(f"a batch of {api}'s", [await bench.cost_of(Case(api, kind, None), work)])
+                    continue
                 chosen = [case for case in kinds[kind]() if re.search(options.match, f"{case.path} {case.name}")]
                 costs = []
                 for case in random.Random(0).sample(chosen, min(len(chosen), options.sample or len(chosen))):
@@ -140,7 +152,7 @@ async def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", help="undisturbed, long, agents, alone, pairs, grpc or junk (default: all)")
+    parser.add_argument("kinds", nargs="*", help="undisturbed, long, agents, alone, pairs, grpc, junk or batches")
     parser.add_argument("--match", default="", help="a pattern for the route and name of the requests to send")
     parser.add_argument("--sample", type=int, help="how many of each kind (default: all)")
     parser.add_argument("--show", type=float, default=PAUSE_SECONDS, help="name each request with this long a pause")

@@ -171,15 +171,15 @@ class BatchRun:
             return RENEW_SECONDS
         if attempt.tier is ServiceTier.DEFAULT:
             shared.metrics.promoted_lines.labels(batch.model or "").inc()
+        was_missing = self._missing_models()
         reply = await shared.send(caller, batch.endpoint, request.body, attempt)
         if reply.status >= 400 and attempt.stop.is_set():
             return 0.0
         if reply.retry_after is not None:
             return reply.retry_after
-        if reply.status in (400, 404):  # a router forgets a further model while it has no workers
-            model = await in_thread(lambda: model_of(request.body))
-            if model in batch.known_models and not self._pools_of(model):
-                return RENEW_SECONDS
+        missing = reply.status in (400, 404) and was_missing | self._missing_models()
+        if missing and await in_thread(lambda: model_of(request.body)) in missing:
+            return RENEW_SECONDS
         self._add(attempt.line, request.custom_id, reply)
         return None
 
@@ -196,6 +196,10 @@ class BatchRun:
             sum(worker.kv_total_tokens for worker in workers),
             behind if caller.service_tier is ServiceTier.DEFAULT else 0,
         )
+
+    def _missing_models(self) -> set[str]:
+        """A router forgets a further model while it has no workers, and at its start knows no adapters."""
+        return {name for name in self.batch.known_models if not self._pools_of(name)}
 
     def _pools_of(self, model: str) -> list[Pool]:
         offered = self._shared.pools.offered

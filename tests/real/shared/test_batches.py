@@ -48,7 +48,7 @@ async def test_shuffled_lines_compute_each_shared_prefix_once(cluster):
 async def test_a_batch_outlives_its_router(cluster):
     before = flex_requests(cluster)
     greedy = {"temperature": 0, "ignore_eos": True}
-    lines = [line(n, prompt=f"Story {n}:", max_tokens=1 + 60 * (n % 2), **greedy) for n in range(8)]
+    lines = [line(n, prompt=f"Story {n}:", max_tokens=1 + 150 * (n % 2), **greedy) for n in range(8)]
     batch = await submit(client := openai_of(cluster.url), lines)
     batch = await batch_when(client, batch, lambda batch: batch.request_counts.completed)
     routers = {each["url"]: each for each in cluster.get("/admin/cluster")["routers"]}
