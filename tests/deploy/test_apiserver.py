@@ -13,8 +13,9 @@ from redis import Redis
 from baton.common.network import free_ports
 from harness.programs import DEPLOY, ENVIRONMENT, ProgramFailed, run
 from harness.redis_server import RedisServer
+from tests.deploy import leader_worker_set
 from tests.deploy.apiserver import Kubernetes, running_kubernetes
-from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, FURTHER_MODELS, GPU_8B, SERVICES, Release
+from tests.deploy.chart import CHART, CPU_TRIAL, EVERY_OPTION, FURTHER_MODELS, GPU_8B, SERVICES, SEVERAL_NODES, Release
 from tests.deploy.kubelet import command_of, variables_of, working_claim
 from tests.deploy.redis_process import running_redis
 
@@ -51,6 +52,7 @@ def kubernetes(tmp_path_factory) -> Iterator[Kubernetes]:
     with running_kubernetes(tmp_path_factory.mktemp("kubernetes")) as kubernetes:
         for kind in FOREIGN_KINDS:
             kubernetes.kubectl("create", manifest=definition(*kind))
+        kubernetes.kubectl("create", manifest=leader_worker_set.definition())
         kubernetes.kubectl("wait", "customresourcedefinitions", "--all", "--for=condition=Established")
         yield kubernetes
 
@@ -103,8 +105,32 @@ def test_the_chart_installs_and_its_pods_are_admitted(kubernetes, namespace, val
     kubernetes.helm("install", "baton", CHART, "--namespace", namespace, "--values", values)
     further = {"further-worker"} if values == FURTHER_MODELS else set()
     assert admitted_components(kubernetes, namespace) == {*SERVICES, "redis", *further}
+    apply_strictly(kubernetes, namespace)
 
-    # Helm lets an unknown field through with a warning.
+
+def test_workers_that_span_nodes_install_scale_and_have_their_pods_admitted(kubernetes, namespace):
+    kubernetes.helm("install", "baton", CHART, "--namespace", namespace, "--values", SEVERAL_NODES)
+    apply_strictly(kubernetes, namespace)
+    sets = kubernetes.get(namespace, "leaderworkersets")
+    assert len(sets) == 3
+    for each in sets:
+        stateful_set = leader_worker_set.stateful_set(each, replica=999)
+        kubernetes.kubectl("create", "--validate=strict", "--namespace", namespace, manifest=stateful_set)
+        create_pod(kubernetes, namespace, stateful_set)
+    (scaler,) = kubernetes.get(namespace, "scaledobjects")
+    target = "{kind}/{name}".format(**scaler["spec"]["scaleTargetRef"])
+    kubernetes.kubectl("scale", target, "--replicas=3", "--namespace", namespace)
+    kubernetes.helm("upgrade", "baton", CHART, "--namespace", namespace, "--reuse-values", "--set=image.tag=next")
+    assert kubernetes.kubectl("get", target, "--namespace", namespace, "--output=jsonpath={.spec.replicas}") == "3"
+
+    mistaken = {key: sets[0][key] for key in ("apiVersion", "kind")} | {"metadata": {"name": "mistaken"}}
+    mistaken["spec"] = sets[0]["spec"] | {"minReadySeconds": 30}
+    with pytest.raises(ProgramFailed, match=r"unknown field .spec\.minReadySeconds"):
+        kubernetes.kubectl("create", "--namespace", namespace, manifest=mistaken)
+
+
+def apply_strictly(kubernetes: Kubernetes, namespace: str) -> None:
+    """Helm lets an unknown field through with a warning."""
     manifests = kubernetes.folder / "installed.yaml"
     manifests.write_text(kubernetes.helm("get", "manifest", "baton", "--namespace", namespace))
     strictly = ["--server-side", "--force-conflicts", "--dry-run=server", "--validate=strict"]
