@@ -39,7 +39,7 @@ class HeadlessNode:
         self._new_engine = new_engine
         self._engine: Engine | None = None
         self._report = JoinRequest(node_rank=layout.rank)
-        self._order = JoinResponse(state="loading")
+        self._order = JoinResponse(state="waiting")
         self._has_new_run = asyncio.Event()
         self._link = Link(self._say, self._hear, settings.hang_seconds)
 
@@ -84,12 +84,10 @@ class HeadlessNode:
         finally:
             running.cancel()
             await asyncio.wait([running], timeout=30)
-        if self._order.failure:
-            raise EngineFailed(self._order.failure)
         if not self._order.master_addr and call.done():
             raise StartError(f"the worker at {self._first_node} refuses this node: {await call.details()}")
         if self._order.state != "draining":
-            raise EngineFailed(f"node 0 {fate}")
+            raise EngineFailed(self._order.failure or f"node 0 {fate}")
 
     def _say(self) -> JoinRequest:
         self._report.compiles += bool(self._engine and self._engine.has_compiled())
@@ -97,7 +95,7 @@ class HeadlessNode:
 
     def _hear(self, order: JoinResponse) -> None:
         if order.state != self._order.state:
-            logger.info("The worker is %s", order.state)
+            logger.info("The worker on node 0 is %s", order.state)
         if order.run != self._order.run:
             self._has_new_run.set()
         self._order = order
