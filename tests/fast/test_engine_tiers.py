@@ -141,6 +141,19 @@ def test_a_disk_that_hangs_delays_a_request_only_so_long_and_others_not_at_all(f
     bench.assert_empty()
 
 
+def test_a_disk_that_is_slower_than_computing_is_left_alone_for_a_while(tmp_path):
+    writer, read = Bench(kv_disk=str(tmp_path)), disk_tier.batch_load_block
+    prompts = [[token] * blocks * BLOCK + [9] for token, blocks in ((1, 1), (2, 12), (3, 12))]
+    for prompt in prompts:
+        writer.run(log_of(prompt))
+    bench = Bench(kv_disk=str(tmp_path))
+    with patch.object(disk_tier, "batch_load_block", side_effect=lambda *args: (time.sleep(0.1), read(*args))):
+        restored(bench, prompts[0])
+    assert restored(bench, prompts[1]) == 0
+    with patch.object(disk_tier, "_SPEED_SECONDS", 0):
+        assert restored(bench, prompts[2]) == 12 * BLOCK
+
+
 def test_other_choices_do_not_wait_for_a_disk_that_hangs(tmp_path):
     bench, hang = Bench("window", kv_disk=str(tmp_path)), threading.Event()
     with patch.object(disk_tier.DiskFolder, "check", side_effect=lambda *_: hang.wait(60)):

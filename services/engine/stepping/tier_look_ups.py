@@ -37,10 +37,11 @@ def _restorable_tokens(scheduler: Any, request: Request, now: float) -> int | No
     if state.shares_from:
         return 0
     cached = scheduler.kv_cache_manager.get_computed_blocks(request)[1]
+    patience = scheduler.fit.at_present.prefill_seconds(request.num_tokens - cached, cached) + _RESTORE_SLACK_SECONDS
+    scheduler.tiers.skip_slow_disk(request, request.num_tokens - cached, patience)
     tokens: int | None = scheduler.tiers.look_up(request, cached - cached % scheduler.block_size)
     if tokens:
         state.restore_deadline = None  # from here on it waits for room, not for the disk
     elif tokens is None and state.restore_deadline is None:
-        work = scheduler.fit.at_present.prefill_seconds(request.num_tokens - cached, cached)
-        state.restore_deadline = now + work + _RESTORE_SLACK_SECONDS
+        state.restore_deadline = now + patience
     return tokens

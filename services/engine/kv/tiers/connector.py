@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1 import offloading_connector
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
-from vllm.v1.kv_offload.base import get_offload_block_hash, get_offload_group_idx
+from vllm.v1.kv_offload.base import TierFilter, get_offload_block_hash, get_offload_group_idx
 from vllm.v1.request import Request
 
 from baton.engine.kv.cache_events import BlockSet
@@ -36,6 +36,7 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
         rows_of_longest = sum(longest // group.tokens_per_block for group in groups)
         self._rows, self._row_bytes = self._ram.get_kv_memoryview().shape
         self._longest_restore: int = self._rows // (2 if self._disk else 1) // rows_of_longest * longest
+        self._rows_per_token = rows_of_longest / longest
         self._is_open = False
         self._finding: dict[str, futures.Future[None]] = {}
         self._loaded_tokens, self._load_seconds = 0, 0.0
@@ -53,6 +54,11 @@ class OffloadingConnector(offloading_connector.OffloadingConnector):
             return None
         tokens: int | None = super().get_num_new_matched_tokens(request, cached_tokens)[0]
         return tokens
+
+    def skip_slow_disk(self, request: Request, tokens: int, most_seconds: float) -> None:
+        """Keeps the request to the RAM tier, if reading that many tokens from the disk would take too long."""
+        if self._disk and tokens * self._rows_per_token * self._disk.block_seconds > most_seconds:
+            self.scheduler._req_status[request.request_id].req_context.load_tier_filter = TierFilter()
 
     def take_restores(self) -> tuple[int, float] | None:
         """The tokens that have been restored since the last call, and the seconds that reads and copies took."""

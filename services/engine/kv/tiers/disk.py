@@ -33,6 +33,8 @@ _CHECKSUM_BYTES = 32
 _THREADS = 4  # for reads, and as many for writes
 _STUCK_SECONDS = 1.0
 _WARNING_SECONDS = 60.0
+# A disk that was too slow to use gets another try after this long.
+_SPEED_SECONDS = 30.0
 
 
 class AdapterRevision(NamedTuple):
@@ -60,6 +62,7 @@ class DiskTier(SecondaryTierManager):
         if most_bytes < 2 * _THREADS * self.block_size_bytes:
             raise StartError(f"--kv-disk-size is too small: one block takes {self.block_size_bytes} bytes")
         self.read_seconds: deque[float] = deque(maxlen=1024)
+        self._last_read = -_SPEED_SECONDS, 0.0  # when it ended, and its seconds for each block
         self._spec, self._ram, self._bytes = offloading_spec, primary_kv_view, primary_kv_view.cast("B")
         self._is_direct = probe_o_direct(str(self._root))
         self._pool = DualQueueThreadPool(_THREADS, _THREADS, "kv-disk")
@@ -77,6 +80,12 @@ class DiskTier(SecondaryTierManager):
         self._namespace = blake3(model + repr(shape).encode()).hexdigest(8)
         self.folder = DiskFolder(self._root, self._namespace, self._most_bytes)
         threading.Thread(target=self.folder.keep_scanning, name="scan-blocks", daemon=True).start()
+
+    @property
+    def block_seconds(self) -> float:
+        """How long the read of a block takes, or 0 if that is not known."""
+        ended, seconds = self._last_read
+        return seconds if time.monotonic() < ended + _SPEED_SECONDS else 0.0
 
     def find(self, keys: Sequence[bytes]) -> Future[None]:
         """Looks for files that other workers have written since the last scan. A stuck disk has none."""
@@ -160,7 +169,9 @@ class DiskTier(SecondaryTierManager):
                 self.folder.remove(key)
                 raise
             self._keys_read[job.job_id].append(key)
-        self.read_seconds.append(time.monotonic() - began)
+        ended = time.monotonic()
+        self.read_seconds.append(ended - began)
+        self._last_read = ended, (ended - began) / len(job.keys)
 
     def _parts_of(self, row: int) -> tuple[memoryview, memoryview]:
         """Returns the row's KV and its checksum."""
