@@ -20,7 +20,7 @@ from baton.simulate.measured import load_profile
 from baton.simulate.profile import Profile, h100_estimate
 from baton.simulate.report import plot, sizing_advice, table
 from baton.simulate.sizing import cache_needs
-from baton.simulate.sweep import MAX_SPLITS, Experiment, advise, context_counts
+from baton.simulate.sweep import MAX_SPLITS, Experiment, advise, context_counts, possible_context_counts
 from baton.simulate.targets import Targets
 from baton.simulate.workload import from_trace
 
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workers",
         type=positive_int,
         default=8,
-        help="number of workers, of both roles together (default: %(default)s)",
+        help="number of workers, of both roles together; a data-parallel rank is one (default: %(default)s)",
     )
     add(
         "--context",
@@ -117,6 +117,11 @@ def _check_flags(args: argparse.Namespace) -> None:
 def _experiment(args: argparse.Namespace) -> Experiment:
     trace = read_trace(args.trace, args.conversations)[: args.requests]
     profile = _profile(args)
+    if not {0, *(args.context or ())} <= set(possible_context_counts(args.workers, profile)):
+        raise SimulationError(
+            f"--workers and --context must count whole groups: the profile's have {profile.context.group_size} "
+            f"context or {profile.generation.group_size} generation workers"
+        )
     return Experiment(
         from_trace(trace, profile.generation.block_size, args.rate, args.shrink),
         profile,
@@ -145,7 +150,7 @@ def _simulate(args: argparse.Namespace, experiment: Experiment) -> None:
     requests, rate = len(experiment.workload.requests), experiment.workload.rate
     print(f"{requests:,} requests {f'at {rate:.3g} a second' if rate else 'at once'} on {args.workers:,} workers")
     print(f"Profile: {experiment.profile.source}", flush=True)
-    counts = sorted({0, *(args.context or context_counts(args.workers))})
+    counts = sorted({0, *(args.context or context_counts(args.workers, experiment.profile))})
     sweep = experiment.sweep(counts, args.processes if requests >= PARALLEL_REQUESTS else 1)
     stderr = Console(stderr=True)
     splits = list(

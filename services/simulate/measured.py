@@ -34,6 +34,7 @@ class _Worker(msgspec.Struct):
     gap_target_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
     pace_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
     noise: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    lock_step_ranks: _Count = 1
     role: Literal["context", "generation"] = "generation"
 
     @property
@@ -84,6 +85,7 @@ def _typical(workers: Sequence[_Worker]) -> WorkerProfile:
         max_streams=median_low(worker.max_streams for worker in workers),
         kv_bytes_per_token=median_low(worker.kv_total_bytes // worker.kv_total_tokens for worker in workers),
         noise=median(worker.noise for worker in workers),
+        group_size=median_low(worker.lock_step_ranks for worker in workers),
         pace=median(worker.gaps.pace for worker in workers),
     )
 

@@ -74,10 +74,17 @@ class Experiment:
             yield from pool.map(self.simulate, context_counts)
 
 
-def context_counts(workers: int) -> list[int]:
-    """Every split that leaves a generation worker, or for a large fleet evenly spaced ones."""
-    count = min(workers, MAX_SPLITS)
-    return [position * workers // count for position in range(count)]
+def possible_context_counts(workers: int, profile: Profile) -> list[int]:
+    """Every split that leaves a generation worker, and divides no group."""
+    counts = range(0, workers, profile.context.group_size)
+    return [count for count in counts if not (workers - count) % profile.generation.group_size]
+
+
+def context_counts(workers: int, profile: Profile) -> list[int]:
+    """Every possible split, or for a large fleet evenly spaced ones."""
+    possible = possible_context_counts(workers, profile)
+    count = min(len(possible), MAX_SPLITS)
+    return [possible[position * len(possible) // count] for position in range(count)]
 
 
 def advise(splits: Sequence[Split], required_share: float) -> str:

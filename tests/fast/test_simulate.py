@@ -167,8 +167,9 @@ def test_disaggregation_is_advised_when_chunks_cannot_keep_the_gap(gap_target: f
 
 
 def test_a_small_fleet_gets_every_split_and_a_large_one_a_spread() -> None:
-    assert context_counts(4) == [0, 1, 2, 3]
-    assert context_counts(1600) == list(range(0, 1600, 100))
+    assert context_counts(4, PROFILE) == [0, 1, 2, 3]
+    assert context_counts(1600, PROFILE) == list(range(0, 1600, 100))
+    assert context_counts(12, replace(PROFILE, generation=replace(WORKER, group_size=4))) == [0, 4, 8]
 
 
 async def test_a_profile_is_read_from_a_router_with_its_key() -> None:
@@ -224,6 +225,7 @@ def test_the_command_prints_writes_and_plots_each_split(tmp_path: Path, capsys: 
         ((), {"workers": [LISTED | {"cost": {}}]}, "makes decoding or prefill free"),
         (("--profile", "missing.json"), {}, "cannot read the profile missing.json"),
         (("--context", "3"), {}, "leaves no generation worker"),
+        ((), {"workers": [LISTED | {"lock_step_ranks": 2}]}, "must count whole groups"),
         (("--requests", "1", "--rate", "2"), {}, "no rate to change"),
     ],
 )
@@ -232,6 +234,11 @@ def test_bad_input_names_its_cause(
 ) -> None:
     assert run_command(tmp_path, *flags, **inputs) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_the_command_keeps_the_profiles_groups_whole(tmp_path: Path) -> None:
+    assert run_command(tmp_path, "--workers", "6", workers=[LISTED | {"lock_step_ranks": 2}]) == 0
+    assert [split["context"] for split in json.loads((tmp_path / "out.json").read_text())["splits"]] == [0, 2, 4]
 
 
 def conversations(count: int, turns: int) -> list[Request]:
