@@ -19,6 +19,10 @@ class Checkpoint:
     def half_dtype(self) -> str:
         return "float16" if self._setting("dtype", "torch_dtype") == "float16" else "bfloat16"
 
+    @property
+    def has_experts(self) -> bool:
+        return bool(self._setting("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"))
+
     def loaded_bytes(self, dtype: str | None) -> int:
         """The size of the weights in memory. Without a dtype, vLLM loads them as 16-bit floats."""
         if self._setting("quantization_config"):

@@ -59,18 +59,19 @@ def _prefers_float32(worker: WorkerSpec) -> bool:
 
 def _cap_caches(workers: Sequence[WorkerSpec], args: argparse.Namespace, free: int, of_others: int) -> None:
     fixed = {worker: _without_cache(worker, args) for worker in workers}
-    room = machine.cache_room(free, of_others + sum(fixed.values()), len(workers), args.kv_cache_size)
+    caches = sum(worker.size for worker in workers)
+    room = machine.cache_room(free, of_others + sum(fixed.values()), caches, args.kv_cache_size)
     for worker in workers:
         cap = worker.settings["kv_cache_cap"] = min(room, args.kv_cache_cap)
         size = _own_size(worker, "--kv-cache-size") or args.kv_cache_size
-        worker.needs = {MEMORY: fixed[worker] + (size or _own_size(worker, "--kv-cache-cap") or cap)}
+        worker.needs = {MEMORY: fixed[worker] + worker.size * (size or _own_size(worker, "--kv-cache-cap") or cap)}
 
 
 def _without_cache(worker: WorkerSpec, args: argparse.Namespace) -> int:
     """Besides its ranks, a parallel worker has a process that schedules. The ranks are not forks."""
-    ranks = worker.ranks if worker.ranks > 1 else 0
+    ranks = worker.ranks if worker.ranks > worker.size else 0
     tier = _own_size(worker, "--kv-ram") or args.kv_ram or 0
-    return worker.weight_bytes + tier + machine.process_bytes(1 + ranks, imports=ranks)
+    return worker.weight_bytes + worker.size * tier + machine.process_bytes(worker.size + ranks, imports=ranks)
 
 
 def _own_size(worker: WorkerSpec, flag: str) -> int:

@@ -47,9 +47,7 @@ def assign_gpus(workers: Sequence[WorkerSpec], gpus: Sequence[str]) -> None:
     taken = 0
     for worker in sorted(workers, key=lambda worker: -worker.ranks):
         if worker.ranks > len(gpus):
-            raise StartError(
-                f"a worker's tensor and pipeline parallel sizes need {worker.ranks} GPUs, and {len(gpus)} are visible"
-            )
+            raise StartError(f"a worker's parallel sizes need {worker.ranks} GPUs, and {len(gpus)} are visible")
         worker.devices = [gpus[(taken + offset) % len(gpus)] for offset in range(worker.ranks)]
         taken += worker.ranks
 

@@ -15,6 +15,8 @@ from baton.cli.flags import read_settings
 from baton.cli.main import parse
 from baton.cli.router import load_api, set_api_environment
 from baton.common.errors import StartError, one_line
+from baton.common.nodes import NodeLayout
+from baton.common.ranks import local_ranks
 from baton.common.settings import RouterSettings, ServiceSettings, WorkerSettings
 from baton.common.tls import Certificates
 from baton.frontend.interface import WorkerFlags
@@ -70,7 +72,8 @@ def _configure_engines(workers: Sequence[Command]) -> None:
 
     for command in workers:
         with _as_service(WorkerSettings, command) as worker:
-            engine_config(worker)
+            is_group = NodeLayout.of(worker.vllm_args).workers > 1
+            engine_config(local_ranks("generation", worker, worker.host, ())[0] if is_group else worker)
 
 
 @contextlib.contextmanager

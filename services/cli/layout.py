@@ -62,7 +62,7 @@ def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], 
         "worker_flags": "any",
         "file_store": args.file_store or str(data.files),
     }
-    of_routers |= {"workers_file": str(workers.addresses_file), "min_workers": len(workers.services)}
+    of_routers |= {"workers_file": str(workers.addresses_file), "min_workers": len(workers.worker_ids)}
     routers: list[Service] = []
     probe_sockets: list[str] = []
     for index, (port, grpc_port) in enumerate(zip(http_ports, grpc_ports, strict=True)):

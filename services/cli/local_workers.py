@@ -18,10 +18,10 @@ from baton.cli.services import LOOPBACK
 from baton.cli.supervisor import Service
 from baton.cli.worker_spec import WorkerSpec
 from baton.common.errors import NoRoom, StartError
-from baton.common.network import free_ports, join_address
+from baton.common.network import free_port_run, join_address
+from baton.common.ranks import PORT_SETTINGS, rank_port
 from baton.common.settings import ROLES, Role
 
-_PORT_SETTINGS = ("port", "http_port", "kv_port")
 _MODELS = "models"  # the resource of which each model needs one
 
 
@@ -73,6 +73,10 @@ class LocalWorkers:
         totals = {name: sum(needs.get(name, 0) for needs in models) for name in self.capacity}
         return len(models) > 1 and any(total > self.capacity[name] for name, total in totals.items())
 
+    @property
+    def worker_ids(self) -> list[str]:
+        return [name for worker in self.services for name in worker.worker_ids]
+
     def of(self, model: Model, role: Role | None = None) -> list[WorkerSpec]:
         return [each for each in self.services if each.model is model and role in (None, each.role)]
 
@@ -93,7 +97,8 @@ class LocalWorkers:
             devices.assign_gpus(workers, self.gpus)
             devices.divide_shared_gpus(workers, self.gpus, self.first_model.option(devices.MEMORY_FLAG), self._folder)
         else:
-            workers = self._fit_at_start([self._at_start(needs_context=True), workers])
+            is_group = self.first_model.group_size("generation") > 1  # whose ranks are there to use the cores
+            workers = self._fit_at_start([self._at_start(needs_context=needs_context or not is_group), workers])
             devices.assign_cores(workers, machine.usable_cores())
         self._register(workers)
 
@@ -113,16 +118,18 @@ class LocalWorkers:
 
     def write_addresses(self) -> None:
         """Writes the file from which the routers learn where the workers are."""
-        lines = (f"{join_address(LOOPBACK, worker.settings['port'])}\n" for worker in self.services)
+        lines = (f"{join_address(LOOPBACK, port)}\n" for worker in self.services for port in worker.ports("port"))
         with naming_failures(self._folder):
             write_private(self.addresses_file, "".join(lines))
 
     def summary(self) -> str:
         used = {device for worker in self.services for device in worker.devices}
         where = f"{len(used)} of {len(self.gpus)} GPUs" if self.gpus else f"{len(machine.usable_cores())} CPU cores"
-        roles = Counter(worker.role for worker in self.services)
-        workers = " and ".join(f"{count} {role} worker{'s' * (count > 1)}" for role, count in roles.items())
-        return f"{where}, with {workers}"
+        kinds = []
+        for (role, size), count in Counter((worker.role, worker.size) for worker in self.services).items():
+            plural = "s" * (count > 1)
+            kinds.append(f"{count} {role} " + (f"group{plural} of {size} ranks" if size > 1 else f"worker{plural}"))
+        return f"{where}, with {' and '.join(kinds)}"
 
     def _fit_at_start(self, choices: Sequence[list[WorkerSpec]]) -> list[WorkerSpec]:
         """If the models do not fit together, each is planned as if it had the machine to itself."""
@@ -181,5 +188,7 @@ class LocalWorkers:
             else:
                 worker.settings |= {"cpus": ",".join(worker.devices), "core_table": str(self._folder / "cores")}
             worker.settings["room_socket"] = self.room_socket
-            worker.settings |= zip(_PORT_SETTINGS, free_ports(len(_PORT_SETTINGS), self._reserved_ports), strict=True)
+            # A group's ranks meet on one of the ports that a further rank would have.
+            ports = free_port_run(rank_port(0, worker.size + (worker.size > 1)), self._reserved_ports)
+            worker.settings |= zip(PORT_SETTINGS, ports, strict=False)
             self.services[worker] = worker.service(self._args, self._shared)

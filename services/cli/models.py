@@ -1,6 +1,7 @@
 """A model of `baton up`: its flags, and how many workers of each role are asked for."""
 
 import argparse
+import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from baton.common.errors import StartError
 from baton.common.settings import ROLES, Role, RouterSettings, WorkerSettings
 
 _PARALLEL_SIZES = {
+    "--data-parallel-size": "-dp",
     "--tensor-parallel-size": "-tp",
     "--pipeline-parallel-size": "-pp",
     "--prefill-context-parallel-size": "-pcp",
@@ -52,16 +54,21 @@ class Model:
         return None if dtype == "auto" else dtype
 
     def ranks(self, role: Role) -> int:
-        """How many devices one worker needs."""
+        """How many devices one worker needs, or one group with --data-parallel-size."""
         if (self.option("--nnodes", role) or "1") != "1":
             raise StartError(f"`baton up` runs on one node: with --nnodes, run `baton {role}` on each node")
-        ranks = 1
-        for flag in _PARALLEL_SIZES:
-            size = self.option(flag, role) or "1"
-            if not (size.isdecimal() and int(size)):
-                raise StartError(f"{flag} must be a whole number from 1, not {size!r}")
-            ranks *= int(size)
-        return ranks
+        if self.option("--data-parallel-size-local", role) not in (None, str(self.group_size(role))):
+            raise StartError(f"`baton up` runs all ranks: with --data-parallel-size-local, run `baton {role}`")
+        return math.prod(self._size(flag, role) for flag in _PARALLEL_SIZES)
+
+    def group_size(self, role: Role) -> int:
+        return self._size("--data-parallel-size", role)
+
+    def _size(self, flag: str, role: Role) -> int:
+        size = self.option(flag, role) or "1"
+        if not (size.isdecimal() and int(size)):
+            raise StartError(f"{flag} must be a whole number from 1, not {size!r}")
+        return int(size)
 
 
 def flag_value(flags: Sequence[str], *spellings: str) -> str | None:

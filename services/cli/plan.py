@@ -25,9 +25,10 @@ def describe_plan(args: argparse.Namespace, layout: Layout, data_dir: Path) -> s
 def _row(args: argparse.Namespace, workers: LocalWorkers, worker: WorkerSpec) -> list[str]:
     model, weights = worker.model, worker.weight_bytes
     own_size = model.option("--kv-cache-size", worker.role)
+    each_rank = model.option("--kv-cache-memory-bytes", worker.role)
     if size := parse_size(own_size) if own_size else args.kv_cache_size:
         cache = format_size(size)
-    elif each_rank := model.option("--kv-cache-memory-bytes", worker.role):
+    elif each_rank:
         cache = f"{each_rank} bytes for each rank"
     elif workers.gpus:
         memory = machine.gpu_memory()
@@ -36,7 +37,10 @@ def _row(args: argparse.Namespace, workers: LocalWorkers, worker: WorkerSpec) ->
     else:
         own_cap = model.option("--kv-cache-cap", worker.role) if not model.is_first else None
         cache = f"grows to {format_size(parse_size(own_cap) if own_cap else worker.settings['kv_cache_cap'])}"
-    return [worker.name, model.name, ",".join(worker.devices), worker.dtype or "auto", format_size(weights), cache]
+    if worker.size > 1 and not (each_rank or (workers.gpus and not size)):
+        cache += " for each rank"
+    name = f"{worker.name} ({worker.size} ranks)" if worker.size > 1 else worker.name
+    return [name, model.name, ",".join(worker.devices), worker.dtype or "auto", format_size(weights), cache]
 
 
 def _gpu_cache(share: float, totals: list[int], weights: int) -> str:

@@ -41,7 +41,7 @@ class RoomServer:
             if not is_own_user(writer.get_extra_info("socket")):
                 return
             name = (await asyncio.wait_for(reader.readline(), _NAME_SECONDS)).decode().removesuffix("\n")
-            if not (worker := next((each for each in self._workers.services if each.name == name), None)):
+            if not (worker := next((each for each in self._workers.services if name in each.worker_ids), None)):
                 return
             self._claims[claim := Claim(id(worker.model), time.monotonic())] = writer
             self._changed.set()

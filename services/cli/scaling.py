@@ -41,7 +41,7 @@ class Scaling:
 
     def lower_min_workers(self) -> None:
         """A router that restarts waits only for as many workers as the first model has."""
-        needed = max(1, len(self._workers.of(self._workers.first_model)))
+        needed = max(1, sum(spec.size for spec in self._workers.of(self._workers.first_model)))
         for router in self._layout.routers:
             router.environment = {**router.environment, "BATON_MIN_WORKERS": str(needed)}
 
@@ -55,7 +55,7 @@ class Scaling:
             try:
                 async with self._one_at_a_time:
                     await self._apply(request)
-                reply = ScaleReply(workers=[spec.name for spec in self._workers.services])
+                reply = ScaleReply(workers=self._workers.worker_ids)
             except (StartError, argparse.ArgumentTypeError) as error:
                 reply = ScaleReply(str(error))
             writer.write(msgspec.json.encode(reply) + b"\n")
@@ -94,16 +94,17 @@ class Scaling:
         try:
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
                 for spec in specs:
-                    await self._until_ready(session, spec)
+                    for port in spec.ports("http_port"):
+                        await self._until_ready(session, spec, port)
         except StartError:
             await self._remove(specs)
             raise
 
-    async def _until_ready(self, session: aiohttp.ClientSession, spec: WorkerSpec) -> None:
+    async def _until_ready(self, session: aiohttp.ClientSession, spec: WorkerSpec, port: int) -> None:
         """A worker that takes too long over its start exits by itself."""
         while not (why := self._workers.services[spec].last_exit):
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                async with session.get(f"http://{LOOPBACK}:{spec.settings['http_port']}/health") as health:
+                async with session.get(f"http://{LOOPBACK}:{port}/health") as health:
                     if health.ok:
                         return
             await asyncio.sleep(0.25)

@@ -4,6 +4,7 @@ import argparse
 import json
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box
@@ -59,6 +60,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
     for model in models if len(models) > 1 else ():
         parts += [Text(f" {model}", "bold"), _workers([each for each in cluster["workers"] if each["model"] == model])]
     parts += [routers] if len(models) > 1 else [_workers(cluster["workers"]), routers]
+    parts += _groups(cluster["workers"])
     for router in cluster["routers"]:
         if problem := router.get("keys_problem"):
             parts.append(Text(f" {router['id']} keeps its old keys: {problem}", "red"))
@@ -82,6 +84,17 @@ def render(cluster: dict[str, Any]) -> RenderableType:
             recoveries.add_row(ago, each["request"], Text(each["worker"]), each["cause"].replace("_", " "))
         parts.append(recoveries)
     return Group(*parts)
+
+
+def _groups(workers: list[dict[str, Any]]) -> Iterator[Text]:
+    members: dict[str, list[dict[str, Any]]] = {}
+    for worker in (each for each in workers if each.get("group")):
+        members.setdefault(worker["group"]["id"], []).append(worker)
+    for name, ranks in members.items():
+        group, serving = ranks[0]["group"], sum(each["state"] in ("ready", "sleeping") for each in ranks)
+        kind = {True: "ranks that step together", False: "independent ranks", None: "ranks"}[group["in_lock_step"]]
+        line = f" Group {name}: {group['size']} {kind}"
+        yield Text(line) if serving == group["size"] else Text(f"{line}, of which {serving} serve", "yellow")
 
 
 def _how_to_keep_more(workers: list[dict[str, Any]]) -> str:

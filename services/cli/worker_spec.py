@@ -1,4 +1,4 @@
-"""One worker of `baton up`, as it is planned: its model, role, devices and flags."""
+"""One worker or data-parallel group of `baton up`, as it is planned: its model, role, devices and flags."""
 
 import argparse
 import os
@@ -13,6 +13,7 @@ from baton.cli.services import LOOPBACK, service_of
 from baton.cli.supervisor import Service
 from baton.cli.vllm_flags import known_flags
 from baton.common.environment import variable_name
+from baton.common.ranks import rank_id, rank_port
 from baton.common.settings import Role, WorkerSettings
 
 
@@ -35,8 +36,21 @@ class WorkerSpec:
         return self.model.ranks(self.role)
 
     @property
+    def size(self) -> int:
+        """How many workers the routers see: one for each data-parallel rank."""
+        return self.model.group_size(self.role)
+
+    @property
+    def worker_ids(self) -> list[str]:
+        return [rank_id(self.name, rank) for rank in range(self.size)] if self.size > 1 else [self.name]
+
+    def ports(self, setting: str) -> list[int]:
+        return [rank_port(self.settings[setting], rank) for rank in range(self.size)]
+
+    @property
     def weight_bytes(self) -> int:
-        return self.checkpoint.loaded_bytes(self.dtype)
+        """Data-parallel ranks divide the experts, which are nearly all the weights of a model that has them."""
+        return self.checkpoint.loaded_bytes(self.dtype) * (1 if self.checkpoint.has_experts else self.size)
 
     def service(self, args: argparse.Namespace, shared: Mapping[str, Any]) -> Service:
         """`shared` holds the settings that all workers have in common."""

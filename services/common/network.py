@@ -3,9 +3,9 @@
 import contextlib
 import errno
 import ipaddress
-import itertools
 import random
 import socket
+from collections import deque
 from collections.abc import Container
 from pathlib import Path
 
@@ -15,8 +15,9 @@ from baton.common.errors import StartError
 
 # Below the ports that Linux gives out by default, so that no connection takes one while its service is loading.
 _SPARE_PORTS = range(10_000, 30_000)
-_ports_in_turn = itertools.cycle(random.Random().sample(_SPARE_PORTS, len(_SPARE_PORTS)))
-_MOST_TAKEN_PORTS = 200  # `free_ports` gives up after this many ports that are in use
+_random = random.SystemRandom()
+_given_ports: deque[int] = deque(maxlen=len(_SPARE_PORTS) // 10)
+_MOST_TAKEN_PORTS = 200  # `free_port_run` gives up after this many ports that are in use
 
 
 def join_address(host: str, port: int) -> str:
@@ -77,12 +78,18 @@ def listen_unix(path: str) -> socket.socket:
 
 
 def free_ports(count: int, reserved: Container[int] = ()) -> list[int]:
-    """Ports that are free now. Calls take them in turn, as an earlier caller may not be listening yet."""
-    ports: list[int] = []
-    for port in itertools.islice(_ports_in_turn, min(count + _MOST_TAKEN_PORTS, len(_SPARE_PORTS))):
-        if len(ports) == count:
-            return ports
-        if port not in reserved:
-            with contextlib.suppress(StartError), listen("127.0.0.1", port):
-                ports.append(port)
-    raise StartError(f"cannot find {count} free ports from {_SPARE_PORTS[0]} to {_SPARE_PORTS[-1]}")
+    return [free_port_run(1, reserved)[0] for _ in range(count)]
+
+
+def free_port_run(length: int, reserved: Container[int] = ()) -> range:
+    """Consecutive ports that are free now. Recent calls' ports are left out, as they may not be listening yet."""
+    for _ in range(_MOST_TAKEN_PORTS):
+        first = _random.choice(_SPARE_PORTS)
+        ports = range(first, first + length)
+        if not any(port in reserved or port in _given_ports for port in ports):
+            with contextlib.suppress(StartError):
+                for port in ports:
+                    listen("127.0.0.1", port).close()
+                _given_ports.extend(ports)
+                return ports
+    raise StartError(f"cannot find {length} free ports in a row from {_SPARE_PORTS[0]} to {_SPARE_PORTS[-1]}")

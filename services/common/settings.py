@@ -52,6 +52,17 @@ class ServiceSettings:
     vllm_args: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class DataParallelRank:
+    group: str
+    rank: int
+    size: int
+    local_rank: int  # among those on this node
+    local_size: int
+    address: str  # where rank 0 waits for the others
+    port: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(ServiceSettings):
     port: int = port_setting(9000, "gRPC port")
@@ -91,6 +102,7 @@ class WorkerSettings(ServiceSettings):
         None, "free the model's and the cache's memory after being idle this long"
     )
     status_seconds: float = setting(10.0, "how often a busy worker logs its status", minimum=0.1)
+    data_parallel: DataParallelRank | None = None  # `common.ranks` derives it from vLLM's flags
 
     def __post_init__(self) -> None:
         if self.kv_disk_size and not self.kv_disk:

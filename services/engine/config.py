@@ -19,11 +19,12 @@ from baton.common.dtypes import WHY_FLOAT32, prefers_float32
 from baton.common.errors import StartError
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
-from baton.engine import nodes
+from baton.engine import data_parallel, nodes
 from baton.engine.core import BatonCore
 from baton.engine.expert_flags import prepare_expert_flags
 from baton.engine.kv.connector_config import transfer_config
 from baton.engine.kv.identity import KvIdentity
+from baton.engine.lock_step import Group
 from baton.engine.platform.hooks import hooks_by_call, require_hooks
 from baton.engine.platform.lending import CoreLending
 from baton.engine.refusals import refuse_what_is_wrong
@@ -47,9 +48,15 @@ def start_engine(settings: WorkerSettings, tell: Callable[[EngineEvent], None]) 
         tell(EngineEvent(phase="meeting the other nodes", agreed=nodes.agreed_settings(settings, config)))
     # vLLM takes every fall in a GPU's free memory for its own use, so workers that share one load in turn.
     tell(EngineEvent(phase="waiting for its turn on a shared GPU"))
-    with holding_locks(settings.load_locks):
+    with holding_locks(data_parallel.own_load_locks(settings, config)):
+        group = None
+        if config.parallel_config.data_parallel_size > 1:
+            group = Group(settings, nodes.agreed_settings(settings, config), tell)
+            group.configure(config.parallel_config)
         tell(EngineEvent(phase="loading and compiling the model"))
-        core = BatonCore(config, Executor.get_class(config), identity, log_stats=not arguments.disable_log_stats)
+        core = BatonCore(
+            config, Executor.get_class(config), identity, log_stats=not arguments.disable_log_stats, group=group
+        )
         tell(EngineEvent(phase="calibrating"))
         calibrate(core, settings.calibration_dir, given_flags(settings))
     core.collective_rpc("reseed", args=(sampling_seed(settings, arguments.seed),))
@@ -96,7 +103,7 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
     arguments.worker_cls = f"{_ENGINE}.{worker}"
     arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, publisher="null")
     arguments.kv_transfer_config = transfer_config(settings, dynamic_cache=dynamic)
-    config = AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    config = data_parallel.config_of_rank(settings, arguments, _create_config)
     kind = "Async" if config.scheduler_config.async_scheduling else ""
     if config.model_config.runner_type == "pooling":
         if settings.has_tiers:
@@ -115,6 +122,10 @@ def engine_config(settings: WorkerSettings) -> VllmConfig:
     if config.parallel_config.nnodes_within_dp > 1:
         nodes.assign_devices(config.parallel_config)
     return config
+
+
+def _create_config(arguments: argparse.Namespace) -> VllmConfig:
+    return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 def _choose_dtype(arguments: argparse.Namespace) -> None:

@@ -7,11 +7,15 @@ from typing import Any
 from vllm.v1.engine.core import EngineCore
 
 from baton.engine.kv.identity import KvIdentity
+from baton.engine.lock_step import Group
 from baton.engine.model.adapter_revisions import AdapterRevisions
 
 
 class BatonCore(EngineCore):
-    def __init__(self, config: Any, executor: Any, identity: KvIdentity, *, log_stats: bool) -> None:
+    def __init__(
+        self, config: Any, executor: Any, identity: KvIdentity, *, log_stats: bool, group: Group | None = None
+    ) -> None:
+        self.group = group
         self.adapter_revisions = AdapterRevisions()
         self.has_lost_a_rank = threading.Event()
         self.max_cpu_loras = lift_adapter_bound(config)

@@ -25,7 +25,7 @@ def describe(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
     cache, layout, parallel = scheduler.kv_cache_config, scheduler.layout, config.parallel_config
     block_bytes = cache.kv_cache_tensors[0].size * parallel.world_size / cache.num_blocks
     return EngineInfo(
-        **_of_any_engine(config, flags),
+        **_of_any_engine(core, flags),
         incarnation=config.kv_transfer_config.engine_id,
         fingerprint=_kv_fingerprint(core),
         kv_endpoint=scheduler.nixl.endpoint(),
@@ -42,7 +42,7 @@ def describe(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
 
 def describe_pooler(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
     return EngineInfo(
-        **_of_any_engine(core.vllm_config, flags),
+        **_of_any_engine(core, flags),
         incarnation=uuid.uuid4().hex,
         fingerprint=_log_fingerprint(core),
         kv_total_tokens=_POOLING_STEPS * core.scheduler.step_tokens,
@@ -52,8 +52,10 @@ def describe_pooler(core: BatonCore, flags: Sequence[str]) -> EngineInfo:
     )
 
 
-def _of_any_engine(config: Any, flags: Sequence[str]) -> dict[str, Any]:
+def _of_any_engine(core: BatonCore, flags: Sequence[str]) -> dict[str, Any]:
+    config = core.vllm_config
     return {
+        "lock_step_id": core.group and core.group.id,
         "log_version": LOG_VERSION,
         "device": current_platform.device_type,
         "machine": Path("/proc/sys/kernel/random/boot_id").read_text().strip(),

@@ -37,6 +37,10 @@ class EngineLoop:
         else:
             self._jobs = GenerationJobs(core, self._metrics, settings, flags)
         self._adapters = EngineAdapters(core, self._jobs.start, self._jobs.fail)
+        self._lock_step = core.group and core.group.lock_step
+        if core.group:
+            core.group.is_loading = False
+            self._jobs.event.other_ranks.extend(core.group.other_ranks)
         self._has_computed = False
         self._next_refit = 0.0
         self._refit_if_due()
@@ -44,6 +48,9 @@ class EngineLoop:
     def run(self) -> None:
         wait = 0.0
         while not self._core.has_lost_a_rank.is_set():  # an idle engine asks its ranks nothing, and would not notice
+            if self._lock_step and wait:
+                self._lock_step.wait(self._channel, wait)
+                wait = 0.0
             for message in self._channel.receive_all(wait):
                 self.obey(EngineCommand.FromString(message))
             self._adapters.advance()
@@ -54,12 +61,15 @@ class EngineLoop:
     def step(self) -> None:
         if self._jobs.event.results:
             self._report()  # so that the answers to calls do not wait for the step
+        group_runs = self._begin_with_group()
         began = time.monotonic()
         result = self._schedule_and_run()
         self._jobs.end_step(result.outputs if result else (), began)
         if not self._scheduler.has_unfinished_requests():
             self._scheduler.fit.rest()
         self._report()
+        if group_runs and not self._has_computed:
+            self._core.execute_dummy_batch()
         # This comes after the report, so that it does not delay the tokens.
         if result:
             self._metrics.record(result)
@@ -111,6 +121,15 @@ class EngineLoop:
             case "pin" | "connect":
                 return self._jobs.call(call)
         return b""
+
+    def _begin_with_group(self) -> bool:
+        """Returns whether the other ranks count on this one to run the model in this step."""
+        has_work = self._scheduler.has_unfinished_requests()
+        if not (self._lock_step and self._lock_step.is_due(has_work=has_work)):
+            return False
+        group_runs, reports = self._lock_step.begin_step(self._scheduler.peers.report(), has_work=has_work)
+        self._scheduler.peers.hear(reports)
+        return group_runs
 
     def _schedule_and_run(self) -> EngineCoreOutputs | None:
         """vLLM calls the scheduler, and then the model. On a GPU the outputs are those of the step before."""

@@ -17,6 +17,7 @@ from baton.vllm_forms.arguments import parse_vllm_arguments
 
 _FLAGS_OF_ONE_NODE = {
     *("node_rank", "headless", "master_addr", "device_ids", "download_dir", "hf_token"),
+    *("data_parallel_start_rank", "data_parallel_size_local", "data_parallel_address"),
     *("numa_bind", "numa_bind_nodes", "numa_bind_cpus"),
 }
 

@@ -11,6 +11,16 @@ def refuse_what_is_wrong(config: Any, *, has_tiers: bool) -> None:
         raise StartError("--kv-ram and --kv-disk need prefix caching, which is off")
     if has_tiers and (parallel.pipeline_parallel_size > 1 or parallel.nnodes > 1):
         raise StartError("--kv-ram and --kv-disk do not work with pipeline stages, or with a worker on several nodes")
+    lora = config.lora_config
+    if (
+        lora
+        and parallel.data_parallel_size > 1
+        and any("experts" in each for each in lora.target_modules or ["experts"])
+    ):
+        raise StartError(
+            "with --data-parallel-size, vLLM would give a token the wrong adapter on another rank's experts. "
+            "Give --lora-target-modules without the experts, such as `qkv_proj o_proj`"
+        )
     if config.num_prefill_lookahead_tokens > 1:
         raise StartError(
             "multi-module MTP is not supported: a handle would carry KV of unverified drafts. "

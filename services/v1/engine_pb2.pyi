@@ -265,6 +265,7 @@ class EngineEvent(_message.Message):
     PHASE_FIELD_NUMBER: _builtins.int
     TIER_EVENTS_FIELD_NUMBER: _builtins.int
     AGREED_FIELD_NUMBER: _builtins.int
+    OTHER_RANKS_FIELD_NUMBER: _builtins.int
     start_error: _builtins.str
     """In place of a first event: why the engine cannot start."""
     phase: _builtins.str
@@ -303,6 +304,10 @@ class EngineEvent(_message.Message):
     def agreed(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """With a phase, from an engine that spans nodes: a digest of each setting that all of them must have in common."""
 
+    @_builtins.property
+    def other_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `info`: the addresses of the other workers that have its `lock_step_id`."""
+
     def __init__(
         self,
         *,
@@ -319,10 +324,11 @@ class EngineEvent(_message.Message):
         phase: _builtins.str = ...,
         tier_events: _types_pb2.CacheEvents | None = ...,
         agreed: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        other_ranks: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "info", b"info", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreed", b"agreed", "cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "outputs", b"outputs", "phase", b"phase", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agreed", b"agreed", "cache_events", b"cache_events", "cost", b"cost", "freed", b"freed", "held", b"held", "info", b"info", "other_ranks", b"other_ranks", "outputs", b"outputs", "phase", b"phase", "prefilled", b"prefilled", "results", b"results", "start_error", b"start_error", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,7 @@ def shared_flags(settings: ServiceSettings) -> list[str]:
     private = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     private.add_argument("--hf-token", "--hf_token", nargs="?")
     private.add_argument("--master-addr", "--master_addr")  # a router would take each new one for new flags
+    private.add_argument("--data-parallel-start-rank", "--data_parallel_start_rank")
     return private.parse_known_args(given_flags(settings))[1]
 
 

@@ -15,13 +15,15 @@ _REFUSED_FOR = {
         "kv_transfer_config kv_events_config kv_offloading_size kv_offloading_backend"
     ),
     "it has its own": "scheduler_cls worker_cls",
-    "run more workers instead": (
-        "data_parallel_size data_parallel_size_local data_parallel_rank data_parallel_start_rank data_parallel_address "
-        "data_parallel_rpc_port data_parallel_backend data_parallel_hybrid_lb data_parallel_external_lb "
-        "data_parallel_multi_port_external_lb data_parallel_supervisor_port dp_supervisor_probe_interval_s "
-        "dp_supervisor_probe_timeout_s dp_supervisor_probe_failure_threshold dp_sync_interval "
-        "prefill_schedule_interval enable_elastic_ep elastic_ep_max_dp_size aggregate_engine_logging"
+    "its routers balance the ranks; name a node's ranks with --data-parallel-start-rank and -size-local": (
+        "data_parallel_rank data_parallel_hybrid_lb data_parallel_external_lb data_parallel_multi_port_external_lb"
     ),
+    "it starts and watches the ranks itself": (
+        "data_parallel_backend data_parallel_supervisor_port dp_supervisor_probe_interval_s "
+        "dp_supervisor_probe_timeout_s dp_supervisor_probe_failure_threshold aggregate_engine_logging"
+    ),
+    "its ranks plan every step together": "dp_sync_interval prefill_schedule_interval",
+    "a group keeps its size; add or remove whole groups": "enable_elastic_ep elastic_ep_max_dp_size",
     "it moves requests off a worker that fails": "enable_fault_tolerance fault_tolerance_config",
     "use --processes": "api_server_count",
     "its gRPC front is always on; see --grpc-port": "grpc",

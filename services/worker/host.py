@@ -9,14 +9,17 @@ from collections.abc import Callable
 from baton.common.errors import StartError
 from baton.common.job_status import JobStatus
 from baton.common.settings import WorkerSettings
+from baton.common.tls import Certificates
 from baton.common.tracing import Tracer
 from baton.v1 import types_pb2 as pb
 from baton.v1.engine_pb2 import Call, CallResult, EngineCommand, EngineEvent, Submit
 from baton.v1.generation_pb2 import Stop
+from baton.v1.group_pb2 import INTENT_SLEEP, INTENT_WAKE
 from baton.worker.engine import Engine
 from baton.worker.jobs import ActiveJob, JobTable
 from baton.worker.kv.cache_mirror import CacheMirror
 from baton.worker.metrics import WorkerMetrics
+from baton.worker.other_ranks import OtherRanks
 from baton.worker.room import RoomClaim
 from baton.worker.watchdog import TICK_SECONDS, Watchdog
 
@@ -43,6 +46,7 @@ class EngineHost:
         self.held: set[str] = set()  # the ids of the jobs whose blocks the engine has pinned
         self.listeners: set[asyncio.Event] = set()  # set whenever a router should hear news
         self.draining = asyncio.Event()
+        self.other_ranks = OtherRanks(settings.worker_token, Certificates.of_cluster(settings.cluster_tls))
         self.loading_phase = ""
         self._load_began = 0.0
         self._has_left_slow_work = False  # whether a client has left slow work since the watchdog last looked
@@ -50,9 +54,10 @@ class EngineHost:
         self._new_engine = new_engine
         self._metrics = metrics
         self._engine: Engine | None = None
+        self._watchdog: Watchdog | None = None
         self._room = RoomClaim(settings)
         self._phase = "loading"
-        self._leaving_since: float | None = None  # while it finishes its jobs, before it makes room for another model
+        self._leaving_since: float | None = None  # while it finishes its jobs, before it sleeps
         self._wanted = asyncio.Event()
         self._calls: dict[int, asyncio.Future[CallResult]] = {}
         self._call_ids = itertools.count()
@@ -128,6 +133,15 @@ class EngineHost:
             self._has_left_slow_work |= slow and answer.cancelled()
             del self._calls[call.call_id]
 
+    def has_slow_work(self) -> bool:
+        return bool(self._watchdog and self._watchdog.has_excuse())
+
+    def sleep(self) -> None:
+        """Takes no more jobs, and sleeps once it has none left."""
+        if self._phase == "ready" and not self._leaving_since:
+            self._leaving_since = time.monotonic()
+            self._announce()
+
     def wake(self) -> None:
         if self.state == "sleeping":
             self._wanted.set()
@@ -144,7 +158,8 @@ class EngineHost:
             try:
                 await self._load(engine)
                 await self._serve_until_idle(engine)
-                logger.info("Making room, so going to sleep" if self._leaving_since else "Idle, so going to sleep")
+                if not self.draining.is_set():
+                    logger.info("%s, so going to sleep", "Making room" if self._room.must_leave else "Idle")
                 self._enter("sleeping")
             except EngineFailed as error:
                 self._enter("dead")
@@ -158,6 +173,7 @@ class EngineHost:
             self._wanted.clear()
             logger.info("Waking")
             self._enter("loading")
+            await self.other_ranks.tell(INTENT_WAKE)
 
     async def _load(self, engine: Engine) -> None:
         self._load_began = time.monotonic()
@@ -178,6 +194,7 @@ class EngineHost:
         if event.start_error:
             raise StartError(event.start_error)
         has_woken, self.info, self.loading_phase = self.info is not None, event.info, ""
+        self.other_ranks.meet(event.info.lock_step_id, event.other_ranks)
         self._enter("ready")
         self._engine = engine
         self._last_busy = time.monotonic()
@@ -191,24 +208,32 @@ class EngineHost:
             logger.info("Starting for %.0f s: %s", self.loading_seconds, self.loading_phase)
 
     async def _serve_until_idle(self, engine: Engine) -> None:
-        watchdog = Watchdog(self._settings, engine.has_compiled)
+        watchdog = self._watchdog = Watchdog(self._settings, engine.has_compiled)
         reading = asyncio.create_task(self._read(engine, watchdog))
-        sleep_after = self._settings.sleep_idle_seconds
         try:
             while not (await asyncio.wait([reading], timeout=TICK_SECONDS))[0]:
-                self._check_progress(watchdog)
+                await self._check_progress(watchdog)
                 self._room.note_use(self._last_busy if self.is_idle else None)
-                if (sleep_after and self.idle_seconds > sleep_after) or (self._room.must_leave and self._wind_down()):
+                if self._room.must_leave or await self._has_been_idle_long():
+                    self.sleep()
+                if self._wind_down() and not await self.other_ranks.need_engines(INTENT_SLEEP):
                     return
             reading.result()
-            raise EngineFailed("the engine process died")
+            if self.state == "ready" or not self.other_ranks:
+                raise EngineFailed("the engine process died")
+            for job_id in list(self.jobs.active):  # another rank was the first to stop, which ends every engine
+                self.jobs.fail(job_id, pb.FAILURE_CODE_DRAINED, "its group has stopped")
         finally:
             reading.cancel()
 
+    async def _has_been_idle_long(self) -> bool:
+        seconds = self._settings.sleep_idle_seconds
+        return bool(seconds and self.idle_seconds > seconds and await self.other_ranks.have_been_idle(seconds))
+
     def _wind_down(self) -> bool:
-        """Takes no more jobs, and returns whether none is left. Long streams go on when the worker wakes again."""
-        self._leaving_since = self._leaving_since or time.monotonic()
-        self._announce()
+        """Returns whether it is about to sleep, and has no job left. Long streams go on when it wakes again."""
+        if not self._leaving_since:
+            return False
         if time.monotonic() - self._leaving_since > self._settings.drain_seconds:
             # A job that has no token yet would lose its work, and might do so in every turn.
             for job_id in [job_id for job_id, job in self.jobs.active.items() if not job.is_starting]:
@@ -216,12 +241,13 @@ class EngineHost:
                 self.jobs.fail(job_id, pb.FAILURE_CODE_DRAINED, "the model's turn is over")
         return self.is_idle
 
-    def _check_progress(self, watchdog: Watchdog) -> None:
+    async def _check_progress(self, watchdog: Watchdog) -> None:
         active = self.jobs.active
         if self._has_left_slow_work:
             self._has_left_slow_work = False
             watchdog.expect_slow_work()
-        if why := watchdog.why_hung(bool(self._slow_calls) or any(job.is_starting_slowly for job in active.values())):
+        why = watchdog.why_hung(bool(self._slow_calls) or any(job.is_starting_slowly for job in active.values()))
+        if why and not (await self.other_ranks.have_slow_work() and watchdog.wait_longer()):
             raise EngineFailed(why)
         for job_id in watchdog.stalled_jobs(active):
             why = f"the job made no progress for {active[job_id].stalled_seconds:.0f} s"

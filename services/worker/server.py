@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -21,6 +22,7 @@ from baton.common.tracing import Tracer
 from baton.state.members import HEARTBEAT_SECONDS, Member, Members
 from baton.state.store import RedisAway, Store
 from baton.v1.engine_pb2 import Submit
+from baton.v1.group_pb2 import INTENT_DRAIN
 from baton.v1.types_pb2 import DisaggregatedParams, Output
 from baton.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from baton.worker.engine import Engine
@@ -115,7 +117,11 @@ class Worker:
         """The routers see the state, and move the streams to other workers if there are any."""
         await self.host.draining.wait()
         logger.info("Draining")
+        other_ranks, deadline = self.host.other_ranks, time.monotonic() + self.settings.drain_seconds
+        await other_ranks.tell(INTENT_DRAIN)
         await wait_until(lambda: self.host.idle_seconds > _LINGER_SECONDS, self.settings.drain_seconds)
+        while time.monotonic() < deadline and await other_ranks.need_engines(INTENT_DRAIN):  # noqa: ASYNC110
+            await asyncio.sleep(_LINGER_SECONDS)
         if self.host.jobs.active:
             logger.warning("The drain's time is up, with %d jobs left", len(self.host.jobs.active))
 

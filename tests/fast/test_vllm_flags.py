@@ -58,11 +58,11 @@ def test_every_flag_is_read_by_something_or_is_refused(arguments):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--api-server-count=2", "-dp 2", "--h11-max-header-count=5", "--max-num-queued-reqs=5",
+    ["--api-server-count=2", "-dpn 2", "--h11-max-header-count=5", "--max-num-queued-reqs=5",
      "--mm-processor-cache-gb=2", *REFUSED_IF_GIVEN],
 )  # fmt: skip
 def test_a_refusal_names_the_flag(arguments, flags):
-    name = flags.partition("=")[0].replace("-dp 2", "--data-parallel-size")
+    name = flags.partition("=")[0].replace("-dpn 2", "--data-parallel-rank")
     with pytest.raises(StartError, match=f"{name}\\b.*: "):
         arguments.parse_vllm_arguments(RouterSettings(vllm_args=tuple(flags.split())))
 

@@ -53,7 +53,8 @@ _FLAGS_LEFT_OUT_FOR = {
         "cpu_distributed_timeout_seconds numa_bind numa_bind_nodes numa_bind_cpus enable_expert_parallel "
         "enable_ep_weight_filter all2all_backend enable_eplb eplb_config expert_placement_strategy enable_dbo "
         "ubatch_size dbo_decode_token_threshold dbo_prefill_token_threshold disable_nccl_for_dp_synchronization "
-        "disable_custom_all_reduce enable_shm_tensor_arena mm_encoder_tp_mode"
+        "disable_custom_all_reduce enable_shm_tensor_arena mm_encoder_tp_mode data_parallel_size "
+        "data_parallel_size_local data_parallel_start_rank data_parallel_address data_parallel_rpc_port"
     ),
     "they choose kernels": (
         "enforce_eager compilation_config optimization_level performance_mode cudagraph_capture_sizes "

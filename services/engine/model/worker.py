@@ -27,6 +27,10 @@ class MixingWorker(Worker):
             self._mixer = Mixer(manager._load_adapter, self.lora_config.max_lora_rank, self.device)
             patches.load_adapters_with(manager, self._mixer.load)
 
+    def prepare_dummy_runs(self) -> None:
+        if self.lora_config:
+            patches.keep_adapters_in_dummy_runs(self.model_runner)
+
     def _models(self) -> list[Any]:
         draft = self.get_draft_model() if self.speculative_config else None
         return [self.get_model(), *([] if draft is None else [draft])]

@@ -10,9 +10,9 @@ from vllm import PoolingParams, SamplingParams
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.engine.core import EngineCore
 
 from baton.common.versions import versions
+from baton.engine.core import BatonCore
 from baton.engine.jobs.choices import EARLIER_TOKENS, ChoiceState
 from baton.engine.jobs.continuation import continue_log
 from baton.engine.stepping.kept_steps import KeptSteps
@@ -22,11 +22,12 @@ _LONG_STEP_SECONDS = 0.15
 
 
 def runs_model_in_this_thread(config: VllmConfig) -> bool:
-    is_one_process = config.parallel_config.distributed_executor_backend == "uni"
+    parallel = config.parallel_config
+    is_one_process = parallel.distributed_executor_backend == "uni" and parallel.data_parallel_size == 1
     return bool(config.device_config.device_type == "cpu" and is_one_process)
 
 
-def calibrate(core: EngineCore, folder: str | None = None, flags: Sequence[str] = ()) -> None:
+def calibrate(core: BatonCore, folder: str | None = None, flags: Sequence[str] = ()) -> None:
     """Other services start on the same cores. So if this thread runs the model, steps are timed in its CPU time.
 
     `folder` keeps the times for the next engine with the same model, `flags` and devices.
@@ -34,6 +35,9 @@ def calibrate(core: EngineCore, folder: str | None = None, flags: Sequence[str] 
     config, clock = core.vllm_config, core.scheduler.step_clock
     if runs_model_in_this_thread(config):
         clock.go_by(time.thread_time)
+    if core.group:
+        core.collective_rpc("prepare_dummy_runs")
+        core.execute_dummy_batch()  # its first use may compile too
     if config.model_config.runner_type == "pooling":
         _calibrate_pooler(core)
     elif folder and config.parallel_config.data_parallel_size == 1:  # the ranks of a group must all run the same steps
@@ -50,7 +54,7 @@ def _what_speed_depends_on(config: VllmConfig, flags: Sequence[str]) -> list[obj
     return [model.model, model.hf_config.to_json_string(), str(model.dtype), flags, devices, software]
 
 
-def _calibrate_generator(core: EngineCore, kept: KeptSteps) -> None:
+def _calibrate_generator(core: BatonCore, kept: KeptSteps) -> None:
     """The first steps run at every start. They warm the engine, and show that vLLM calls Baton's hooks."""
     scheduler = core.scheduler
     # What compiles at its first use must do so now, for one stream and for several: later it would look like a hang.
@@ -74,7 +78,7 @@ def _calibrate_generator(core: EngineCore, kept: KeptSteps) -> None:
     scheduler.make_stats()  # takes the counts of these requests, so that no metric shows them
 
 
-def _calibrate_pooler(core: EngineCore) -> None:
+def _calibrate_pooler(core: BatonCore) -> None:
     task = core.vllm_config.model_config.get_pooling_task(core.get_supported_tasks())
 
     def run(tokens: int) -> float:
@@ -92,14 +96,14 @@ def _calibrate_pooler(core: EngineCore) -> None:
     core.scheduler.make_stats()
 
 
-def _try_longer_prompts(core: EngineCore, run: Callable[[int], float]) -> None:
+def _try_longer_prompts(core: BatonCore, run: Callable[[int], float]) -> None:
     longest = min(core.scheduler.max_model_len - 2, core.scheduler.scheduler_config.max_num_batched_tokens)
     tokens = 32
     while run(min(tokens, longest)) < _LONG_STEP_SECONDS and tokens < longest:
         tokens *= 4
 
 
-def _run(core: EngineCore, streams: int, prompt_tokens: int, output_tokens: int, **options: Any) -> float:
+def _run(core: BatonCore, streams: int, prompt_tokens: int, output_tokens: int, **options: Any) -> float:
     for _ in range(streams):
         name = uuid.uuid4().hex
         params = SamplingParams(
@@ -113,8 +117,14 @@ def _run(core: EngineCore, streams: int, prompt_tokens: int, output_tokens: int,
     return _finish(core)
 
 
-def _finish(core: EngineCore) -> float:
-    began = core.scheduler.step_clock.now()
-    while core.scheduler.has_requests() or core.batch_queue:
+def _finish(core: BatonCore) -> float:
+    """Returns the seconds that it took, which are the same on all the ranks of a group."""
+    scheduler, began = core.scheduler, core.scheduler.step_clock.now()
+    gather = core.group.lock_step.gather if core.group else lambda own: [own]
+    while any(gather(scheduler.has_unfinished_requests())):
+        core.post_step(has_computed := core.step_fn()[1])
+        if core.group and not has_computed:
+            core.execute_dummy_batch()
+    while scheduler.has_requests() or core.batch_queue:  # these steps only clean up
         core.post_step(core.step_fn()[1])
-    return float(core.scheduler.step_clock.now() - began)
+    return float(max(gather(scheduler.step_clock.now() - began)))

@@ -75,8 +75,9 @@ class Connection:
         return self.report.state
 
     @property
-    def incarnation(self) -> str:
-        return self.report.info.incarnation
+    def engine_name(self) -> str:
+        """Names this run of what dies with the worker's engine: the engine, or all the ranks that step with it."""
+        return self.report.info.lock_step_id or self.report.info.incarnation
 
     async def confirm_alive(self) -> None:
         try:
@@ -198,6 +199,7 @@ class Connection:
         self._last_problem, self._generate = problem, GenerateCall()
         old = self.report
         self.report = WatchResponse(worker_id=old.worker_id, role=old.role, pid=old.pid, model=old.model, state="dead")
+        self.report.group.CopyFrom(old.group)
         self.report.cache_events.cleared = self.report.tier_events.cleared = True
         self._on_report(self)
         for job in jobs:

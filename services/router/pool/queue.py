@@ -162,7 +162,7 @@ class Queue:
             if plan.context or suspicion.waits_for_copy:
                 return True
             plan = self._plan_among(
-                lambda worker: suspects.may_start(suspicion, [worker.incarnation]), demand, holdings
+                lambda worker: suspects.may_start(suspicion, [worker.engine_name]), demand, holdings
             )
             if plan is None:
                 return True
@@ -179,7 +179,7 @@ class Queue:
         on_trial = self._suspects.to_avoid(ticket.suspicion)
 
         def is_preferred(worker: Connection) -> bool:
-            return worker.incarnation not in on_trial and worker.id not in ticket.avoided
+            return worker.engine_name not in on_trial and worker.id not in ticket.avoided
 
         plan = self._plan_among(is_preferred, demand, holdings) if ticket.avoided or on_trial else None
         return plan or place(demand, holdings, self._fleet.snapshot, self._policy, self._rng)
@@ -189,9 +189,9 @@ class Queue:
         return place(demand, holdings, Snapshot(views, self._fleet.snapshot.holders.values()), self._policy, self._rng)
 
     def _engines(self, plan: Plan) -> list[str]:
-        """Returns the incarnations of the plan's engines, with the prefiller's first."""
+        """Returns the names of the plan's engines, with the prefiller's first."""
         views = (plan.context, plan.generation)
-        return [self._fleet.usable[view.slot].incarnation for view in views if view]
+        return [self._fleet.usable[view.slot].engine_name for view in views if view]
 
     def _refuse_one(self, newcomer: Ticket) -> None:
         """The caller with the longest queue loses its last place, so nobody can fill the queue for the others."""

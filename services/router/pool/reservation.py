@@ -29,7 +29,7 @@ class Reservation:
         self.context = fleet.usable[plan.context.slot] if plan.context else None
         self.prefiller = self.context or self.generation
         self.workers = [self.context, self.generation] if self.context else [self.generation]
-        self.engines = {worker.id: worker.incarnation for worker in self.workers}
+        self.engines = {worker.id: worker.engine_name for worker in self.workers}
         source = plan.prefix.source
         self.prefix_holder = (fleet.usable.get(source.slot) or fleet.leaving.get(source.slot)) if source else None
         views = (view for option in plan.best for view in (option.prefiller, option.decoder))

@@ -8,7 +8,7 @@
   prefilled on no more workers than the body may still cost.
 - A request is refused at the last death that it may cost, unless another one is as likely to have caused it.
 
-Engines are named by their incarnations.
+Each start of an engine has its own name. Ranks that step together die together, so they count as one engine.
 """
 
 import math
@@ -163,7 +163,7 @@ class Suspects:
         likely_killers = self._likely_killers(presence.engines[name], name)
         if refusal := self.refusal(body):
             raise refusal
-        suspicion.was_going_well &= not suspicion.own_deaths
+        suspicion.was_going_well &= suspicion.own_deaths <= {name}
         suspicion.own_deaths.add(name)
         if suspicion.is_untried:
             if not body.deaths:

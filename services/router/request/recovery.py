@@ -71,7 +71,10 @@ class Recovery:
             case Against.PAIR:
                 fleet.count_transfer_fault(attempt.ends_of_transfer)
             case Against.REQUESTS:
-                self._pool.suspects.count_death(reservation.presence, reservation.engines[failure.worker])
+                engine = reservation.engines[failure.worker]
+                for worker in [each for each in fleet.usable.values() if each.engine_name == engine]:
+                    fleet.pause(worker)  # the other ranks of its group
+                self._pool.suspects.count_death(reservation.presence, engine)
             case _:
                 assert_never(rule.against)
         self._last_attempt_tokens = self._sequence.output_tokens - self._tokens_at_failure

@@ -35,6 +35,8 @@ class WorkerService(WorkerServiceServicer):
         self._host = host
         self._peers = peers
         self._names = names_in_flags(settings.model, settings.vllm_args)
+        rank = settings.data_parallel
+        self._group = pb.Group(id=rank.group, rank=rank.rank, size=rank.size) if rank else None
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.WatchResponse]:
         host, news = self._host, asyncio.Event()
@@ -67,6 +69,7 @@ class WorkerService(WorkerServiceServicer):
                         lineage=self._settings.lineage or "",
                         http_port=self._settings.http_port,
                         model_names=self._names.model,
+                        group=self._group,
                         adapter_names=self._names.adapters,
                     )
                     await asyncio.sleep(_BUSY_REPORT_SECONDS)

@@ -19,6 +19,7 @@ from baton.router.pool.outcomes import summarize
 from baton.router.pool.pool import Pool
 from baton.router.request.caller import Caller
 from baton.scheduling.cost import CostModel
+from baton.v1.worker_pb2 import WatchResponse
 
 _STATES = ("loading", "ready", "draining", "sleeping", "dead")
 
@@ -180,6 +181,13 @@ def _state(pool: Pool, worker: Connection) -> str:
     return "dead" if _refusal(pool, worker) else "loading"
 
 
+def _describe_group(report: WatchResponse) -> dict[str, Any] | None:
+    group, in_lock_step = report.group, bool(report.info.lock_step_id) if report.HasField("info") else None
+    return (
+        {"id": group.id, "rank": group.rank, "size": group.size, "in_lock_step": in_lock_step} if group.size else None
+    )
+
+
 def _describe(pool: Pool, worker: Connection) -> dict[str, Any]:
     report = worker.report
     cache = CacheBytes.of(report.info, report.stats)
@@ -189,6 +197,8 @@ def _describe(pool: Pool, worker: Connection) -> dict[str, Any]:
         "version": report.version or None,
         "tasks": list(report.info.pooling_tasks) or ["generate"] * report.HasField("info"),
         "role": report.role or None,
+        "group": _describe_group(report),
+        "lock_step_ranks": report.group.size if report.info.lock_step_id else 1,
         "state": _state(pool, worker),
         "phase": report.phase or None,
         "loading_seconds": report.loading_seconds,
