@@ -50,6 +50,9 @@ class RouterMetrics:
         self.model_workers = gauge("baton_model_workers", "Workers by model", "model", "role", "state")
         self.version_requests = counter("baton_version_requests", "Requests by version", "model", "version", "outcome")
         self.version_workers = gauge("baton_version_workers", "Available workers", "model", "version", "source")
+        self.flex_requests = counter("baton_flex_requests", "Flex requests by how they ended", "outcome")
+        self.flex_prompt_tokens = counter("baton_flex_prompt_tokens", "The part of the prompt tokens that is flex work")
+        self.flex_queued = gauge("baton_flex_queued_requests", "Flex requests that wait in this router")
         self.key_requests = counter("baton_key_requests", "Requests by their key's name", "key", "model", "outcome")
         self.key_tokens = counter("baton_key_tokens", "Tokens by their key's name", "key", "model", "kind")
         self.batches = gauge("baton_batches", "The cluster's batches that have not ended", "model", "status")
@@ -59,6 +62,7 @@ class RouterMetrics:
 
         # A series that starts at 0 lets `increase` see its first event.
         for outcome in (*FINAL_STATES, "rejected"):
+            self.flex_requests.labels(outcome)
             for phase in LIVE_STATES:
                 self.requests.labels(outcome, phase)
         for target in ("first_token", "gap"):

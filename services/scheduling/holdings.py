@@ -31,8 +31,8 @@ class Holdings:
 class Directory:
     """Where every block in the fleet is. Its size is bounded by the fleet's blocks and the admitted prompts."""
 
-    def __init__(self) -> None:
-        self.cached = PrefixIndex()
+    def __init__(self, cached: PrefixIndex | None = None) -> None:
+        self.cached = PrefixIndex() if cached is None else cached
         self.stored = PrefixIndex()
         self.evictions = Evictions()
         self._pending: dict[int, PendingBlocks] = {}

@@ -120,6 +120,7 @@ class Demand:
     leaves: WorkerView | None = None  # the worker that it runs on now, which has all of its KV
     own_first_token_target: float | None = None
     waited_seconds: float = 0.0
+    is_flex: bool = False
 
     @property
     def known_tokens(self) -> int:

@@ -62,7 +62,10 @@ class Watchdog:
         """Call it at every tick."""
         if self._silence > _LONGEST_HEARTBEAT_SECONDS:
             return []
-        line_moves, in_line = any(job.has_progressed for job in jobs.values()), _in_line(jobs)
+        others = {job_id: job for job_id, job in jobs.items() if not job.is_flex}
+        line_moves, in_line = any(job.has_progressed for job in (others or jobs).values()), _in_line(others)
+        if others or line_moves:  # flex work gives way to any other job, for as long as that takes
+            in_line |= jobs.keys() - others.keys()
         for job_id, job in jobs.items():
             job.stalled_seconds = 0.0 if job.has_progressed or job_id in in_line else job.stalled_seconds + TICK_SECONDS
             job.has_progressed = False

@@ -37,10 +37,13 @@ tests:
     interval: 1m
     input_series:
       - {series: 'baton_recomputed_tokens_total{job="a"}', values: 0+200x20}
-      - {series: 'baton_prompt_tokens_total{job="a"}', values: 0+1000x20}
+      - {series: 'baton_prompt_tokens_total{job="a"}', values: 0+9000x20}
+      - {series: 'baton_flex_prompt_tokens_total{job="a"}', values: 0+8000x20}
       - {series: 'baton_recomputed_tokens_total{job="b", instance="quiet"}', values: 0+40x20}
       - {series: 'baton_prompt_tokens_total{job="b", instance="quiet"}', values: 0+100x20}
       - {series: 'baton_prompt_tokens_total{job="b", instance="busy"}', values: 0+900x20}
+      - {series: 'baton_flex_prompt_tokens_total{job="b", instance="busy"}', values: 0x20}
+      - {series: 'baton_flex_prompt_tokens_total{job="b", instance="quiet"}', values: 0x20}
     alert_rule_test:
       - {alertname: BatonRecomputationRising, eval_time: 9m}
       - alertname: BatonRecomputationRising

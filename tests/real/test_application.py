@@ -94,6 +94,17 @@ def test_grpc_embeds_and_reranks_and_a_limit_counts_real_tokens(cluster):
     assert (first.headers["x-ratelimit-remaining-tokens"], second.status_code) == ("20", 429)
 
 
+def test_a_query_passes_flex_embeddings_which_keep_their_values(cluster):
+    texts = [f"{number} " + "word " * 300 for number in range(24)]
+    with Client(cluster.grpc_address, api_key="key-of-app") as client, ThreadPoolExecutor() as pool:
+        flex = pool.submit(client.embed, texts, service_tier="flex")
+        cluster.wait_until(lambda: any(each["waiting"] for each in cluster.workers().values()), "flex work waits")
+        (query,) = client.embed(texts[-1]).embeddings
+        assert not flex.done()
+        assert flex.result().service_tier == "flex"
+        assert list(flex.result().embeddings[-1].values) == pytest.approx(list(query.values), abs=1e-4)
+
+
 def test_a_chat_gets_no_more_than_its_teams_limits(cluster):
     def ask(**fields):
         body = chat("Hello", **{"max_tokens": None, "n": 2, "temperature": 1, "ignore_eos": True} | fields)

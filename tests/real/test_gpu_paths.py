@@ -4,6 +4,7 @@ import contextlib
 import functools
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import pytest
@@ -121,6 +122,18 @@ def test_asynchronous_scheduling_with_experts_and_preemption(up, judges):
         assert all(cluster.metrics()[f"baton_{name}_total"] > 0 for name in ("preemptions", "recomputed_tokens"))
         found += moved_by_a_kill_and_a_drain(cluster, 60)
     assert judges(EXPERTS).wrong(found) == []
+
+
+def test_flex_work_is_paused_and_preempted_under_asynchronous_scheduling(up, judges):
+    flags = ASYNC, "--context=0", f"--num-gpu-blocks-override={2304 // CPU_BLOCK_SIZE}"
+    flex = {name: body | {"service_tier": "flex"} for name, body in long_requests(BLOCK, 400).items()}
+    with up(EXPERTS, *flags) as cluster, ThreadPoolExecutor() as pool:
+        running, found = pool.submit(answers.together, cluster, flex), []
+        while not wait([running], 0.3).done:
+            found.append(answers.ask(cluster, "beside flex work", request(prompt(1900 + len(found)), 3)))
+    assert any(each.record["preemptions"] for each in running.result())
+    assert not any(each.record["preemptions"] for each in found)
+    assert judges(EXPERTS).wrong([*running.result(), found[0]]) == []
 
 
 def test_a_pipeline_serves_whole_requests_since_nixl_cannot_read_it(up, judges):

@@ -8,16 +8,17 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from unittest.mock import patch
 
+from baton.common.service_tier import ServiceTier
 from baton.common.settings import RouterSettings, WorkerSettings
 from baton.context.service import ContextService
 from baton.frontend.interface import Prompt
 from baton.generation.service import GenerationService
 from baton.router.core import Router
-from baton.router.fleet.load import OwnLoad
 from baton.router.request.caller import Caller
 from baton.router.request.request import Call as ClientCall
 from baton.router.request.request import Request
 from baton.scheduling.shares import Tenant
+from baton.scheduling.views import Load
 from baton.v1.types_pb2 import Choice, TokenLog
 from baton.worker.host import EngineFailed
 from baton.worker.rpc.service import WorkerService
@@ -168,7 +169,7 @@ class World:
     def add_router(self) -> Router:
         settings = RouterSettings(id=f"router-{len(self.routers)}", **self._settings)
         router = Router(settings, load_api=None)
-        router.pool.queue._rng = self.rng
+        router.pool.queue._rng = router.pool.flex_queue._rng = self.rng
         router.connections.set_members(self.nodes)
         self.routers.append(router)
         return router
@@ -189,7 +190,8 @@ class World:
     def call(self, prompt=None, caller="a", router=None, digest=None, weight=1, **options) -> Call:
         name = f"req_{next(self._ids)}"
         router, caller = router or self.router, Caller(caller, caller, Tenant(caller, weight))
-        request = router.requests.open(ClientCall(caller, name, digest or name, router.pool))
+        tier = options.pop("service_tier", ServiceTier.DEFAULT)
+        request = router.requests.open(ClientCall(caller, name, digest or name, router.pool, service_tier=tier))
         return Call(request, prompt or self.rng.choices(range(1000, 9000), k=20), **options)
 
     async def until(self, condition: Callable[[], object]) -> None:
@@ -204,10 +206,10 @@ class World:
                 held = node.host.jobs.active, node.host.held, len(node.context.handles), node.engine.jobs
                 assert not any((*held, node.engine.held)), (node.name, held)
         for router in self.routers:
-            assert not (router.requests.live or router.pool.queue.queued)
+            assert not (router.requests.live or router.pool.queue.queued or router.pool.flex_queue.queued)
             assert all(pending.has_ended for pending in router.pool.fleet.directory._pending.values())
             for worker in router.pool.fleet.workers.values():
-                assert (worker.load.own, worker._generate.jobs) == (OwnLoad(), {})
+                assert (worker.load.own, worker.load.own_flex, worker._generate.jobs) == (Load(), Load(), {})
 
     async def close(self) -> None:
         for router in self.routers:

@@ -31,6 +31,11 @@ def load_adapters_with(lora_manager: Any, load: Callable[[Any], Any]) -> None:
     patch(lora_manager, "_load_adapter", load, used_by=lora_manager.add_adapter)
 
 
+def evict_in_order(block_pool: Any, queue: Any) -> None:
+    """vLLM evicts the least recently used prefix, so a long batch would push out all others."""
+    patch(block_pool, "free_block_queue", queue, used_by=block_pool.get_new_blocks)
+
+
 def use_every_grammar_backend(core: Any) -> None:
     """vLLM compiles all grammars with the first one's back end, though `auto` has chosen one for each.
 

@@ -7,8 +7,8 @@ from typing import Any
 from vllm.v1.request import Request
 
 from baton.engine.kv.eviction_order import EvictionOrder
+from baton.engine.platform.patches import evict_in_order
 from baton.scheduling.views import RESERVED_OUTPUT_TOKENS
-from baton.vllm_forms.patching import patch
 
 # A busy cache is always full of recent prefixes. Flex work may evict the oldest for this share, or it could never run.
 _LEAST_SHARE = 1 / 8
@@ -22,7 +22,7 @@ class FlexRoom:
         self._least_blocks = int(_LEAST_SHARE * self._cache.block_pool.num_gpu_blocks)
         # A stream may need a block in each group of layers, for this step and for one under way.
         self._blocks_of_a_stream = 2 * len(scheduler.kv_cache_config.kv_cache_groups)
-        patch(pool := self._cache.block_pool, "free_block_queue", self._order, used_by=pool.get_new_blocks)
+        evict_in_order(self._cache.block_pool, self._order)
 
     @property
     def held_blocks(self) -> int:

@@ -123,7 +123,7 @@ class Connection:
     def move_newest_stream(self) -> None:
         """The newest stream is the one that vLLM would preempt."""
         streams = (job for job in reversed(self._generate.jobs.values()) if job.status is JobStatus.STREAMING)
-        if job := next(streams, None):
+        if job := next((each for each in streams if not each.is_flex), None):
             job.ask_to_move(pb.FAILURE_CODE_CROWDED)
 
     async def run(self) -> None:

@@ -60,7 +60,7 @@ class Job:
     def __init__(
         self, job: pb.Job, worker: str, call: GenerateCall, sink: Sink, on_first_output: Callable[[], None] | None
     ) -> None:
-        self.id = job.job_id
+        self.id, self.is_flex = job.job_id, job.is_flex
         self.status = JobStatus.STARTING
         self.reason_to_move = pb.FAILURE_CODE_DRAINED
         self._worker = worker

@@ -2,30 +2,20 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass
 
 from baton.scheduling.cache_shape import CacheShape
 from baton.scheduling.cost import CostModel
-from baton.scheduling.views import WorkerView
+from baton.scheduling.views import Load, WorkerView
 from baton.v1.worker_pb2 import WatchResponse
 
 _FAULTS_TO_SET_ASIDE = 3
 _SET_ASIDE_SECONDS = 30.0
 
 
-@dataclass(slots=True)
-class OwnLoad:
-    """What this router has reserved on the worker."""
-
-    streams: int = 0
-    kv_tokens: int = 0
-    prefill_tokens: int = 0
-
-
 class WorkerLoad:
     def __init__(self, slot: int) -> None:
         self.view = WorkerView(slot, False, CostModel(), 1.0, CacheShape(1), 0, 0)
-        self.own = OwnLoad()
+        self.own, self.own_flex = Load(), Load()  # what this router has reserved on the worker
         self._report = WatchResponse()
         self._transfer_faults: deque[str] = deque(maxlen=_FAULTS_TO_SET_ASIDE)  # the other end of each
         self._set_aside_until = 0.0
@@ -52,15 +42,14 @@ class WorkerLoad:
     def is_crowded(self) -> bool:
         """Whether the worker's cache is so full that it will preempt a stream within a second."""
         view, stats = self.view, self._report.stats
-        if stats.running < 2 or not (stats.preempted or view.kv_tokens > view.kv_total_tokens):
+        running, used = stats.running - stats.flex_running, stats.kv_used_tokens - stats.kv_flex_tokens
+        if running < 2 or not (stats.preempted or view.kv_tokens > view.kv_total_tokens):
             return False
         ahead = view.block_size + 1 / max(view.step_seconds(), 1e-3)
-        return bool(stats.preempted) or stats.kv_used_tokens + stats.running * ahead > view.kv_total_tokens
+        return bool(stats.preempted) or used + running * ahead > view.kv_total_tokens
 
-    def add(self, *, streams: int = 0, kv_tokens: int = 0, prefill_tokens: int = 0) -> None:
-        self.own.streams += streams
-        self.own.kv_tokens += kv_tokens
-        self.own.prefill_tokens += prefill_tokens
+    def add(self, *, streams: int = 0, kv_tokens: int = 0, prefill_tokens: int = 0, is_flex: bool = False) -> None:
+        (self.own_flex if is_flex else self.own).add(streams, kv_tokens, prefill_tokens)
         self._sum()
 
     def clear_transfer_faults(self) -> None:
@@ -85,6 +74,11 @@ class WorkerLoad:
         others = report.other_load
         view.streams = own.streams + others.streams
         reserved = own.kv_tokens + others.kv_tokens + report.grown_tokens - report.stats.kv_shared_tokens
+        used = report.stats.kv_used_tokens - report.stats.kv_flex_tokens
         # Whatever is free belongs to the streams that have been preempted.
-        view.kv_tokens = max(reserved, view.kv_total_tokens if report.stats.preempted else report.stats.kv_used_tokens)
+        view.kv_tokens = max(reserved, view.kv_total_tokens if report.stats.preempted else used)
         view.prefill_tokens = max(0, own.prefill_tokens - report.prefilled_tokens) + others.prefill_tokens
+        flex, own, others = view.flex, self.own_flex, report.other_flex_load
+        flex.streams = own.streams + others.streams
+        flex.kv_tokens = max(own.kv_tokens + others.kv_tokens, report.stats.kv_flex_tokens)
+        flex.prefill_tokens = max(0, own.prefill_tokens - report.flex_prefilled_tokens) + others.prefill_tokens

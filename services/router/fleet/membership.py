@@ -43,6 +43,8 @@ class Fleet:
         self.leaving: dict[int, Connection] = {}  # by slot: draining workers, whose caches can still be fetched
         self.snapshot = Snapshot(())
         self.directory = Directory()
+        # Flex work has pending blocks of its own, as no other request may wait for them. It uses no tier.
+        self.flex_directory = Directory(self.directory.cached)
         self.refusals: dict[Connection, str] = {}
         self._model = model
         self._tasks = Tasks()
@@ -58,10 +60,10 @@ class Fleet:
             worker for worker in workers if worker.state in ("sleeping", "loading") and worker.report.HasField("info")
         ]
 
-    def look_up(self, hashes: Sequence[int], tokens: int) -> Holdings:
+    def look_up(self, hashes: Sequence[int], tokens: int, *, is_flex: bool = False) -> Holdings:
         """Returns how much of a prompt each worker has cached. The last token is left out, as it is always computed."""
-        shape = self.snapshot.usual_cache
-        return self.directory.look_up(hashes[: (tokens - 1) // shape.block_size], shape.hit_blocks)
+        shape, directory = self.snapshot.usual_cache, self.flex_directory if is_flex else self.directory
+        return directory.look_up(hashes[: (tokens - 1) // shape.block_size], shape.hit_blocks)
 
     def forget(self, worker: Connection) -> None:
         """Removes a worker that is dead, or has loaded another version."""
@@ -102,6 +104,7 @@ class Fleet:
             index.store(slot, events.stored)
             events.Clear()
         self.directory.settle(slot)
+        self.flex_directory.settle(slot)
 
         if worker.state == "dead":
             self.refusals.pop(worker, None)

@@ -8,6 +8,7 @@ from baton.frontend.interface import ApiLayer
 from baton.router.fleet.membership import Fleet
 from baton.router.metrics import VllmSeries
 from baton.router.pool.adapters import Adapters
+from baton.router.pool.flex_queue import FlexQueue
 from baton.router.pool.mixes import Mixes
 from baton.router.pool.outcomes import Outcomes
 from baton.router.pool.queue import Queue
@@ -53,6 +54,7 @@ class Pool:
         self.suspects = Suspects(settings.max_crashes, quarantine)
         self.fleet = Fleet(self)
         self.queue = Queue(self.fleet, settings, self.suspects)
+        self.flex_queue = FlexQueue(self.fleet, settings, self.suspects, self.queue)
 
     @property
     def api(self) -> ApiLayer | None:

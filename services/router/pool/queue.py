@@ -62,6 +62,8 @@ class Queue:
         self._settings = settings
         self._suspects = suspects
         self._policy = Policy(settings.disaggregate == "always", settings.first_token_target)
+        self._most_wait_seconds = settings.queue_seconds
+        self.on_empty: Callable[[], None] = lambda: None  # called whenever `advance` leaves nothing waiting
         self._rng = random.Random()
         self.shares = Shares()
         self._queues: dict[str, list[Ticket]] = {}
@@ -107,8 +109,8 @@ class Queue:
                 had_workers = now
             if now - had_workers >= settings.no_worker_seconds and not fleet.usable:
                 raise RequestError(503, f"no worker has been available for {settings.no_worker_seconds:g} s")
-            if now - began >= settings.queue_seconds:
-                raise RequestError(503, f"no worker had room for {settings.queue_seconds:g} s")
+            if now - began >= self._most_wait_seconds:
+                raise RequestError(503, f"no worker had room for {self._most_wait_seconds:g} s")
             await wait_at_most(decided, 0.5)
 
     def advance(self) -> None:
@@ -130,6 +132,8 @@ class Queue:
                 bisect.insort(self._held_back.setdefault(ticket.group, []), ticket, key=_RANK)
             else:
                 self._bring_back_first(ticket.group)
+        if not self.queued:
+            self.on_empty()
 
     def _bring_back_first(self, group: tuple[str, Body]) -> None:
         """Returns a group's first ticket to its queue. If that one cannot start, neither can the rest."""
@@ -154,7 +158,7 @@ class Queue:
             return False
         demand = first_group(ticket.demand(), fleet.snapshot, self._policy)
         hashes = ticket.block_hashes(fleet.snapshot.usual_cache.block_size)
-        holdings = fleet.look_up(hashes, demand.known_tokens)
+        holdings = fleet.look_up(hashes, demand.known_tokens, is_flex=demand.is_flex)
         if (plan := self._plan(ticket, demand, holdings)) is None:
             return False
         if not suspects.may_start(suspicion, self._engines(plan)):
@@ -182,11 +186,14 @@ class Queue:
             return worker.engine_name not in on_trial and worker.id not in ticket.avoided
 
         plan = self._plan_among(is_preferred, demand, holdings) if ticket.avoided or on_trial else None
-        return plan or place(demand, holdings, self._fleet.snapshot, self._policy, self._rng)
+        return plan or self._place(demand, holdings, self._fleet.snapshot)
 
     def _plan_among(self, is_allowed: Callable[[Connection], bool], demand: Demand, holdings: Holdings) -> Plan | None:
         views = [worker.load.view for worker in filter(is_allowed, self._fleet.usable.values())]
-        return place(demand, holdings, Snapshot(views, self._fleet.snapshot.holders.values()), self._policy, self._rng)
+        return self._place(demand, holdings, Snapshot(views, self._fleet.snapshot.holders.values()))
+
+    def _place(self, demand: Demand, holdings: Holdings, fleet: Snapshot) -> Plan | None:
+        return place(demand, holdings, fleet, self._policy, self._rng)
 
     def _engines(self, plan: Plan) -> list[str]:
         """Returns the names of the plan's engines, with the prefiller's first."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from baton.router.fleet.membership import Fleet
 from baton.router.pool.suspects import Presence
+from baton.scheduling.flex_placement import flex_room
 from baton.scheduling.placement import Plan
 from baton.scheduling.views import Demand
 from baton.v1.types_pb2 import Load
@@ -35,16 +36,16 @@ class Reservation:
         views = (view for option in plan.best for view in (option.prefiller, option.decoder))
         self.names = {view.slot: fleet.usable[view.slot].id for view in views}
 
-        self._directory = directory = fleet.directory
+        self._directory = directory = fleet.flex_directory if demand.is_flex else fleet.directory
         block_size = fleet.snapshot.usual_cache.block_size
         self.evicted_tokens = directory.evicted_tokens(hashes, block_size, demand.known_tokens, plan.prefix.tokens)
         self._pending = directory.add_pending(self.prefiller.load.view, hashes, plan.prefix.tokens)
         self._on_prefill_end = on_prefill_end
 
-        self._decode_tokens = demand.room(plan.generation.cache)
+        self._decode_tokens = flex_room(plan, demand) if demand.is_flex else demand.room(plan.generation.cache)
         self._context_tokens = demand.room(plan.context.cache, decodes=False) if plan.context else 0
-        self.generation.load.add(streams=demand.choices, kv_tokens=self._decode_tokens)
-        self.prefiller.load.add(kv_tokens=self._context_tokens, prefill_tokens=plan.prefill_tokens)
+        self._count_decode(1)
+        self._count_prefill(1)
 
     def context_load(self) -> Load:
         """Returns the load that the context worker reports to other routers for this job."""
@@ -63,7 +64,15 @@ class Reservation:
             self._on_prefill_end()
         if self._pending:
             self._directory.end_pending(self._pending)
-        self.prefiller.load.add(kv_tokens=-self._context_tokens, prefill_tokens=-self.plan.prefill_tokens)
+        self._count_prefill(-1)
 
     def release_decode(self) -> None:
-        self.generation.load.add(streams=-self.demand.choices, kv_tokens=-self._decode_tokens)
+        self._count_decode(-1)
+
+    def _count_prefill(self, sign: int) -> None:
+        room, tokens = sign * self._context_tokens, sign * self.plan.prefill_tokens
+        self.prefiller.load.add(kv_tokens=room, prefill_tokens=tokens, is_flex=self.demand.is_flex)
+
+    def _count_decode(self, sign: int) -> None:
+        streams, room = sign * self.demand.choices, sign * self._decode_tokens
+        self.generation.load.add(streams=streams, kv_tokens=room, is_flex=self.demand.is_flex)

@@ -8,7 +8,8 @@ from baton.v1.types_pb2 import Output, TokenLog
 
 
 class ChoiceTimes:
-    def __init__(self, series: VllmSeries | None, arrived: float, log: TokenLog) -> None:
+    def __init__(self, series: VllmSeries | None, arrived: float, log: TokenLog, *, is_timed: bool) -> None:
+        self._is_timed = is_timed
         self._series = series
         self._arrived = self._started = arrived
         self._log = log
@@ -24,7 +25,8 @@ class ChoiceTimes:
             self._started = max(self._arrived, now - output.usage.first_token_seconds)
             self._series.prompt_tokens += len(self._log.prompt_token_ids)
         self._first_outputs[output.choice] = now
-        self._series.observe(time_to_first_token_seconds=now - self._arrived)
+        if self._is_timed:
+            self._series.observe(time_to_first_token_seconds=now - self._arrived)
 
     @never_fails
     def note_last(self, output: Output, tokens: int, *, is_last_choice: bool) -> None:
@@ -33,6 +35,8 @@ class ChoiceTimes:
         now, started, log = time.monotonic(), self._started, self._log
         first = self._first_outputs.get(output.choice, started)  # a resumed choice had its first on another router
         self._series.successes[output.finish_reason or "stop"] += 1
+        if not self._is_timed:
+            return
         self._series.observe(
             e2e_request_latency_seconds=now - self._arrived,
             request_queue_time_seconds=started - self._arrived,

@@ -39,6 +39,7 @@ class Dispatch:
     ) -> None:
         """A request's sequences share `turn`. They join the queue one at a time, so that a batch cannot fill it."""
         self._pool = pool
+        self._queue = pool.flex_queue if sequence.recorder.is_flex else pool.queue
         self._sequence = sequence
         self._tenant = tenant
         self._turn = turn
@@ -62,7 +63,7 @@ class Dispatch:
                 finally:
                     attempt.close()
         finally:
-            self._pool.queue.shares.charge(self._tenant, sequence.new_tokens - earlier_tokens)
+            self._queue.shares.charge(self._tenant, sequence.new_tokens - earlier_tokens)
             if self._moved:
                 self._moved.close()
 
@@ -88,7 +89,7 @@ class Dispatch:
         sequence, ticket = self._sequence, attempt.ticket
         is_new = not (ticket.recovering or sequence.position or sequence.output_tokens)
         async with contextlib.nullcontext() if ticket.recovering else self._turn:
-            await self._pool.queue.admit(ticket, bounded=is_new)
+            await self._queue.admit(ticket, bounded=is_new)
         attempt.enter(AttemptStatus.PLACED)
 
     async def _pin_prefix(self, attempt: Attempt, running_job_id: str = "") -> None:
@@ -137,8 +138,11 @@ class Dispatch:
         move: Attempt | None = None
         try:
             while await job.wait_for_wake():
+                if job.is_flex:  # it could wait long for room elsewhere, and must not hold up a drain
+                    job.fail(job.reason_to_move, RULES[job.reason_to_move].what)
+                    continue
                 move = move or self._new_attempt(recovering=True, leaves=worker)
-                self._pool.queue.enter(move.ticket)
+                self._queue.enter(move.ticket)
                 if move.ticket.outcome:
                     await self._place(move)
                     await self._pin_prefix(move, job.id)
@@ -167,7 +171,7 @@ class Dispatch:
             if sequence.output_tokens > mark:
                 mark = math.inf
                 reservation.presence.end_start()
-                self._pool.queue.advance()
+                self._queue.advance()
             return has_ended
 
         return accept
@@ -188,4 +192,4 @@ class Dispatch:
             recovery.suspicion,
             recovery.avoided,
         )
-        return Attempt(self._pool.queue, ticket)
+        return Attempt(self._queue, ticket)

@@ -10,6 +10,7 @@ from typing import Any
 
 from baton.common.errors import RequestError
 from baton.common.metrics import KV_SOURCES, never_fails
+from baton.common.service_tier import ServiceTier
 from baton.common.tracing import Tracer
 from baton.router.fleet.failure import Against, WorkerFailure
 from baton.router.metrics import RouterMetrics, VllmSeries
@@ -61,6 +62,7 @@ class Recorder:
     ) -> None:
         self.record = record
         self.tally = tally
+        self.is_flex = record.service_tier is ServiceTier.FLEX  # then it counts in no series that tells of latency
         self.series = series
         self.own_targets = own_targets
         self.placed = asyncio.Event()
@@ -132,13 +134,14 @@ class Recorder:
         record.transferred_tokens += usage.transferred_tokens
         if again:
             record.transferred_tokens += usage.pulled_tokens
-            record.recomputed_tokens += usage.computed_tokens
-            self._metrics.recomputed_tokens.inc(usage.computed_tokens)
+            self._count_recomputed(usage.computed_tokens)
             return
         record.cached_tokens += usage.cached_tokens
         record.pulled_tokens += usage.pulled_tokens
         record.restored_tokens += usage.restored_tokens
         self._metrics.prompt_tokens.inc(usage.cached_tokens + usage.computed_tokens)
+        if self.is_flex:
+            self._metrics.flex_prompt_tokens.inc(usage.cached_tokens + usage.computed_tokens)
         local = usage.cached_tokens - usage.pulled_tokens - usage.restored_tokens
         counts = local, usage.pulled_tokens, usage.restored_tokens, usage.computed_tokens
         for source, tokens in zip(KV_SOURCES, counts, strict=True):
@@ -151,13 +154,15 @@ class Recorder:
         now = time.monotonic()
         if self._last_output_at is None:
             self.record.timings.setdefault("first_token_seconds", now - self._began)
-            self._metrics.first_token.observe(now - self.arrived)
+            if tokens and not self.is_flex:  # an embedding has no first token
+                self._metrics.first_token.observe(now - self.arrived)
         elif self._is_paused:
             self._is_paused = False
         elif tokens and ((gap := now - self._last_output_at) > 1e-3 or not output.choice):  # not within one step
-            self._metrics.token_gap.observe(gap)
-            if self.series:
-                self.series.observe_gap(gap)
+            if not self.is_flex:
+                self._metrics.token_gap.observe(gap)
+                if self.series:
+                    self.series.observe_gap(gap)
             if gap > self._longest_gap:
                 self._longest_gap = gap
         self._last_output_at = now
@@ -165,10 +170,7 @@ class Recorder:
         if self.series:
             self.series.generation_tokens += tokens
         if output.preemptions:
-            self.record.preemptions += output.preemptions
-            self.record.recomputed_tokens += output.recomputed_tokens
-            self._metrics.preemptions.inc(output.preemptions)
-            self._metrics.recomputed_tokens.inc(output.recomputed_tokens)
+            self._count_recomputed(output.recomputed_tokens, output.preemptions)
         if output.HasField("timings") and not output.choice:
             for name in _TIMINGS:
                 self.record.timings[name] = self.record.timings.get(name, 0.0) + getattr(output.timings, name)
@@ -203,16 +205,29 @@ class Recorder:
         outcomes.add(record)
         self._publish("rejected" if error and error.status < 499 else outcome, phase)
 
-    @never_fails
-    def _publish(self, outcome: str, phase: str) -> None:
+    def _count_recomputed(self, tokens: int, preemptions: int = 0) -> None:
+        self.record.recomputed_tokens += tokens
+        self.record.preemptions += preemptions
+        if not self.is_flex:
+            self._metrics.recomputed_tokens.inc(tokens)
+            self._metrics.preemptions.inc(preemptions)
+
+    def _count_against_targets(self, outcome: str, phase: str) -> None:
         self._metrics.requests.labels(outcome, phase).inc()
-        self._metrics.model_requests.labels(self.record.model, outcome).inc()
-        self._metrics.version_requests.labels(self.record.model, self.record.model_version, outcome).inc()
-        self._metrics.key_requests.labels(self.record.caller_name, self.record.model, outcome).inc()
         if self.record.timings.get("first_token_seconds", 0.0) > self._first_token_target:
             self._metrics.targets_missed.labels("first_token").inc()
         if self._longest_gap > self._gap_target:
             self._metrics.targets_missed.labels("gap").inc()
+
+    @never_fails
+    def _publish(self, outcome: str, phase: str) -> None:
+        if self.is_flex:
+            self._metrics.flex_requests.labels(outcome).inc()
+        else:
+            self._count_against_targets(outcome, phase)
+        self._metrics.model_requests.labels(self.record.model, outcome).inc()
+        self._metrics.version_requests.labels(self.record.model, self.record.model_version, outcome).inc()
+        self._metrics.key_requests.labels(self.record.caller_name, self.record.model, outcome).inc()
         self.span.end(outcome)
         extra = {"request_id": self.record.id, "fields": {"outcome": outcome, **self.tally.taken.shown()}}
         logger.info("Request %s %s", outcome, _summary(self.record), extra=extra)

@@ -30,7 +30,7 @@ class Sequence:
         self._log.traceparent = recorder.span.traceparent
         self._open: dict[int, list[int]] = {choice.index: [] for choice in prompt.log.choices}
         self._was_prefilled = False
-        self._times = ChoiceTimes(recorder.series, recorder.arrived, prompt.log)
+        self._times = ChoiceTimes(recorder.series, recorder.arrived, prompt.log, is_timed=not recorder.is_flex)
 
     @property
     def is_finished(self) -> bool:
@@ -57,6 +57,7 @@ class Sequence:
             leaves,
             own_first_token_target=None if self.output_tokens else self.recorder.own_targets.first_token,
             waited_seconds=self._waited_seconds(),
+            is_flex=self.recorder.is_flex,
         )
 
     def note_placement(self, reservation: Reservation) -> None:
@@ -67,7 +68,7 @@ class Sequence:
     def job(self, group: list[int], load: pb.Load | None = None) -> pb.Job:
         """The log of the group's open choices as it stands now, under a job id that no other attempt has."""
         job = pb.Job(job_id=secrets.token_hex(8), router_id=self.recorder.record.router, load=load, log=self._log)
-        job.caller = self.recorder.record.caller
+        job.caller, job.is_flex = self.recorder.record.caller, self.recorder.is_flex
         job.first_token_target_seconds = self.recorder.fixed_first_token_target or 0.0
         job.waited_seconds = self._waited_seconds()
         job.own_first_token_seconds, job.own_pace_seconds = (each or 0.0 for each in self.recorder.own_targets)

@@ -19,7 +19,7 @@ groups:
       - alert: BatonRecomputationRising
         expr: >-
           sum by (job) (rate(baton_recomputed_tokens_total[5m]))
-          / sum by (job) (rate(baton_prompt_tokens_total[5m])) > 0.05
+          / sum by (job) (rate(baton_prompt_tokens_total[5m]) - rate(baton_flex_prompt_tokens_total[5m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations:

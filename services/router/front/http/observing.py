@@ -53,6 +53,7 @@ def render_metrics(router: Router, caller: Caller | None) -> Response:
     router.telemetry.publish_tokens()
     metrics.active.set(len(router.requests.live))
     metrics.queued.set(router.queued)
+    metrics.flex_queued.set(sum(pool.flex_queue.queued for pool in router.pools))
     metrics.redis_up.set(router.store.state == "up" if router.store.is_configured else math.nan)
     counts = Counter((pool.name, worker.report.role, _state(pool, worker)) for pool, worker in workers_of(router))
     queued: Counter[str] = Counter()
