@@ -1,11 +1,11 @@
 """How a user's commands talk to their running `baton up`, on a socket that no other user may use.
 
-Each message is a line of JSON. `baton up` first sends its `ClusterInfo`, and then answers one `ScaleRequest`.
+Each message is a line of JSON. `baton up` first sends its `ClusterInfo`, and then answers one `ScaleRequest` or
+`UpdateRequest`.
 """
 
 import contextlib
 import ipaddress
-import os
 import socket
 from collections.abc import Iterator
 from io import BufferedRWPair
@@ -17,6 +17,7 @@ import psutil
 from baton.common.fork_proxy import is_own_user
 from baton.common.network import join_address
 from baton.common.settings import Role
+from baton.common.updates import control_address
 
 _INFO_SECONDS = 5
 
@@ -27,7 +28,7 @@ class ClusterInfo(msgspec.Struct):
     admin_key: str | None
 
 
-class ScaleRequest(msgspec.Struct):
+class ScaleRequest(msgspec.Struct, tag=True):
     model: str | None  # the first, if None
     counts: dict[Role, int]
     add_model: str | None = None
@@ -36,10 +37,6 @@ class ScaleRequest(msgspec.Struct):
 class ScaleReply(msgspec.Struct):
     error: str | None = None
     workers: list[str] = []
-
-
-def control_address(port: int) -> str:
-    return f"\0baton-up-{os.getuid()}-{port}"
 
 
 def split_url(url: str) -> SplitResult:

@@ -53,6 +53,23 @@ def inspect_model(wanted: Model) -> Checkpoint:
             return Checkpoint(read_config(Path(scratch)), sum(pool.map(size, weights)), is_downloaded=False)
 
 
+def check_weights(wanted: Model) -> None:
+    """Finds weights on this machine that are missing or cut short, as they are while they are being saved."""
+    from safetensors import SafetensorError, safe_open
+
+    revision, _, cache = wanted.hub_options
+    with _naming_failures(wanted.name):
+        folder = _local_folder(wanted.name, revision, cache)
+        files = weight_files(folder) if folder else []
+    if folder and not files and not wanted.option("--load-format"):
+        raise StartError(f"the model {wanted.name!r} has no weights, or lacks some of their files")
+    for file in (each for each in files if each.suffix == ".safetensors"):
+        try:
+            safe_open(file, "numpy")
+        except (SafetensorError, OSError) as error:
+            raise StartError(f"cannot read {file}: {one_line(error)}") from None
+
+
 def fetch_model(model: str, revision: str | None, token: str | None = None, cache: str | None = None) -> int:
     """Returns the size of its weights. The hub client draws the progress bars."""
     with _naming_failures(model):

@@ -2,6 +2,7 @@
 
 import argparse
 import secrets
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +13,10 @@ from baton.cli.flags import read_settings
 from baton.cli.local_workers import LocalWorkers
 from baton.cli.models import Model
 from baton.cli.private_redis import private_redis
+from baton.cli.releases import Releases
 from baton.cli.services import LOOPBACK, service_of
 from baton.cli.supervisor import Service
+from baton.common.environment import variable_name
 from baton.common.errors import StartError
 from baton.common.network import free_ports, join_address, listen, resolve
 from baton.common.settings import RouterSettings
@@ -23,6 +26,7 @@ from baton.common.settings import RouterSettings
 class Layout:
     services: Sequence[Service]
     workers: LocalWorkers
+    releases: Releases
     routers: Sequence[Service]
     http_ports: Sequence[int]
     urls: Sequence[str]
@@ -51,8 +55,9 @@ def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], 
         services, redis = [private[0]], private[1]
     shared = {"redis": redis, "worker_token": args.worker_token or secrets.token_hex(16)}
     workers = LocalWorkers(args, data.run, shared | {"calibration_dir": str(data.calibration)}, inspect, reserved)
+    releases = Releases(data.path)
     for model in (Model.of(args.model, args.vllm_args, args, is_first=True), *args.add_model):
-        workers.add_model(model)
+        workers.add_model(releases.take(model))
     workers.plan_start()
 
     # An admin key would close the admin routes of a cluster that is meant to be open.
@@ -63,6 +68,7 @@ def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], 
         "file_store": args.file_store or str(data.files),
     }
     of_routers |= {"workers_file": str(workers.addresses_file), "min_workers": len(workers.worker_ids)}
+    of_routers |= {"traffic_file": str(workers.traffic_file), "vllm_args": ()}
     routers: list[Service] = []
     probe_sockets: list[str] = []
     for index, (port, grpc_port) in enumerate(zip(http_ports, grpc_ports, strict=True)):
@@ -70,6 +76,7 @@ def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], 
         own = {"id": f"router-{index}", "port": port, "grpc_port": grpc_port, "probe_socket": probes}
         routers.append(service_of("router", read_settings(RouterSettings, args, **of_routers, **own)))
         probe_sockets += (f"\0{probes}{process}" for process in range(args.processes))
+    describe_to_routers(workers.first_model, routers)
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(args.host, args.host)
     places = ["localhost"] if args.uds else [join_address(host, port) for port in http_ports]
     info = ClusterInfo(
@@ -78,4 +85,12 @@ def lay_out(args: argparse.Namespace, data: DataDir, inspect: Callable[[Model], 
     urls = [f"{info.scheme}://{place}" for place in places]
     grpc_addresses = [join_address(host, port) for port in grpc_ports]
     services += (*workers.services.values(), *routers)
-    return Layout(services, workers, routers, http_ports, urls, grpc_addresses, probe_sockets, info)
+    return Layout(services, workers, releases, routers, http_ports, urls, grpc_addresses, probe_sockets, info)
+
+
+def describe_to_routers(model: Model, routers: Sequence[Service]) -> None:
+    """Sets the model that the routers load when they start, or start again."""
+    settings = {"model": model.name, "model_args": shlex.join(model.flags)}
+    settings |= {"rollout": model.rollout or "", "lineage": model.lineage}
+    for router in routers:
+        router.environment = {**router.environment, **{variable_name(name): text for name, text in settings.items()}}

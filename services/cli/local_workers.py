@@ -1,4 +1,4 @@
-"""The models and workers of a `baton up`, from its start through each `baton scale`."""
+"""The models and workers of a `baton up`, from its start through each `baton scale` and `baton update`."""
 
 import argparse
 import contextlib
@@ -9,11 +9,13 @@ from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from baton.cli import devices, machine
 from baton.cli.checkpoint import Checkpoint
 from baton.cli.cpu_memory import MEMORY, fit_in_memory, memory_beside_workers
 from baton.cli.data_dir import naming_failures, write_private
-from baton.cli.models import Model
+from baton.cli.models import Model, served_names
 from baton.cli.services import LOOPBACK
 from baton.cli.supervisor import Service
 from baton.cli.worker_spec import WorkerSpec
@@ -21,6 +23,7 @@ from baton.common.errors import NoRoom, StartError
 from baton.common.network import free_port_run, join_address
 from baton.common.ranks import PORT_SETTINGS, rank_port
 from baton.common.settings import ROLES, Role
+from baton.common.traffic import Traffic
 
 _MODELS = "models"  # the resource of which each model needs one
 
@@ -38,8 +41,10 @@ class LocalWorkers:
     ) -> None:
         """`shared` holds the settings that all workers have in common."""
         self.services: dict[WorkerSpec, Service] = {}
-        self.models: dict[str, Model] = {}
+        self.models: dict[str, Model] = {}  # by lineage
+        self.shares: dict[str, dict[str, float]] = {}  # as in `Traffic`
         self.addresses_file = folder / "workers"
+        self.traffic_file = folder / "traffic"
         self.gpus = machine.visible_gpus()
         self.room_socket = f"baton-{secrets.token_hex(8)}"
         # What the workers that are awake may take together. Memory is named only once the models do not fit in it.
@@ -80,12 +85,23 @@ class LocalWorkers:
     def of(self, model: Model, role: Role | None = None) -> list[WorkerSpec]:
         return [each for each in self.services if each.model is model and role in (None, each.role)]
 
+    def find(self, name: str) -> Model:
+        """By a name that clients use, or else by the name that `baton up` was given, or by its present source."""
+        models = sorted(self.models.values(), key=lambda model: not self.of(model))
+        by_source = (model for model in models if name in (model.lineage, model.name))
+        if found := next((model for model in models if name in served_names(model)), None) or next(by_source, None):
+            return found
+        raise StartError(f"no model is named {name!r}; there are: {', '.join(self.models)}")
+
+    def inspect_again(self, model: Model) -> None:
+        self._checkpoints[model.name] = self._inspect(model)
+
     def add_model(self, model: Model) -> None:
         """A further model that has been left without workers may be added again, with other flags."""
-        known = self.models.get(model.name)
+        known = self.models.get(model.lineage)
         if known and (known.is_first or self.of(known) or not self.services):
             raise StartError(f"the model {model.name!r} is served already; --served-model-name gives it more names")
-        self.models[model.name] = model
+        self.models[model.lineage] = model
         self._checkpoints.pop(model.name, None)
 
     def plan_start(self) -> None:
@@ -111,6 +127,21 @@ class LocalWorkers:
         self._register(workers)
         return workers
 
+    def plan_successor(self, model: Model, worker: WorkerSpec, *, takes_its_place: bool = False) -> WorkerSpec:
+        """Plans a worker of another version. Raises NoRoom if it fits neither beside the others nor in that place."""
+        (new,), running = self._new(model, {worker.role: 1}), list(self.services)
+        if not self.gpus:
+            new.devices = worker.devices  # it will soon have them to itself
+            self._fit_successor(new, worker, takes_its_place=takes_its_place)
+        elif takes_its_place and new.ranks == worker.ranks:
+            new.devices, new.flags = worker.devices, list(worker.flags)
+            new.settings["load_locks"] = worker.settings.get("load_locks", ())
+        else:
+            staying = [each for each in running if not (takes_its_place and each is worker)]
+            devices.assign_beside(staying, [new], self.gpus)
+        self._register([new])
+        return new
+
     def remove(self, workers: Sequence[WorkerSpec]) -> None:
         for worker in workers:
             del self.services[worker]
@@ -121,6 +152,19 @@ class LocalWorkers:
         lines = (f"{join_address(LOOPBACK, port)}\n" for worker in self.services for port in worker.ports("port"))
         with naming_failures(self._folder):
             write_private(self.addresses_file, "".join(lines))
+        self.write_traffic()
+
+    def set_shares(self, lineage: str, shares: dict[str, float] | None) -> None:
+        """None ends the update, after which the routers go by the workers that there are."""
+        self.shares.pop(lineage, None)
+        self.shares |= {lineage: shares} if shares else {}
+        self.write_traffic()
+
+    def write_traffic(self, leaving: Container[WorkerSpec] = ()) -> None:
+        kept = {*self.shares, *(worker.model.lineage for worker in self.services if worker not in leaving)}
+        traffic = Traffic(self.shares, [lineage for lineage in self.models if lineage not in kept])
+        with naming_failures(self._folder):
+            write_private(self.traffic_file, msgspec.json.encode(traffic).decode())
 
     def summary(self) -> str:
         used = {device for worker in self.services for device in worker.devices}
@@ -154,6 +198,18 @@ class LocalWorkers:
         fit_in_memory([workers], running, self._args, int(self._memory - own))
         self.capacity[MEMORY] = self._memory
 
+    def _fit_successor(self, new: WorkerSpec, worker: WorkerSpec, *, takes_its_place: bool) -> None:
+        """It keeps the other's dtype and cache, rather than be the worse for ever for a short lack of memory."""
+        if takes_its_place:
+            fit_in_memory(
+                [[new]], [worker, *self.services], self._args, machine.free_memory() + int(worker.needs[MEMORY])
+            )
+        else:
+            self._fit_later([new], list(self.services), may_take_turns=False)
+            if worker.dtype == "float32" and new.dtype not in ("float32", None, new.model.dtype(new.role)):
+                raise NoRoom(f"too little memory for {new.name} in float32")
+        new.settings["kv_cache_cap"] = worker.settings["kv_cache_cap"]
+
     def _at_start(self, *, needs_context: bool) -> list[WorkerSpec]:
         """The first model takes the GPUs that the others leave."""
         first, *others = self.models.values()
@@ -174,8 +230,8 @@ class LocalWorkers:
     def _free_names(self, model: Model, role: Role, count: int) -> list[str]:
         prefix = ""
         if not model.is_first:
-            namesakes = [name for name in self.models if Path(name).name == Path(model.name).name]
-            prefix = f"{Path(model.name).name}{namesakes.index(model.name) or ''}-"
+            namesakes = [name for name in self.models if Path(name).name == Path(model.lineage).name]
+            prefix = f"{Path(model.lineage).name}{namesakes.index(model.lineage) or ''}-"
         taken = {worker.name for worker in self.services}
         names = (name for index in itertools.count() if (name := f"{prefix}{role}-{index}") not in taken)
         return list(itertools.islice(names, count))

@@ -28,6 +28,7 @@ COMMANDS = {
     "batch": ("batch", "run a file of requests in the cluster's idle time"),
     "drain": ("drain", "move a worker's streams away and stop it"),
     "scale": ("scale", "add workers or models to a running `baton up`, or take them away"),
+    "update": ("update", "replace a model's weights or flags while it serves"),
     "doctor": ("doctor", "check the install, Redis and KV transfer"),
     "bench": ("bench", "measure latency and goodput of any OpenAI-compatible server"),
     "simulate": ("simulate", "replay a trace on a virtual fleet, to size a deployment"),
@@ -53,6 +54,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(f"baton {name}", description=COMMANDS[name][1], epilog=_EPILOG * serving, allow_abbrev=False)
     module.add_arguments(parser)
     parser.set_defaults(command=name, run=module.run)
+    if name == "update":
+        args, args_for_vllm = parser.parse_known_args(argv[1:])
+        return argparse.Namespace(**vars(args), vllm_args=args_for_vllm)
     if not serving:
         return parser.parse_args(argv[1:])
     rest = list(argv[1:])

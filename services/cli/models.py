@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from baton.cli.flags import flags_of, join_role_flags, number, worker_flags
 from baton.common.environment import variable_name
 from baton.common.errors import StartError
+from baton.common.model_names import names_in_flags
 from baton.common.settings import ROLES, Role, RouterSettings, WorkerSettings
 
 _PARALLEL_SIZES = {
@@ -33,11 +34,13 @@ class Model:
     role_flags: Mapping[Role, Sequence[str]]
     counts: Mapping[Role, int | None]
     is_first: bool = False  # vLLM's flags in BATON_* variables are for this one alone
+    lineage: str = ""  # the name that `baton up` was given, which `baton update` does not change
+    rollout: str | None = None
 
     @classmethod
     def of(cls, name: str, flags: Sequence[str], args: argparse.Namespace, *, is_first: bool) -> "Model":
         role_flags = {role: getattr(args, f"{role}_args") for role in ROLES}
-        return cls(name, flags, role_flags, {role: getattr(args, role) for role in ROLES}, is_first)
+        return cls(name, flags, role_flags, {role: getattr(args, role) for role in ROLES}, is_first, name)
 
     def option(self, flag: str, role: Role | None = None) -> str | None:
         flags = [*self.flags, *(self.role_flags[role] if role else ())]
@@ -69,6 +72,10 @@ class Model:
         if not (size.isdecimal() and int(size)):
             raise StartError(f"{flag} must be a whole number from 1, not {size!r}")
         return int(size)
+
+
+def served_names(model: Model) -> Sequence[str]:
+    return names_in_flags(model.name, model.flags).model
 
 
 def flag_value(flags: Sequence[str], *spellings: str) -> str | None:

@@ -61,6 +61,9 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         parts += [Text(f" {model}", "bold"), _workers([each for each in cluster["workers"] if each["model"] == model])]
     parts += [routers] if len(models) > 1 else [_workers(cluster["workers"]), routers]
     parts += _groups(cluster["workers"])
+    for model in models:
+        if len(versions := [each for each in cluster.get("versions", ()) if each["model"] == model]) > 1:
+            parts += _versions(model, versions)
     for router in cluster["routers"]:
         if problem := router.get("keys_problem"):
             parts.append(Text(f" {router['id']} keeps its old keys: {problem}", "red"))
@@ -95,6 +98,29 @@ def _groups(workers: list[dict[str, Any]]) -> Iterator[Text]:
         kind = {True: "ranks that step together", False: "independent ranks", None: "ranks"}[group["in_lock_step"]]
         line = f" Group {name}: {group['size']} {kind}"
         yield Text(line) if serving == group["size"] else Text(f"{line}, of which {serving} serve", "yellow")
+
+
+def _versions(model: str, versions: list[dict[str, Any]]) -> list[RenderableType]:
+    table = plain_table("", *(each["version"] or "loading" for each in versions))
+    rows = {
+        "Source": [each["source"] for each in versions],
+        "Share": [f"{each['share']:.0%}" for each in versions],
+        "Workers": [str(each["workers"]) for each in versions],
+        "Requests": [f"{each['requests']:,}" for each in versions],
+        "Errors": [f"{each['failed']:,} ({each['failed'] / max(1, each['requests']):.1%})" for each in versions],
+        "First token p50, p95": [_quantiles(each["first_token_seconds"]) for each in versions],
+        "Later tokens p50, p95": [_quantiles(each["each_token_seconds"]) for each in versions],
+    }
+    for name, cells in rows.items():
+        table.add_row(name, *map(Text, cells))
+    for column in table.columns:
+        column.overflow = "fold"
+    problems = [Text(f" {each['version']}: its {each['problem']}", "red") for each in versions if each["problem"]]
+    return [Text(f" Versions of {model}", "bold"), table, *problems]
+
+
+def _quantiles(seconds: dict[str, float | None]) -> str:
+    return ", ".join(f"{1000 * value:,.0f} ms" for value in seconds.values() if value is not None)
 
 
 def _how_to_keep_more(workers: list[dict[str, Any]]) -> str:

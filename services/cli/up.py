@@ -7,15 +7,15 @@ import json
 import logging
 import os
 import shlex
+import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
-import aiohttp
 from rich.console import Console
 from rich.text import Text
 
+from baton.cli.control_server import ControlServer
 from baton.cli.data_dir import DataDir, check_data_dir, data_dir_path, open_data_dir
 from baton.cli.download import inspect_model
 from baton.cli.flags import add_settings, not_blank, number, start_logging
@@ -23,8 +23,9 @@ from baton.cli.layout import Layout, lay_out
 from baton.cli.models import add_role_arguments, added_model
 from baton.cli.plan import describe_plan
 from baton.cli.preflight import check_with_vllm, fetch_once_checked
+from baton.cli.probes import probe
+from baton.cli.releases import FILE_NAME
 from baton.cli.room import RoomServer
-from baton.cli.scaling import Scaling
 from baton.cli.supervisor import Supervisor
 from baton.common.errors import StartError
 from baton.common.forking import ForkServer, fork_environment, join_fork_servers
@@ -120,6 +121,8 @@ def run(args: argparse.Namespace) -> int:
 def _print_plan(args: argparse.Namespace) -> None:
     check_data_dir(path := data_dir_path(args))
     with tempfile.TemporaryDirectory(prefix="baton-") as scratch, open_data_dir(Path(scratch)) as data:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy(path / FILE_NAME, scratch)
         layout = lay_out(args, data, inspect_model)
         asyncio.run(check_with_vllm(layout, list(layout.workers.services)))
         print(describe_plan(args, layout, path))
@@ -129,17 +132,17 @@ async def _run_cluster(
     args: argparse.Namespace, layout: Layout, data: DataDir, fork_server: ForkServer, began: float
 ) -> None:
     layout.workers.write_addresses()
-    models, summary = ", ".join(layout.workers.models), layout.workers.summary()
+    models, summary = ", ".join(model.name for model in layout.workers.models.values()), layout.workers.summary()
     logger.info("Loading %s on %s. State is kept in %s", models, summary, data.path)
     if layout.workers.takes_turns:
         logger.info("The models do not all fit at once, so they take turns")
     supervisor = Supervisor(args.drain_seconds, [data.children_lock], before_each_start=fork_server.ensure_running)
-    scaling = Scaling(layout, supervisor)
-    async with scaling.listening(), RoomServer(layout.workers, args.queue_seconds).listening():
+    control = ControlServer(layout, supervisor)
+    async with control.listening(), RoomServer(layout.workers, args.queue_seconds).listening():
         for service in layout.services:
             supervisor.add(service)
         announcing = asyncio.create_task(_announce_when_ready(args, layout, began))
-        announcing.add_done_callback(lambda _: scaling.lower_min_workers())
+        announcing.add_done_callback(lambda task: None if task.cancelled() else control.on_started())
         supervisor.has_started = announcing.done
         try:
             await supervisor.run()
@@ -150,7 +153,7 @@ async def _run_cluster(
 async def _announce_when_ready(args: argparse.Namespace, layout: Layout, began: float) -> None:
     with Console(stderr=True).status("Starting") as status:
         for probes in layout.probe_sockets:
-            while reason := (health := await _probe(probes)).get("reason"):
+            while reason := (health := await probe(probes)).get("reason"):
                 status.update(Text(f"{reason.capitalize()} ({time.monotonic() - began:.0f} s)"))
                 await asyncio.sleep(0.1)
     path = next(path for path in _EXAMPLES if path in health["paths"])
@@ -163,13 +166,3 @@ async def _announce_when_ready(args: argparse.Namespace, layout: Layout, began: 
         f"-d {shlex.quote(json.dumps(_EXAMPLES[path]))}\n",
         flush=True,
     )
-
-
-async def _probe(socket: str) -> dict[str, Any]:
-    """Asks for /health on the router's probe socket, since its HTTP port may require a client certificate."""
-    timeout = aiohttp.ClientTimeout(total=5)
-    with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-        async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(socket), timeout=timeout) as session:
-            health: dict[str, Any] = await (await session.get("http://router/health")).json()
-            return health
-    return {"reason": "starting the router"}

@@ -58,6 +58,7 @@ class WorkerSpec:
         if self.dtype and not self.model.dtype(self.role):
             flags += (f"--dtype={self.dtype}",)
         own = {"id": self.name, "model": self.model.name, "host": LOOPBACK, **shared, **self.settings}
+        own |= {"lineage": self.model.lineage, "rollout": self.model.rollout}
         variables = self.variables | ({} if self.model.is_first else _without_vllms_variables())
         settings = read_settings(WorkerSettings, args, vllm_args=flags, **own)
         return service_of(self.role, settings, variables, stop_order=1)

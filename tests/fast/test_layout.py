@@ -91,7 +91,7 @@ def test_every_gpu_is_used_unless_both_counts_are_given(lay, gpus, flags, contex
 def test_a_roles_flags_reach_it_alone_and_win(lay):
     services = lay(2, "--max-num-seqs=8", "--context-args", "--enforce-eager", "--generation-args=--lease-seconds 3")
     assert services["context-0"].vllm_args == ["--max-num-seqs=8", "--enforce-eager"]
-    assert services["generation-0"].vllm_args == services["router-0"].vllm_args == ["--max-num-seqs=8"]
+    assert services["generation-0"].vllm_args == [services["router-0"].model_args] == ["--max-num-seqs=8"]
     assert (services["context-0"].lease_seconds, services["generation-0"].lease_seconds) == (10, 3)
 
 

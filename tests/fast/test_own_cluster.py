@@ -8,7 +8,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from baton.cli import scale, scaling
+from baton.cli import control_server, scale
 from baton.cli.admin import call_router
 from baton.cli.checkpoint import Checkpoint
 from baton.cli.control import own_admin_key, split_url
@@ -33,7 +33,7 @@ async def cluster(tmp_path):
             data = stack.enter_context(open_data_dir(tmp_path))
             args = parse(["up", f"--port={port}", "--api-key=inference", "--dry-run", *flags])
             layout = lay_out(args, data, lambda model: Checkpoint({}, 1, is_downloaded=True))
-            await stack.enter_async_context(scaling.Scaling(layout, Supervisor(1)).listening())
+            await stack.enter_async_context(control_server.ControlServer(layout, Supervisor(1)).listening())
             return port, data.admin_key()
 
         yield cluster
@@ -108,7 +108,7 @@ async def test_it_follows_no_redirect_and_passes_no_proxy(cluster, echo, monkeyp
     assert await sent(port) == f"Bearer {key}"
 
 
-@pytest.mark.parametrize("side", ["baton.cli.scaling", "baton.cli.control"])
+@pytest.mark.parametrize("side", ["baton.cli.control_server", "baton.cli.control"])
 async def test_neither_end_talks_to_another_user(cluster, monkeypatch, side):
     def as_another_user(connection):
         with monkeypatch.context() as patched:
@@ -116,7 +116,7 @@ async def test_neither_end_talks_to_another_user(cluster, monkeypatch, side):
             return is_own_user(connection)
 
     port, _ = await cluster()
-    is_own_user = scaling.is_own_user
+    is_own_user = control_server.is_own_user
     monkeypatch.setattr(f"{side}.is_own_user", as_another_user)
     assert await asyncio.to_thread(own_admin_key, split_url(f"127.0.0.1:{port}")) is None
 

@@ -22,6 +22,7 @@ from baton.router.front.http.routes import (
     models,
     requests,
     responses,
+    updates,
     usage,
 )
 from baton.router.front.http.routes.call import RouteCall
@@ -69,6 +70,7 @@ ROUTES = {
     "GET /admin/cluster": Route(cluster.show, admin_only=True),
     "GET /admin/targets": Route(cluster.list_scrape_targets, admin_only=True),
     "POST /admin/workers/{id}/drain": Route(cluster.drain_worker, admin_only=True),
+    "POST /admin/models/{id}/update": Route(updates.update, admin_only=True),
     "POST /admin/check_transfers": Route(cluster.check_transfers, admin_only=True),
     "POST /v1/load_lora_adapter": Route(adapters.load, admin_only=True),
     "POST /v1/unload_lora_adapter": Route(adapters.unload, admin_only=True),
