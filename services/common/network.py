@@ -31,6 +31,13 @@ def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
         raise StartError(f"cannot resolve the host {host!r}: {error}") from None
 
 
+def is_ip_address(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
 def is_loopback(host: str) -> bool:
     return resolve(host).is_loopback
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from baton.common.environment import flags_from_environment
 from baton.common.errors import StartError
+from baton.common.network import is_ip_address
 from baton.common.nodes import NodeLayout, require_reachable
 from baton.common.processes import share
 from baton.common.settings import DataParallelRank, Role, WorkerSettings
@@ -40,6 +41,8 @@ def local_ranks(role: Role, settings: WorkerSettings, host: str, cores: Sequence
     port = _number(given, "rpc-port", rank_port(settings.kv_port, count) if is_whole else _VLLM_RPC_PORT, 1, 65535)
     name = settings.id or f"{role}-{socket.gethostname()}-{settings.port}"
     group = name if is_whole else f"{role}-{address}-{port}"
+    if first == 0 and not is_ip_address(address):
+        address = host  # a new pod's name may not exist yet, or may still be that of the pod before it
     return [
         dataclasses.replace(
             settings,

@@ -17,6 +17,7 @@ from vllm.v1.executor import Executor
 
 from baton.common.dtypes import WHY_FLOAT32, prefers_float32
 from baton.common.errors import StartError
+from baton.common.network import listen
 from baton.common.processes import holding_locks, share
 from baton.common.settings import WorkerSettings
 from baton.engine import data_parallel, nodes
@@ -45,6 +46,7 @@ def start_engine(settings: WorkerSettings, tell: Callable[[EngineEvent], None]) 
     config = engine_config(settings)
     pools = config.model_config.runner_type == "pooling"
     if config.parallel_config.nnodes_within_dp > 1:
+        listen(settings.host, config.parallel_config.master_port).close()  # or only a rank's log would tell of it
         tell(EngineEvent(phase="meeting the other nodes", agreed=nodes.agreed_settings(settings, config)))
     # vLLM takes every fall in a GPU's free memory for its own use, so workers that share one load in turn.
     tell(EngineEvent(phase="waiting for its turn on a shared GPU"))

@@ -9,6 +9,7 @@ import pytest
 from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.common.nodes import NodeLayout, require_reachable
+from baton.common.ranks import local_ranks
 from baton.common.settings import WorkerSettings
 from baton.v1.engine_pb2 import EngineEvent
 from baton.worker.host import EngineFailed
@@ -186,6 +187,16 @@ async def test_a_compiler_on_a_headless_node_excuses_the_engines_silence(start):
 def test_a_layout_that_would_hang_is_refused(flags, why):
     with pytest.raises(StartError, match=why):
         require_reachable(NodeLayout.of(flags.split()), "127.0.0.1")
+
+
+def test_the_first_node_of_a_group_does_not_wait_for_its_own_name():
+    def place(rank, host):
+        flags = "-dp=2", "--nnodes=2", f"--node-rank={rank}", "--master-addr=first.example"
+        (worker,) = local_ranks("generation", WorkerSettings(vllm_args=flags), host, ())
+        return worker.data_parallel
+
+    first, second = place(0, "192.0.2.1"), place(1, "192.0.2.2")
+    assert (first.address, second.address, first.group) == ("192.0.2.1", "first.example", second.group)
 
 
 def test_variables_give_the_layout_too(monkeypatch):
