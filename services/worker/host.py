@@ -234,9 +234,10 @@ class EngineHost:
         """Returns whether it is about to sleep, and has no job left. Long streams go on when it wakes again."""
         if not self._leaving_since:
             return False
-        if time.monotonic() - self._leaving_since > self._settings.drain_seconds:
+        is_late = time.monotonic() - self._leaving_since > self._settings.drain_seconds
+        for job_id, job in list(self.jobs.active.items()):
             # A job that has no token yet would lose its work, and might do so in every turn.
-            for job_id in [job_id for job_id, job in self.jobs.active.items() if not job.is_starting]:
+            if (is_late or job.is_flex) and not job.is_starting:
                 self.send(EngineCommand(stop=Stop(job_id=job_id)))
                 self.jobs.fail(job_id, pb.FAILURE_CODE_DRAINED, "the model's turn is over")
         return self.is_idle
@@ -249,7 +250,7 @@ class EngineHost:
         why = watchdog.why_hung(bool(self._slow_calls) or any(job.is_starting_slowly for job in active.values()))
         if why and not (await self.other_ranks.have_slow_work() and watchdog.wait_longer()):
             raise EngineFailed(why)
-        for job_id in watchdog.stalled_jobs(active):
+        for job_id in watchdog.stalled_jobs(active, has_peers=bool(self.info and self.info.lock_step_id)):
             why = f"the job made no progress for {active[job_id].stalled_seconds:.0f} s"
             self.send(EngineCommand(stop=Stop(job_id=job_id)))
             self.jobs.fail(job_id, pb.FAILURE_CODE_STALLED, why)

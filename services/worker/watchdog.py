@@ -58,13 +58,13 @@ class Watchdog:
             self._since_excuse = 0.0
             self.wait_longer()
 
-    def stalled_jobs(self, jobs: Mapping[str, ActiveJob]) -> list[str]:
-        """Call it at every tick."""
+    def stalled_jobs(self, jobs: Mapping[str, ActiveJob], *, has_peers: bool = False) -> list[str]:
+        """Call it at every tick. An engine that `has_peers` runs every step together with other ranks."""
         if self._silence > _LONGEST_HEARTBEAT_SECONDS:
             return []
         others = {job_id: job for job_id, job in jobs.items() if not job.is_flex}
         line_moves, in_line = any(job.has_progressed for job in (others or jobs).values()), _in_line(others)
-        if others or line_moves:  # flex work gives way to any other job, for as long as that takes
+        if others or line_moves or has_peers:  # flex work gives way to any other job, also to one on another rank
             in_line |= jobs.keys() - others.keys()
         for job_id, job in jobs.items():
             job.stalled_seconds = 0.0 if job.has_progressed or job_id in in_line else job.stalled_seconds + TICK_SECONDS

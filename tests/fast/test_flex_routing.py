@@ -91,3 +91,16 @@ def test_flex_work_leaves_a_draining_worker_at_once_and_outlives_a_dead_one():
         assert len((await flex.succeeds()).record.generation_workers) == 3
 
     simulate(scenario)
+
+
+def test_a_flex_stream_does_not_delay_the_end_of_its_models_turn():
+    async def scenario(world):
+        (worker,) = await world.start("generation-0", step_seconds=0.1)
+        flex = world.call(max_tokens=100, **FLEX)
+        await asyncio.sleep(1)
+        worker.host.sleep()
+        await asyncio.sleep(0.3)
+        assert not worker.host.jobs.active
+        await flex.succeeds()
+
+    simulate(scenario)
