@@ -147,6 +147,7 @@ class EngineLoop:
 
     def _refit_if_due(self) -> None:
         if time.monotonic() >= self._next_refit:
-            self._scheduler.fit.refit()
-            self._jobs.event.cost.CopyFrom(self._scheduler.fit.model.to_proto())
+            fit = self._scheduler.fit
+            fit.refit()
+            self._jobs.event.cost.CopyFrom(fit.model_for(adapters=fit.runs_adapters).to_proto())
             self._next_refit = time.monotonic() + _REFIT_SECONDS

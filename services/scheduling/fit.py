@@ -29,6 +29,7 @@ class StepWork:
     streams: int = 0
     context_tokens: int = 0
     peer_tokens: int = 0
+    has_adapter: bool = False
 
     @property
     def tokens(self) -> int:
@@ -66,9 +67,11 @@ class CostFit:
     """Keeps the latest steps of each shape, so that an hour of decoding does not make it forget prefill."""
 
     def __init__(self, model: CostModel | None = None, noise: float = _FIRST_NOISE) -> None:
-        self.model = model or CostModel()
+        self.model = model or CostModel()  # of steps without adapters
+        self.runs_adapters = False  # whether the next step is expected to
+        self._adapter_step = self._adapter_token = 0.0  # what an adapter adds to a step, and to each token in that step
         self.noise = noise  # the root mean square of the share by which steps with prefill miss their predicted time
-        self._samples: defaultdict[tuple[int, ...], deque[tuple[float, ...]]] = defaultdict(
+        self._samples: defaultdict[tuple[int, ...], deque[tuple[StepWork, float]]] = defaultdict(
             lambda: deque(maxlen=_SAMPLES_PER_SHAPE)
         )
         self._slowdown = 1.0
@@ -81,37 +84,33 @@ class CostFit:
     @property
     def at_present(self) -> CostModel:
         """The model, slowed as the last few steps were. A throttled or shared core changes faster than the fit."""
-        return self.model.scaled(self.slowdown)
+        return self.model_for(adapters=self.runs_adapters).scaled(self.slowdown)
+
+    def model_for(self, *, adapters: bool) -> CostModel:
+        if not adapters:
+            return self.model
+        return replace(
+            self.model,
+            step=self.model.step + self._adapter_step,
+            prefill_token=self.model.prefill_token + self._adapter_token,
+            decode_stream=self.model.decode_stream + self._adapter_token,
+        )
 
     @property
     def steps(self) -> list[tuple[StepWork, float]]:
         """The steps that it remembers, each with its seconds."""
-        samples = (sample for samples in self._samples.values() for sample in samples)
-        return [
-            (StepWork(int(tokens), float(attention), int(streams), int(context), int(peers)), seconds)
-            for _, tokens, attention, streams, context, peers, seconds in samples
-        ]
+        return [sample for samples in self._samples.values() for sample in samples]
 
     def add_step(self, work: StepWork, seconds: float) -> None:
-        if predicted := work.seconds(self.model):
+        if predicted := work.seconds(self.model_for(adapters=work.has_adapter)):
             ratio = min(seconds / predicted, _MAX_SLOWDOWN)
             if work.prefill_tokens:
                 error = min(ratio / self.slowdown - 1, 1.0)
                 self.noise = math.sqrt(self.noise**2 + _NOISE_WEIGHT * (error**2 - self.noise**2))
             self._slowdown += _SLOWDOWN_WEIGHT * (ratio - self._slowdown)
         depth = (work.prefill_attention + work.context_tokens) / work.tokens
-        sizes = work.prefill_tokens, work.streams, int(depth / 256), work.peer_tokens // work.tokens
-        self._samples[tuple(size.bit_length() for size in sizes)].append(
-            (
-                1,
-                work.prefill_tokens,
-                work.prefill_attention,
-                work.streams,
-                work.context_tokens,
-                work.peer_tokens,
-                seconds,
-            )
-        )
+        sizes = work.prefill_tokens, work.streams, int(depth / 256), work.peer_tokens // work.tokens, work.has_adapter
+        self._samples[tuple(size.bit_length() for size in sizes)].append((work, seconds))
 
     def add_transfer(self, tokens: int, least_seconds: float, most_seconds: float) -> None:
         """A busy worker knows a transfer's time only to within a step. The model changes only if it is outside that."""
@@ -127,7 +126,7 @@ class CostFit:
 
     def refit(self) -> None:
         """Least squares on relative error, which bounds what one stalled step can do, with no term below zero."""
-        table = np.array([sample for samples in self._samples.values() for sample in samples])
+        table = np.array([(*_units(work), seconds) for work, seconds in self.steps])
         rows = table[:, :-1] / table[:, -1:]
         doubt = np.zeros((3, rows.shape[1]))
         doubt[0, 2], doubt[1, 4] = _CONTEXT_DOUBT_TOKENS * rows[:, 1].max(), _CONTEXT_DOUBT_TOKENS * rows[:, 3].max()
@@ -135,5 +134,11 @@ class CostFit:
         targets = np.concatenate([np.ones(len(rows)), np.zeros(len(doubt))])
         rows = np.vstack([rows, doubt])
         scale = np.maximum(rows.max(axis=0), 1e-12)
-        fitted: list[float] = (nnls(rows / scale, targets)[0] / scale).tolist()
+        *fitted, self._adapter_step, self._adapter_token = (nnls(rows / scale, targets)[0] / scale).tolist()
         self.model = replace(self.model, **dict(zip(_STEP_TERMS, fitted, strict=True)))
+
+
+def _units(work: StepWork) -> tuple[float, ...]:
+    """What each of `_STEP_TERMS` is paid for, and then the two terms for adapters."""
+    plain = 1, work.prefill_tokens, work.prefill_attention, work.streams, work.context_tokens, work.peer_tokens
+    return *plain, work.has_adapter, work.has_adapter * work.tokens

@@ -22,7 +22,8 @@ def together(works: Sequence[StepWork], cost: CostModel) -> StepWork:
     if len(works) == 1:
         return works[0]
     slowest = max(works, key=lambda work: (work.tokens > 0, work.seconds(cost)))
-    return replace(slowest, peer_tokens=sum(work.tokens for work in works) - slowest.tokens)
+    peer_tokens = sum(work.tokens for work in works) - slowest.tokens
+    return replace(slowest, peer_tokens=peer_tokens, has_adapter=any(work.has_adapter for work in works))
 
 
 class RankLoad(NamedTuple):

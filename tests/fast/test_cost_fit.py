@@ -1,6 +1,7 @@
 """How a worker learns its costs, and follows a sudden change in its speed."""
 
 import random
+from dataclasses import astuple
 
 import pytest
 
@@ -49,6 +50,16 @@ def test_one_stalled_step_is_soon_forgotten(fit):
 def test_a_run_of_fast_steps_does_not_lengthen_chunks(fit):
     run_steps(fit, 20, slowdown=0.5)
     assert fit.at_present == fit.model
+
+
+def test_steps_with_adapters_have_their_own_cost_and_leave_the_rest_alone(fit):
+    dearer = CostModel(step=0.1, prefill_token=5e-3, decode_stream=5e-3)
+    for work in [StepWork(tokens, 0, 4, 0, has_adapter=True) for tokens in (0, 32, 256)] * 20:
+        fit.add_step(work, work.seconds(dearer))
+        fit.refit()
+    assert astuple(fit.at_present) == pytest.approx(astuple(TRUE), abs=1e-6)
+    fit.runs_adapters = True
+    assert astuple(fit.at_present) == pytest.approx(astuple(dearer), abs=1e-6)
 
 
 def test_a_transfer_moves_the_model_only_as_far_as_it_proves_it_wrong(fit):

@@ -95,6 +95,16 @@ def test_no_step_has_more_adapters_than_the_engine_has_slots(mode):
     assert {len({adapters[request] for request in step}) for step in bench.model.steps if step} == {1}
 
 
+def test_a_step_with_an_adapter_is_planned_and_learned_as_one():
+    bench, learned, log = Bench(flags=["--enable-lora"]), [], log_of(prompt_of(400), 1)
+    fit = bench.scheduler.fit
+    fit._adapter_token, fit.add_step = 0.001, lambda work, seconds: learned.append(work)
+    log.adapter.CopyFrom(pb.Adapter(engine_name="adapter", engine_id=1, path="unread"))
+    bench.start(log)
+    bench.step()
+    assert [(work.prefill_tokens, work.has_adapter) for work in learned] == [(100, True)]
+
+
 def test_a_steady_flow_for_one_adapter_does_not_starve_another():
     def start(number):
         log = log_of(prompt_of(5), 12)

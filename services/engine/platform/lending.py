@@ -45,7 +45,7 @@ class CoreLending:
         self._table.give_back(self._borrowed)
         self._table.keep_own(_BETWEEN_STEPS_SECONDS)
         if self._idle:
-            ratio = seconds / work.seconds(self._fit.model)
+            ratio = seconds / work.seconds(self._fit.model_for(adapters=work.has_adapter))
             self._gain.add_step(work, len(self._idle), ratio, borrowed=bool(self._borrowed))
         return bool(self._borrowed)
 

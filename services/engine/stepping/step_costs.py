@@ -11,8 +11,9 @@ def work_of(scheduler: Any, output: Any) -> StepWork | None:
         return None
     work = StepWork()
     for request_id, tokens in output.num_scheduled_tokens.items():
-        known = scheduler.requests[request_id].num_computed_tokens - tokens
-        work.add(tokens, known, decoding=tokens <= 1 + scheduler.num_spec_tokens)
+        request = scheduler.requests[request_id]
+        work.add(tokens, request.num_computed_tokens - tokens, decoding=tokens <= 1 + scheduler.num_spec_tokens)
+        work.has_adapter |= request.lora_request is not None
     return work
 
 

@@ -32,6 +32,8 @@ class StepPolicy:
         """`ready` are the waiting requests that nothing but room and time keeps from starting."""
         scheduler = self._scheduler
         loads = [request for request in ready if has_unread_handle(request)]  # their KV is read, not computed
+        if scheduler.lora_config:
+            scheduler.fit.runs_adapters = any(request.lora_request for request in (*scheduler.running, *ready))
         if scheduler.tiers:
             ready, restorable = look_up_tiers(scheduler, ready, now)
             loads += restorable
@@ -101,5 +103,6 @@ class StepPolicy:
             if request.num_tokens - known <= 1:
                 streams.append(request)
             else:
-                prefills.append(as_prefill(request, known, self._scheduler.fit.model, now))
+                cost = self._scheduler.fit.model_for(adapters=request.lora_request is not None)
+                prefills.append(as_prefill(request, known, cost, now))
         return streams, prefills
