@@ -20,6 +20,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from baton.cli.admin import Refused, add_url_argument, call_router, open_router, quoted
 from baton.common.errors import StartError
+from baton.common.sizes import format_size
+from baton.router.batches.input_file import MAX_FILE_BYTES
 
 _ENDED = ("completed", "failed", "expired", "cancelled")
 _POLL_SECONDS = 0.5
@@ -50,6 +52,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         if not args.file.is_file():
             raise StartError(f"{args.file} is not a file")
+        if args.file.stat().st_size > MAX_FILE_BYTES:
+            raise StartError(f"{args.file} is over {format_size(MAX_FILE_BYTES)}, the limit of a batch; split it")
         if args.output.exists() and (not args.output.is_file() or args.output.samefile(args.file)):
             raise StartError("-o must name an ordinary file, and another one than the input")
         batch_id = _batch_for(args, note)
