@@ -9,7 +9,7 @@ FROM vllm/vllm-openai-cpu:v${VLLM_VERSION} AS cpu
 FROM ${DEVICE}
 RUN --mount=type=bind,target=/src,rw cd /src && UV_NO_CACHE=1 python3 deploy/install_beside_vllm.py
 RUN useradd --uid 10001 --user-group --no-log-init --no-create-home --home-dir /models baton \
-    && install -d -o baton -g baton /models /kv
+    && install -d -o baton -g baton /models /kv /files
 
 # Compilers keep their caches under HOME, so they last as long as the models' volume.
 ENV HOME=/models HF_HOME=/models BATON_HOST=0.0.0.0

@@ -57,9 +57,10 @@ services:
 
   router:
     <<: *baton
-    volumes: [models:/models, "secrets:/secrets/cluster:ro", "admin-key:/secrets/admin:ro"]
+    volumes: [models:/models, files:/files, "secrets:/secrets/cluster:ro", "admin-key:/secrets/admin:ro"]
     environment:
       <<: *environment
+      BATON_FILE_STORE: /files
       BATON_API_KEY:
       BATON_ADMIN_KEY:
     # Without any key, the admin routes are as open as the rest.
@@ -126,6 +127,7 @@ services:
 volumes:
   models:
   kv:
+  files:
   redis:
   secrets:
   admin-key:

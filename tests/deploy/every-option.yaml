@@ -23,6 +23,7 @@ generation:
     limits: {memory: 64Gi}
 autoscaler: {kind: hpa}
 modelCache: {createClaim: true, storageClass: shared}
+fileStore: {existingClaim: files}
 kvCache: {ram: 1Gi, existingClaim: kv, diskSize: 50Gi}
 rdma:
   resources: {rdma/ib: 1}

@@ -62,6 +62,8 @@ def test_plain_manifests_are_in_step(tmp_path):
         ({"secrets": {"redisPassword": "p@ss"}}, "redisPassword"),
         ({"secrets": {"existingSecret": "mine", "apiKeys": ["a"]}}, "not both"),
         ({"redis": {"url": "localhost:6379"}}, "url"),
+        ({"fileStore": {"url": "/tmp/files"}}, "url"),
+        ({"fileStore": {"url": "s3://bucket", "existingClaim": "files"}}, "not both"),
         ({"modelArgs": ["-pp", "two"]}, "must be a whole number"),
         ({"router": {"autoscaling": {"queueTarget": 4}}}, "queueTarget"),
         ({"ingress": {"enabled": True}}, "host"),
@@ -204,6 +206,18 @@ def test_workers_alone_get_the_tiers_and_their_claim(release):
         assert {"name": "kv", "mountPath": flags[1]} in release.container(role)["volumeMounts"]
         assert {"name": "kv", "persistentVolumeClaim": {"claimName": "kv"}} in release.pod(role)["spec"]["volumes"]
     assert "kv" not in [volume["name"] for volume in release.pod("router")["spec"]["volumes"]]
+
+
+def test_routers_get_a_file_store_only_if_all_of_them_share_it(release):
+    assert {"name": "files", "mountPath": release.flag("router", "--file-store")} in release.container("router")[
+        "volumeMounts"
+    ]
+    assert {"name": "files", "persistentVolumeClaim": {"claimName": "files"}} in release.pod("router")["spec"][
+        "volumes"
+    ]
+    assert "files" not in [volume["name"] for volume in release.pod("context")["spec"]["volumes"]]
+    assert render(fileStore={"url": "s3://bucket/a"}).flag("router", "--file-store") == "s3://bucket/a"
+    assert not any("--file-store" in each for each in render().container("router")["args"])
 
 
 def test_a_services_own_variable_wins(release):

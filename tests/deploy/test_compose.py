@@ -54,6 +54,12 @@ def test_workers_share_a_volume_for_the_disk_tier(files):
         assert sources[worker["environment"]["BATON_KV_DISK"]] == "kv"
 
 
+def test_the_router_keeps_batches_on_a_volume():
+    router = services(CPU)["router"]
+    sources = {mount["target"]: mount["source"] for mount in router["volumes"]}
+    assert sources[router["environment"]["BATON_FILE_STORE"]] == "files"
+
+
 def test_mounted_files_exist_and_ports_stay_on_loopback():
     config = services(CPU).values()
     assert {path.is_file() for service in config for path in bind_mounts(service).values()} == {True}

@@ -154,6 +154,13 @@ kvCache:
   # The most that the tier holds. Leave the claim a tenth more.
   diskSize: 100Gi
 
+# Where the routers keep files and batches. All routers must see the same ones, so without either the Batch API is off.
+fileStore:
+  # A ReadWriteMany claim.
+  existingClaim: ""
+  # Or a bucket, such as s3://BUCKET/PREFIX. Give its credentials through router.env or serviceAccount.annotations.
+  url: ""
+
 rdma:
   # Added to every worker's limits, such as {rdma/ib: 1}.
   resources: {}

@@ -14,6 +14,7 @@
 {{- $own = include "baton.workerContainer" (list $ $group) | fromYaml -}}
 {{- end -}}
 {{- $kvClaim := $own.kvClaim -}}
+{{- $filesClaim := $isRouter | ternary ($.Values.fileStore | default dict).existingClaim "" -}}
 {{- $keys := $isRouter | ternary $.Values.secrets.keysSecret "" -}}
 {{- $modelArgs := and $isRouter (include "baton.inlineModelArgs" $ | empty) | ternary list $group.modelArgs -}}
 {{- $preStopSeconds := $isRouter | ternary 5 0 -}}
@@ -102,6 +103,9 @@ spec:
         {{- if $tls }}
         - {name: cluster-tls, mountPath: /cluster-tls, readOnly: true}
         {{- end }}
+        {{- if $filesClaim }}
+        - {name: files, mountPath: /files}
+        {{- end }}
         {{- if $keys }}
         - {name: keys, mountPath: /keys, readOnly: true}
         {{- end }}
@@ -125,6 +129,10 @@ spec:
     {{- with $tls }}
     - name: cluster-tls
       secret: {secretName: {{ quote . }}}
+    {{- end }}
+    {{- with $filesClaim }}
+    - name: files
+      persistentVolumeClaim: {claimName: {{ quote . }}}
     {{- end }}
     {{- with $keys }}
     - name: keys

@@ -1,10 +1,15 @@
 {{/* What sets a router's container apart, for deployments.yaml to merge. */}}
 {{- define "baton.routerContainer" -}}
+{{- $files := .Values.fileStore | default dict }}
+{{- if and $files.existingClaim $files.url }}{{ fail "fileStore takes an existingClaim or a url, not both" }}{{ end }}
 args:
   - --port=8000
   - --grpc-port=8001
   - --metrics-port=9100
   - --processes={{ int .Values.router.processes }}
+  {{- with $files.url | default ($files.existingClaim | empty | ternary "" "/files") }}
+  - {{ printf "--file-store=%s" . | quote }}
+  {{- end }}
   - --worker-flags=any
 env:
   {{- range $name, $key := dict "MODEL" "model" "MODEL_ROLLOUT" "rollout" "BATON_MODEL_ARGS" "args" }}
