@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -115,9 +116,11 @@ def _fields(line: bytes) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {}
 
 
-def _endpoint(path: Path) -> Any:
+def _endpoint(path: Path) -> str:
+    """Takes the commonest url, so that a line with another one fails alone."""
     with path.open("rb") as file:
-        return next(filter(None, (_fields(line).get("url") for line in file)), "/v1/chat/completions")
+        urls = Counter(str(url) for line in itertools.islice(file, 1000) if (url := _fields(line).get("url")))
+    return urls.most_common(1)[0][0] if urls else "/v1/chat/completions"
 
 
 def _upload(args: argparse.Namespace) -> str:

@@ -308,7 +308,7 @@ async def test_the_first_formats_files_open(stack, tmp_path):
 
 async def test_the_command_picks_up_after_ctrl_c_and_writes_in_the_files_order(served, tmp_path, capsys):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_bytes(jsonl([line("endless", **ENDLESS), line("bad", "/other"), *map(line, range(20))]))
+    source.write_bytes(jsonl([line("bad", "/other"), line("endless", **ENDLESS), *map(line, range(20))]))
     arguments = ["batch", str(source), "-o", str(output), "--url", served.router.url, "--api-key", "two"]
     command = await asyncio.create_subprocess_exec(sys.executable, "-m", "baton.cli", *arguments, stderr=-1)
     await until(lambda: any(sum(each.counts.values()) == 21 for each in served.router.batches.claims.batches))
@@ -323,7 +323,7 @@ async def test_the_command_picks_up_after_ctrl_c_and_writes_in_the_files_order(s
     assert await asyncio.to_thread(args.run, args) == 1
     assert "Batch cancelled: 20 succeeded, 2 failed" in capsys.readouterr().out
     ids = [json.loads(each)["custom_id"] for each in output.read_text().splitlines()]
-    assert ids == ["endless", "bad", *map(str, range(20))]
+    assert ids == ["bad", "endless", *map(str, range(20))]
     assert sorted(tmp_path.iterdir()) == [source, output]
     assert (await openai_of(served.router.url, "two").files.list()).data == []
 

@@ -53,7 +53,7 @@ def test_lines_with_one_prefix_are_together_and_led_by_the_first(seed):
     assert [len(list(itertools.groupby(prompt[:length] for prompt in prompts))) for length in (1, 901)] == [2, 6]
     for place, each in enumerate(lines):
         shared = [len(os.path.commonprefix([prompts[place], earlier])) for earlier in prompts[:place]]  # noqa: RUF071
-        assert each.leader == (shared.index(max(shared)) if any(shared) else None)
+        assert each.leader == (lines[shared.index(max(shared))].number if any(shared) else None)
 
 
 def test_short_lines_keep_their_order_and_wait_for_nothing():

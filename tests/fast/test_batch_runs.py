@@ -9,9 +9,9 @@ from baton.router.batches import claims, run
 from baton.router.batches.storage import FORMAT, Storage
 from baton.router.front.http import auth
 from harness.scripted import Script, expected_tokens
-from tests.fast.test_models import EMBEDDER, add_embedder
+from tests.fast.test_models import EMBEDDER, add_embedder, add_small
 from tests.support.batches import batch_when, line, openai_of, results_of, run_batch, submit
-from tests.support.stack import until
+from tests.support.stack import completion, until
 
 pytestmark = pytest.mark.thorough
 
@@ -129,13 +129,14 @@ async def test_lines_wait_while_their_model_has_no_worker(stack):
     await until(lambda: any(pool.model == EMBEDDER and pool.available_workers for pool in front.router.pools))
     client = openai_of(front.router.url)
     lines = [line(first, "/v1/embeddings", model=EMBEDDER, input=[first, 1600]) for first in (1500, STUCK)]
+    lines.append(line("bytes", "/v1/embeddings", model=EMBEDDER, input="Hi", encoding_format="bytes"))
     batch = await submit(client, lines, "/v1/embeddings")
     await batch_when(client, batch, lambda batch: batch.request_counts.completed)
     embedder.life.cancel()
     await until(lambda: all(pool.model != EMBEDDER for pool in front.router.pools))
     await add_embedder(stack)
     outputs, errors = await results_of(client, await batch_when(client, batch))
-    assert (len(outputs), errors) == (2, {})
+    assert (len(outputs), errors["bytes"]["response"]["status_code"]) == (2, 400)
     assert outputs[str(STUCK)]["response"]["body"]["data"][0]["embedding"][0] == 2
 
 
@@ -180,6 +181,29 @@ async def test_a_batch_obeys_its_teams_limits_and_waits_while_the_team_has_no_ke
     keys.write_text(team)
     await until(lambda: engine.submitted == 7)
     assert_answered((await results_of(client, await batch_when(client, batch)))[0], lines)
+
+
+@pytest.mark.parametrize("limit", ["requests_per_minute: 20", "tokens_per_minute: 200", "concurrent_requests: 4"])
+async def test_batches_leave_half_of_each_limit_to_their_teams_other_calls(stack, tmp_path, limit):
+    (keys := tmp_path / "keys.yaml").write_text(f"- {{name: team, key: secret, {limit}}}")
+    engine = (await stack.add_worker("generation", Script(ignored_prompts=(STUCK,)))).engine
+    front = await stack.add_router(file_store=str(tmp_path), keys=str(keys))
+    for _ in range(2):
+        await submit(openai_of(front.router.url, "secret"), [line(n, prompt=[STUCK], max_tokens=9) for n in range(30)])
+    half = 2 if "concurrent" in limit else 10
+    await until(lambda: engine.submitted >= half and len(front.router.batches.claims._runs) == 2)
+    await asyncio.sleep(0.2)
+    calls = (front.http.post("/v1/completions", json=completion(7), headers={"x-api-key": "secret"}) for _ in range(2))
+    assert [reply.status_code for reply in await asyncio.gather(*calls)] == [200, 200]
+
+
+async def test_a_model_that_is_stuck_holds_up_no_other(stack, tmp_path):
+    await add_small(stack, max_streams=1, ignored_prompts=(STUCK,))
+    front = await stack.start(file_store=str(tmp_path))
+    await until(lambda: sum(bool(pool.available_workers) for pool in front.router.pools) == 2)
+    lines = [*(line(f"stuck {n}", model="small", prompt=[STUCK]) for n in range(50)), *numbered(3)]
+    client = openai_of(front.router.url)
+    await batch_when(client, await submit(client, lines), lambda batch: batch.request_counts.completed == 3)
 
 
 async def test_a_batch_that_waits_for_its_turn_is_checked_and_can_be_cancelled(stack, tmp_path, monkeypatch):

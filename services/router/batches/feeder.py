@@ -72,13 +72,16 @@ class Feeder:
         self._answer = answer
         self._room = room
         # These hold places in `lines`.
-        self._ready = [place for place, line in enumerate(lines) if line.leader is None]
+        self._ready: list[int] = []
         self._followers: defaultdict[int, list[int]] = defaultdict(list)
         self._group_bytes = Counter[int]()  # what a leader and its followers add to the cache
+        places = {line.number: place for place, line in enumerate(lines)}
         for place, line in enumerate(lines):
-            if line.leader is not None:
-                self._followers[line.leader].append(place)
-                self._group_bytes[line.leader] += line.own_bytes
+            if (leader := places.get(line.leader or 0)) is None:
+                self._ready.append(place)
+            else:
+                self._followers[leader].append(place)
+                self._group_bytes[leader] += line.own_bytes
         self._running: dict[int, Attempt] = {}
         self._leading: set[int] = set()
         self._stages = Counter[tuple[ServiceTier, Stage]]()

@@ -41,7 +41,8 @@ class Line(msgspec.Struct, gc=False):
     number: int  # from 1, as an editor counts
     offset: int
     size: int
-    leader: int | None = None  # the place in the order of the line that computes its shared prefix
+    model: str | None = None  # as in `Plan.models`, if it is there
+    leader: int | None = None  # the number of the line that computes its shared prefix
     own_bytes: int = 0  # of its prompt, after what an earlier line has too
 
 
@@ -89,7 +90,7 @@ class InputFile:
     def plan(self, answered: Container[int]) -> Plan:
         """Raises BadFile if the batch as a whole cannot run."""
         keyed: list[tuple[bytes, Line]] = []
-        models: dict[str, None] = {}
+        models: dict[str, str] = {}  # so that all lines of a model share one string
         numbers: dict[bytes, int] = {}
         total = 0
         for total, (line, text) in enumerate(self._lines(), 1):
@@ -103,8 +104,9 @@ class InputFile:
                 message = f"Line {line.number} repeats the custom_id of line {first}."
                 raise BadFile("duplicate_custom_id", message, line.number, "custom_id")
             prompt = _prompt(request.body)
-            if len(models) < _MAX_MODELS and not request.mistake:
-                models[_text(prompt.model) or ""] = None
+            if not request.mistake:
+                name = _text(prompt.model) or ""
+                line.model = models.setdefault(name, name) if len(models) < _MAX_MODELS else models.get(name)
             if line.number not in answered:
                 key = b"" if self._endpoint == "/v1/embeddings" else _checksums(prompt)
                 # One sort of all the lines would hold the interpreter's lock, and so stall the streams.
@@ -160,10 +162,6 @@ def digest(custom_id: str) -> bytes:
     return hashlib.blake2b(custom_id.encode(), digest_size=16).digest()
 
 
-def model_of(body: bytes) -> str:
-    return _text(_prompt(body).model) or ""
-
-
 def _unreadable(line: Line, text: bytes, why: str) -> Request:
     found = _CUSTOM_ID.search(text, 0, _MAX_FIELD_BYTES)
     return Request(_custom_id(found[1]) if found else None, mistake=f"Line {line.number} {why}.")
@@ -196,9 +194,9 @@ def _checksums(prompt: _Prompt) -> bytes:
 
 def _find_leaders(keyed: list[tuple[bytes, Line]]) -> None:
     """A line's leader is the first line in the order that has all of the prefix that it shares with earlier ones."""
-    firsts: list[tuple[int, int]] = []  # along the last prompt: a chunk, and the place of the first line that had it
+    firsts: list[tuple[int, Line]] = []  # along the last prompt: a chunk, and the first line that had it
     previous = memoryview(b"").cast("I")
-    for place, (key, line) in enumerate(keyed):
+    for key, line in keyed:
         chunks = memoryview(key).cast("I")
         differing = (index for index, pair in enumerate(zip(previous, chunks, strict=False)) if pair[0] != pair[1])
         shared = next(differing, min(len(previous), len(chunks)))
@@ -206,7 +204,7 @@ def _find_leaders(keyed: list[tuple[bytes, Line]]) -> None:
             firsts.pop()
         if firsts:
             start, first = firsts[-1]
-            line.leader = first if shared - start >= _WORTH_WAITING_CHUNKS else keyed[first][1].leader
+            line.leader = first.number if shared - start >= _WORTH_WAITING_CHUNKS else first.leader
         line.own_bytes = line.size - shared * _CHUNK_BYTES
-        firsts.append((shared, place))
+        firsts.append((shared, line))
         previous = chunks

@@ -5,9 +5,10 @@ import contextlib
 import logging
 import secrets
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from baton.common.tasks import Tasks, wait_at_most
 from baton.router.batches.answers import CANCELLED, EXPIRED, NO_ROOM, Reply, Unsent, Unstored
 from baton.router.batches.feeder import Attempt, Feeder, Room
 from baton.router.batches.files import Files
-from baton.router.batches.input_file import BadFile, InputFile, Line, model_of
+from baton.router.batches.input_file import BadFile, InputFile, Line
 from baton.router.batches.log import NO_ANSWERS, Answers, BatchLog, Lost, input_path
 from baton.router.batches.records import FILE_PREFIX, Batch, Outcome, Problem, Status, new_id
 from baton.router.batches.storage import Storage, StorageFailed, in_thread, in_turn
@@ -25,6 +26,7 @@ from baton.router.pool.names import owners
 from baton.router.pool.pool import Pool
 from baton.router.pool.pools import Pools
 from baton.router.request.caller import Caller
+from baton.router.request.request_limits import half_of
 from baton.state.store import RedisAway
 from baton.state.usage import Entry, UsageLedger
 
@@ -139,8 +141,7 @@ class BatchRun:
         """Returns when all have their answers stored, or when the batch must stop."""
         files, owner = self._shared.files, self.batch.owner
         stored_bytes = (await files.catalog.stored(owner)).size
-        feeder = Feeder(lines, lambda attempt: self._answer(file, attempt), self._room)
-        feeding = asyncio.create_task(feeder.run())
+        feeding = asyncio.create_task(self._feed(file, lines))
         feeding.add_done_callback(lambda _: self._should_store.set())
         try:
             while not (feeding.done() or why_stop(self.batch)):
@@ -160,6 +161,16 @@ class BatchRun:
             feeding.result()
         await self._store_answers()
 
+    async def _feed(self, file: InputFile, lines: list[Line]) -> None:
+        """Each model gets its lines at its own pace, so one that is busy or away holds up no other."""
+        served = {name: pools[0].name for name in self.batch.known_models if (pools := self._pools_of(name))}
+        groups: defaultdict[str | None, list[Line]] = defaultdict(list)
+        for line in lines:
+            groups[None if line.model is None else served.get(line.model)].append(line)
+        async with asyncio.TaskGroup() as feeders:
+            for model, group in groups.items():
+                feeders.create_task(Feeder(group, partial(self._answer, file), partial(self._room, model)).run())
+
     async def _answer(self, file: InputFile, attempt: Attempt) -> float | None:
         """Returns None once the line has its answer, or else how long to wait before another try."""
         shared, batch = self._shared, self.batch
@@ -171,35 +182,36 @@ class BatchRun:
             return RENEW_SECONDS
         if attempt.tier is ServiceTier.DEFAULT:
             shared.metrics.promoted_lines.labels(batch.model or "").inc()
-        was_missing = self._missing_models()
+        if self._is_away(attempt.line.model):
+            return RENEW_SECONDS
         reply = await shared.send(caller, batch.endpoint, request.body, attempt)
         if reply.status >= 400 and attempt.stop.is_set():
             return 0.0
         if reply.retry_after is not None:
             return reply.retry_after
-        missing = reply.status in (400, 404) and was_missing | self._missing_models()
-        if missing and await in_thread(lambda: model_of(request.body)) in missing:
+        if reply.status >= 400 and self._is_away(attempt.line.model):
             return RENEW_SECONDS
         self._add(attempt.line, request.custom_id, reply)
         return None
 
-    def _room(self) -> Room:
+    def _room(self, model: str | None) -> Room:
         batch = self.batch
         caller = self._shared.find_caller(batch.owner, batch.credential)
         if not caller or self._unstored.is_full:
             return Room(0, 0, 0, 0)
-        workers = [worker for pool in self._pools_of(batch.model or "") for worker in pool.fleet.snapshot.workers]
+        workers = [worker for pool in self._pools_of(model or "") for worker in pool.fleet.snapshot.workers]
         behind = lines_due(batch) - len(self._answered)
+        promoted = behind if caller.service_tier is ServiceTier.DEFAULT else 0
         return Room(
-            caller.concurrent_requests and max(1, caller.concurrent_requests // 2),  # the rest is for its other calls
+            caller.concurrent_requests if promoted > 0 else half_of(caller.concurrent_requests),
             max(1, len(workers)),
             sum(worker.kv_total_tokens for worker in workers),
-            behind if caller.service_tier is ServiceTier.DEFAULT else 0,
+            promoted,
         )
 
-    def _missing_models(self) -> set[str]:
+    def _is_away(self, model: str | None) -> bool:
         """A router forgets a further model while it has no workers, and at its start knows no adapters."""
-        return {name for name in self.batch.known_models if not self._pools_of(name)}
+        return model in self.batch.known_models and not self._pools_of(model or "")
 
     def _pools_of(self, model: str) -> list[Pool]:
         offered = self._shared.pools.offered

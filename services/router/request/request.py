@@ -50,6 +50,7 @@ class Call:
     client_request_id: str = ""
     own_targets: OwnTargets = NO_TARGETS
     service_tier: ServiceTier = ServiceTier.DEFAULT
+    leaves_half: bool = False  # of its team's tokens a minute, for the team's other calls
     is_counted: bool = True  # if not, whoever made the call puts `Request.usage` in the ledger
 
 
@@ -88,7 +89,8 @@ class Request:
         self.cache = call.caller.cache
         self.mix = call.adapters.mix
         limit = call.caller.tokens_per_minute
-        self.meter = Meter(Bucket(shared.buckets, call.caller.label, limit), shared.tasks) if limit else None
+        bucket = Bucket(shared.buckets, call.caller.label, limit, leaves_half=call.leaves_half) if limit else None
+        self.meter = Meter(bucket, shared.tasks) if bucket else None
         self.error: RequestError | None = None
         self.ended = asyncio.Event()
         self.on_end: Callable[[], None] | None = None

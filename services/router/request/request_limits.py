@@ -15,6 +15,10 @@ from baton.state.token_buckets import Bucket, TokenBuckets
 _RENEWALS_PER_LEASE = 4
 
 
+def half_of(limit: int | None) -> int | None:
+    return limit and max(1, limit // 2)
+
+
 class RequestLimits:
     def __init__(self, store: Store, tasks: Tasks) -> None:
         self._buckets = TokenBuckets(store, "request-bucket")
@@ -22,11 +26,11 @@ class RequestLimits:
         self._tasks = tasks
         self._renewing: asyncio.Task[None] | None = None
 
-    def admission(self, caller: Caller) -> "Admission | None":
+    def admission(self, caller: Caller, *, leaves_half: bool = False) -> "Admission | None":
         if not (caller.requests_per_minute or caller.concurrent_requests):
             return None
         self._renewing = self._renewing or self._tasks.supervise(self._keep_renewing)
-        return Admission(self._buckets, self._slots, self._tasks, caller)
+        return Admission(self._buckets, self._slots, self._tasks, caller, leaves_half)
 
     async def _keep_renewing(self) -> None:
         while True:
@@ -37,9 +41,12 @@ class RequestLimits:
 class Admission:
     """One call's share of its team's limits."""
 
-    def __init__(self, buckets: TokenBuckets, slots: RequestSlots, tasks: Tasks, caller: Caller) -> None:
+    def __init__(
+        self, buckets: TokenBuckets, slots: RequestSlots, tasks: Tasks, caller: Caller, leaves_half: bool
+    ) -> None:
         limit = caller.requests_per_minute
-        self.bucket = Bucket(buckets, caller.label, limit) if limit else None
+        self.bucket = Bucket(buckets, caller.label, limit, leaves_half=leaves_half) if limit else None
+        self._most_at_once = half_of(caller.concurrent_requests) if leaves_half else caller.concurrent_requests
         self._slots = slots
         self._tasks = tasks
         self._caller = caller
@@ -48,7 +55,7 @@ class Admission:
 
     async def enter(self, idempotency_key: bytes | None) -> None:
         """Raises RequestError at a limit. A call that resumes another shares its slot."""
-        name, most = self._caller.label, self._caller.concurrent_requests
+        name, most = self._caller.label, self._most_at_once
         if most:
             self._request = hashlib.sha256(idempotency_key).hexdigest()[:32] if idempotency_key else self._call
             if not await self._slots.take(name, most, self._request, self._call):

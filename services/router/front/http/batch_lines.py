@@ -1,5 +1,6 @@
 """Sends a line of a batch down the path of an ordinary request."""
 
+import logging
 import math
 
 import msgspec
@@ -15,9 +16,12 @@ from baton.router.front.http.routes.call import BatchLine, RouteCall
 from baton.router.front.http.routes.inference import run_model
 from baton.router.request.caller import Caller
 
+logger = logging.getLogger(__name__)
+
 _HEADERS = {b"content-type": b"application/json"}
 _WAIT_STATUSES = (429, 503)  # the line is not at fault, so it waits for as long as its batch lasts
 _MOST_WAIT_SECONDS = 60.0
+_FAILED = RequestError(500, "the router failed; its log has the cause")
 
 
 class _Error(msgspec.Struct):
@@ -45,8 +49,13 @@ async def send_line(router: Router, caller: Caller, path: str, body: bytes, atte
     reply, line = Reply(send, closes=False), BatchLine(attempt.tier, attempt.on_state)
     try:
         await run_model(RouteCall(router, caller, "", _HEADERS, scope, receive, reply, line))
-    except RequestError as error:
-        await error_response(error, path)(scope, receive, reply.send)
+        if b"json" not in dict(received[0]["headers"])[b"content-type"]:
+            raise RequestError(400, "a request in a batch must ask for a reply in JSON")
+    except Exception as error:
+        if not isinstance(error, RequestError):  # it would end the batch's run each time that the line came up
+            logger.exception("A line of a batch failed in the router", extra={"request_id": reply.request_id})
+        received.clear()
+        await error_response(error if isinstance(error, RequestError) else _FAILED, path)(scope, receive, reply.send)
 
     status, headers = received[0]["status"], dict(received[0]["headers"])
     text = b"".join(message["body"] for message in received[1:])

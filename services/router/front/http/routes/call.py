@@ -58,6 +58,11 @@ class RouteCall:
     line: BatchLine | None = None
 
     @property
+    def leaves_half(self) -> bool:
+        """Whether the call must leave half of its team's limits, so that a batch gets its own team no 429."""
+        return self.line is not None and self.line.tier is ServiceTier.FLEX
+
+    @property
     def batches(self) -> Batches:
         if not self.router.batches:
             raise RequestError(501, "files and batches need a --file-store, which all routers of the cluster share")

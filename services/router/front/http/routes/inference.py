@@ -34,7 +34,7 @@ _MOST_STARTS = 3
 
 async def run_model(call: RouteCall) -> None:
     """Counts the call against its team's requests a minute and requests at once."""
-    if not (admission := call.router.request_limits.admission(call.caller)):
+    if not (admission := call.router.request_limits.admission(call.caller, leaves_half=call.leaves_half)):
         return await pass_to_vllm(call)
     if admission.bucket:
         call.reply.buckets["requests"] = admission.bucket
@@ -105,6 +105,7 @@ async def _open(
         *_tracing_ids(headers),
         targets,
         tier,
+        leaves_half=call.leaves_half,
         is_counted=not call.line,
     )
     request = await router.requests.open_resumable(kept, log) if log else router.requests.open(kept, earlier)
