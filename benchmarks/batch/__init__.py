@@ -1,0 +1,1 @@
+"""What a batch costs interactive requests, and how fast it runs, on Baton and on vLLM."""
