@@ -43,12 +43,9 @@ class StepWork:
             self.prefill_tokens += new_tokens
             self.prefill_attention += new_tokens * (known_tokens + new_tokens / 2)
 
-    def prefill_seconds(self, cost: CostModel) -> float:
-        return self.prefill_tokens * cost.prefill_token + self.prefill_attention * cost.prefill_attention
-
     def seconds(self, cost: CostModel) -> float:
-        own = cost.decode_seconds(self.streams, self.context_tokens) + self.prefill_seconds(cost)
-        return own + self.peer_tokens * cost.peer_token
+        prefill = self.prefill_tokens * cost.prefill_token + self.prefill_attention * cost.prefill_attention
+        return cost.decode_seconds(self.streams, self.context_tokens) + prefill + self.peer_tokens * cost.peer_token
 
 
 class _CopyRate:

@@ -55,9 +55,14 @@ def place(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, r
     target = demand.own_first_token_target or policy.first_token_target or max(defaults)
     scorer = Scorer(demand, holdings, holders, target - demand.waited_seconds, fleet.groups)
     pairs = list(_pairs(scorer, decoders, takers, demand, fleet, policy, rng))
-    if not (policy.always_disaggregate and _could_hand_off(demand, fleet, decoders)):
+    if policy.always_disaggregate and _could_hand_off(demand, fleet, decoders):
+        options = pairs
+    elif pairs and fleet.groups:
+        are_under_way = any(worker.prefill_tokens for worker in fleet.context)
+        options = [*(scorer.instead_of_hand_off(worker, are_under_way=are_under_way) for worker in decoders), *pairs]
+    else:
         options = [*map(scorer.whole, decoders), *pairs]
-    elif not (options := pairs):
+    if not options:
         return None
     best = heapq.nsmallest(2, options, key=_RANK)
     _, _, _, prefiller, decoder, prefix = best[0]
@@ -129,7 +134,7 @@ def _pairs(
         if not worker.is_context
         and (
             policy.always_disaggregate
-            or worker.lock_step_id
+            or fleet.groups
             or not worker.can_mix(demand.choices)
             or worker.cost.prefill_token > FAR_SLOWER * fastest
         )

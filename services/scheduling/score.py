@@ -95,6 +95,16 @@ class Scorer:
         will_stall = worker.is_context and not self._paced(worker).can_mix(self._demand.choices)
         return option._replace(misses=option.misses + 1) if will_stall else option
 
+    def instead_of_hand_off(self, worker: WorkerView, *, are_under_way: bool) -> Option:
+        """`whole`, in a fleet whose context workers take prefill away from groups."""
+        option, paced = self.whole(worker), self._paced(worker)
+        if worker.is_context:  # its steps will be full of other requests' prefill
+            terms = option.terms._replace(decode=max(option.terms.decode, self._output_tokens * worker.gaps.pace))
+            return option._replace(score=sum(terms), terms=terms)
+        # A stream that is handed over waits for the step under way, which this prefill would fill, and for its own.
+        delays_one = are_under_way and 2 * paced.step_seconds() + paced.prefill_budget() > worker.gap_target
+        return option._replace(misses=option.misses + delays_one)
+
     def prefill(self, worker: WorkerView) -> Option:
         """The option in which the worker prefills, starting from the cheapest prefix that it can get."""
         paced, known = self._paced(worker), self._known
@@ -182,9 +192,6 @@ class Scorer:
 
     def _decode_seconds(self, worker: WorkerView) -> float:
         step = self._paced(worker).step_seconds(self._demand.choices)
-        if self._ranks:
-            # Prefill is steered away from a group's streams, so workers differ in how much of it a stream would meet.
-            step = max(step, min(step / max(1 - worker.prefill_share, 1e-9), worker.gaps.pace))
         if group := self._group(worker):  # the more a rank has, the likelier it is to become the slowest
             step += group.cost.decode_seconds(worker.streams, worker.kv_tokens) - group.lightest_seconds
         return self._output_tokens * step

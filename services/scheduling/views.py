@@ -46,7 +46,6 @@ class WorkerView:
     can_pin: bool = True  # whether it can pin a cached prefix, and fetch another worker's
     noise: float = 0.0  # as in `CostFit`
     pace: float | None = None  # None if it is the gap target
-    prefill_share: float = 0.0  # as in `PrefillShare`
     lock_step_id: str = ""  # equal for the data-parallel ranks that run every step together; otherwise empty
     flex: Load = field(default_factory=Load)  # no part of the load above, since it gives way
 

@@ -151,8 +151,6 @@ class Cluster:
                 holdings = replace(
                     holdings, stored=Match([(holdings.stored.most_blocks, (1 << len(self.workers)) - 1)])
                 )
-            for worker in self.workers if self.fleet.groups else ():
-                worker.report()
             demand = replace(job.demand, waited_seconds=self.clock.now - job.arrived_at)
             plan = job.plan = self._placer(demand, holdings, self.fleet, self._policy, self._rng)
             if plan is None:

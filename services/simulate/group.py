@@ -7,7 +7,6 @@ from typing import Protocol
 
 from baton.scheduling.fit import StepWork
 from baton.scheduling.lock_step import GroupLoad, RankLoad, together
-from baton.scheduling.prefill_share import PrefillShare
 from baton.simulate.clock import Clock
 from baton.simulate.step_times import StepTimes
 
@@ -35,7 +34,6 @@ class Group:
     def __init__(self, times: StepTimes, clock: Clock) -> None:
         self.ranks: list[Rank] = []
         self.times = times
-        self.prefill_share = PrefillShare()
         self._clock = clock
         self._run: Run | None = None
         self._awake = False
@@ -63,7 +61,6 @@ class Group:
             return
         work = together([rank.work(int(steps)) for rank in self.ranks], cost)
         seconds = self.times.run(work, now)
-        self.prefill_share.add(work.prefill_seconds(cost), now)
         self._run = Run(now, pause, seconds, int(steps))
         self._clock.call_at(now + pause + steps * seconds, partial(self._end, self._run))
 

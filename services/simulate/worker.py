@@ -114,9 +114,6 @@ class Worker:
         if self._tier:
             self._tier.use(blocks)
 
-    def report(self) -> None:
-        self.view.prefill_share = self._group.prefill_share.at(self._clock.now)
-
     def cached_tokens(self, job: Job) -> int:
         return self._leading_tokens(self._cache, job)
 

@@ -868,7 +868,6 @@ class EngineStats(_message.Message):
     SLOWDOWN_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
     NOISE_FIELD_NUMBER: _builtins.int
-    PREFILL_SHARE_FIELD_NUMBER: _builtins.int
     FLEX_RUNNING_FIELD_NUMBER: _builtins.int
     FLEX_WAITING_FIELD_NUMBER: _builtins.int
     KV_FLEX_TOKENS_FIELD_NUMBER: _builtins.int
@@ -891,8 +890,6 @@ class EngineStats(_message.Message):
     """How many times as long as its Cost says the last steps took."""
     noise: _builtins.float
     """The root mean square of the share by which steps with prefill miss their predicted time."""
-    prefill_share: _builtins.float
-    """The share of the last seconds by which prefill has lengthened its steps, on any rank of its group."""
     flex_running: _builtins.int
     """Flex work's part of `running`, `waiting` and `kv_used_tokens`. It has none in `preempted` or `kv_shared_tokens`."""
     flex_waiting: _builtins.int
@@ -916,14 +913,13 @@ class EngineStats(_message.Message):
         slowdown: _builtins.float = ...,
         tiers: _abc.Iterable[Global___TierUse] | None = ...,
         noise: _builtins.float = ...,
-        prefill_share: _builtins.float = ...,
         flex_running: _builtins.int = ...,
         flex_waiting: _builtins.int = ...,
         kv_flex_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex_running", b"flex_running", "flex_waiting", b"flex_waiting", "gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_flex_tokens", b"kv_flex_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "pace_seconds", b"pace_seconds", "preempted", b"preempted", "prefill_share", b"prefill_share", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["flex_running", b"flex_running", "flex_waiting", b"flex_waiting", "gap_target_seconds", b"gap_target_seconds", "kv_committed_tokens", b"kv_committed_tokens", "kv_flex_tokens", b"kv_flex_tokens", "kv_held_tokens", b"kv_held_tokens", "kv_shared_tokens", b"kv_shared_tokens", "kv_transport_between", b"kv_transport_between", "kv_transport_within", b"kv_transport_within", "kv_used_tokens", b"kv_used_tokens", "noise", b"noise", "pace_seconds", b"pace_seconds", "preempted", b"preempted", "running", b"running", "slowdown", b"slowdown", "tiers", b"tiers", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

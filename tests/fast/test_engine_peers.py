@@ -31,4 +31,3 @@ def test_a_rank_cuts_its_prefill_for_anothers_stream_and_both_learn_the_whole_st
     assert {sum(step.values()) for step in prefiller.model.steps if step} == {26}
     assert learned[prefiller][0] == StepWork(26, 26 * 13, peer_tokens=1)
     assert learned[decoder][-5:] == learned[prefiller]
-    assert decoder.scheduler.peers.prefill_share._share > 0.01

@@ -12,7 +12,6 @@ from baton.scheduling.fit import CostFit, StepWork
 from baton.scheduling.holdings import Holdings
 from baton.scheduling.lock_step import GroupLoad, RankLoad, together
 from baton.scheduling.placement import place
-from baton.scheduling.prefill_share import PrefillShare
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
 from baton.simulate.cluster import Cluster
@@ -80,14 +79,26 @@ def route(workers):
     return (plan.context or plan.generation).slot, plan.generation.slot
 
 
-def test_a_group_gets_its_requests_handed_over_where_separate_workers_would_not():
-    def fleet(group, backlog=0):
-        ranks = (view(slot, group, streams=20 + slot) for slot in range(1, 9))
-        return [view(0, is_context=True, prefill_share=0.6, prefill_tokens=backlog), *ranks]
+def split_fleet(group, backlog=0):
+    ranks = (view(slot, group, streams=20 + slot) for slot in range(1, 9))
+    return [view(0, is_context=True, prefill_tokens=backlog), *ranks]
 
-    assert route(fleet("a")) == (0, 1)
-    assert len(set(route(fleet("")))) == 1
-    assert route(fleet("a", backlog=50_000)) == (1, 1)  # the first token would be late
+
+def test_a_group_gets_its_requests_handed_over_where_separate_workers_would_not():
+    assert route(split_fleet("a")) == (0, 1)
+    assert len(set(route(split_fleet("")))) == 1
+
+
+def test_a_group_prefills_for_itself_where_its_measured_costs_say_so():
+    assert route([view(0, is_context=True), view(1, "a"), view(2, "a", kv_tokens=64)])[0] != 0  # it has no streams
+    slow_link = [replace(each, cost=replace(COST, transfer_token=1e-3)) for each in split_fleet("a")]
+    assert len(set(route(slow_link))) == 1
+
+
+@pytest.mark.parametrize(("gap_target", "prefiller"), [(2 * GAP, 1), (GAP, 0)])
+def test_a_group_saves_a_first_token_unless_that_stalls_the_hand_offs_under_way(gap_target, prefiller):
+    workers = [replace(each, pace=GAP, gap_target=gap_target) for each in split_fleet("a", backlog=25_000)]
+    assert route(workers) == (prefiller, 1)
 
 
 def test_a_prompt_joins_the_group_that_is_prefilling_anyway_on_another_rank():
@@ -96,16 +107,9 @@ def test_a_prompt_joins_the_group_that_is_prefilling_anyway_on_another_rank():
 
 
 def test_the_lightest_rank_gets_the_stream_whatever_the_ranks_have_fitted():
-    workers = [view(slot, "a", streams=30 - slot, prefill_share=0.9) for slot in range(4)]
+    workers = [view(slot, "a", streams=30 - slot) for slot in range(4)]
     workers[1].cost = COST.scaled(0.8)
     assert route(workers) == (3, 3)
-
-
-def test_the_share_of_prefill_follows_the_load_and_fades():
-    share = PrefillShare()
-    for step in range(600):
-        share.add(0.04, step / 10)
-    assert (share.at(60), share.at(200)) == pytest.approx((0.4, 0), abs=0.01)
 
 
 def simulate(requests, generation=RANK, context=0, workers=4, always=False):

@@ -126,7 +126,6 @@ class GenerationJobs(Jobs):
                 self.event.prefilled[state.job_id] = state.usage(request.num_computed_tokens).computed_tokens
         self.event.stats.pace_seconds, self.event.stats.gap_target_seconds = self._scheduler.gaps
         self.event.stats.noise = self._scheduler.fit.noise
-        self.event.stats.prefill_share = round(self._scheduler.peers.prefill_share.at(time.monotonic()), 2)
         report_cache(self._scheduler, self._pins.block_count, self.event)
 
     def _take_output(self, output: EngineCoreOutput) -> None:

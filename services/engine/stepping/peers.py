@@ -9,7 +9,6 @@ from typing import Any
 from baton.scheduling.cost import CostModel
 from baton.scheduling.fit import StepWork
 from baton.scheduling.lock_step import GroupLoad, RankLoad, together
-from baton.scheduling.prefill_share import PrefillShare
 from baton.scheduling.step_plan import Streams
 
 _LOAD_FIELDS = len(RankLoad._fields)
@@ -25,7 +24,6 @@ class Peers:
 
     def __init__(self, scheduler: Any) -> None:
         self.load: GroupLoad | None = None  # None in calibration, and for a worker that steps alone
-        self.prefill_share = PrefillShare()
         self._scheduler = scheduler
         self._size: int = scheduler.parallel_config.data_parallel_size
         self._own = RankLoad(0, 0, 0)
@@ -41,18 +39,14 @@ class Peers:
         cost = self._scheduler.fit.model
         self.load = GroupLoad.of([self._own, *(RankLoad(*each[:_LOAD_FIELDS]) for each in others)], cost)
         works = [StepWork(*each[_LOAD_FIELDS:]) for each in others]
-        whole = together([self._unreported or StepWork(), *works], cost)
-        self._count_prefill(whole)
-        if self._unreported:
-            self._reported.append((self._unreported, whole))
+        if own := self._unreported:
+            self._reported.append((own, together([own, *works], cost)))
         ended, self._unreported, self._ended = self._ended, None, None
         if ended:
             self.learn(*ended)
 
     def begin(self, work: StepWork | None) -> None:
         self._unreported = work
-        if work and self._size == 1:
-            self._count_prefill(work)
 
     def plan_inputs(self, streams: Streams) -> tuple[CostModel, Streams]:
         cost = self._scheduler.fit.at_present
@@ -67,7 +61,3 @@ class Peers:
             fit.add_step(work, seconds)
         else:
             self._ended = own, seconds
-
-    def _count_prefill(self, work: StepWork) -> None:
-        if work.prefill_tokens and self._scheduler.gaps:  # calibration does not count
-            self.prefill_share.add(work.prefill_seconds(self._scheduler.fit.at_present), time.monotonic())

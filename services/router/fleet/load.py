@@ -32,7 +32,6 @@ class WorkerLoad:
         view.is_context = report.role == "context" and not info.pooling_tasks
         view.cost = CostModel.from_proto(report.cost).scaled(report.stats.slowdown or 1.0)
         view.gap_target = report.stats.gap_target_seconds or view.gap_target
-        view.prefill_share = report.stats.prefill_share
         view.pace, view.noise = report.stats.pace_seconds or None, report.stats.noise
         view.kv_total_tokens, view.max_streams = info.kv_total_tokens, info.max_streams
         view.can_transfer = time.monotonic() >= self._set_aside_until
