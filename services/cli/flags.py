@@ -70,7 +70,7 @@ def start_logging(service: str, args: argparse.Namespace, *, sees_text: bool = F
     configure_logging(service, args.log_format, args.log_level, sees_text=sees_text)
     if not os.environ.get(SUPERVISED):  # or its supervisor has warned already
         others = ["--context", "--generation", *ROLE_FLAGS, "--add-model", "--routers", "--url"]
-        others += ["--data-dir", "--dry-run", "--max-awake-models"]
+        others += ["--data-dir", "--dry-run", "--max-awake-models", "--await-model"]
         warn_of_mistyped_variables([*flags_of(RouterSettings, WorkerSettings), *others])
 
 

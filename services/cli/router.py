@@ -7,17 +7,18 @@ import dataclasses
 import functools
 import os
 import resource
+import shlex
 import sys
 
 import uvloop
 
-from baton.cli.flags import add_settings, read_settings, start_logging
+from baton.cli.flags import add_settings, read_settings, start_logging, worker_flags
 from baton.cli.supervisor import Service, Supervisor
 from baton.common.fork_proxy import SERVER_VARIABLE
 from baton.common.forking import fork_environment, forked_command
 from baton.common.network import listen
 from baton.common.processes import long_lived_imports
-from baton.common.settings import DEFAULT_MODEL, RouterSettings
+from baton.common.settings import DEFAULT_MODEL, AwaitedModel, RouterSettings, WorkerSettings
 from baton.common.tasks import on_stop_signal
 from baton.frontend.interface import ApiLayer, WorkerFlags
 
@@ -25,7 +26,29 @@ from baton.frontend.interface import ApiLayer, WorkerFlags
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, RouterSettings)
     parser.set_defaults(model=None)
+    parser.add_argument(
+        "--await-model",
+        type=_awaited_model,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar='"NAME [FLAGS]"',
+        help="a model that may scale to zero workers, with its workers' flags; requests wait until one has started",
+    )
     parser.add_argument("--process-index", type=int, help=argparse.SUPPRESS)
+
+
+def _awaited_model(text: str) -> AwaitedModel:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    add_settings(parser, WorkerSettings)
+    try:
+        name, *flags = shlex.split(text) or [""]
+        if not name or name.startswith("-"):
+            raise ValueError("it must begin with the model's name")
+        own, of_vllm = parser.parse_known_args(worker_flags(shlex.join(flags)))
+    except (ValueError, argparse.ArgumentError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+    return AwaitedModel(name, own.rollout or "", tuple(of_vllm))
 
 
 def run(args: argparse.Namespace) -> int:

@@ -145,6 +145,15 @@ class Limits:
     max_pooled_values: int = setting(4 << 20, "most numbers in one reply's embeddings or scores", minimum=1)
 
 
+@dataclass(frozen=True)
+class AwaitedModel:
+    """A model whose workers an autoscaler starts once requests wait for it."""
+
+    model: str
+    rollout: str
+    flags: tuple[str, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(ServiceSettings, Limits):
     port: int = port_setting(8000, "HTTP port")
@@ -220,6 +229,7 @@ class RouterSettings(ServiceSettings, Limits):
         minimum=1,
     )
     file_retention_seconds: int = setting(30 * 86400, "lifetime of files, and of batches that have ended", minimum=1)
+    await_model: tuple[AwaitedModel, ...] = ()
     is_model_implied: bool = False  # nobody gave --model, so the router uses its workers' model
 
     def __post_init__(self) -> None:

@@ -91,6 +91,7 @@ class Router:
 
     def start(self, api: ApiLayer) -> None:
         self.pool.start(api)
+        self.pools.add_awaited()
         self._tasks.supervise(self._keep_in_step)
         self._tasks.supervise(self.records.keep_flushing)
         self._tasks.supervise(self.ledger.keep_flushing)
@@ -123,7 +124,7 @@ class Router:
         if self.pool.api is None:
             return "the router is loading the model's tokenizer"
         workers, needed = sum(pool.available_workers for pool in self.pools), self.settings.min_workers
-        if workers < needed:
+        if workers < needed and not self.pool.is_awaited:
             refusals = [(worker.id, why) for pool in self.pools for worker, why in pool.fleet.refusals.items()]
             refusals += [(f"a worker of {pool.model}", pool.problem) for pool in self.pools if pool.problem]
             refused = "".join(f"; {worker} is refused: its {why}" for worker, why in refusals)
@@ -138,7 +139,9 @@ class Router:
     def why_unhealthy(self) -> str | None:
         if self.is_draining:
             return "the router is draining"
-        can_serve = any(pool.available_workers or self.pools.is_updating(pool) for pool in self.pools)
+        can_serve = any(
+            pool.available_workers or pool.is_awaited or self.pools.is_updating(pool) for pool in self.pools
+        )
         return self.why_closed() or (None if can_serve else "no worker is available")
 
     def as_member(self) -> Member:

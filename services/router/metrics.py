@@ -47,6 +47,12 @@ class RouterMetrics:
         self.model_info = gauge("baton_model_info", "1, with the name or folder that workers load", "model", "source")
         self.model_requests = counter("baton_model_requests", "Requests by model", "model", "outcome")
         self.model_queued = gauge("baton_model_queued_requests", "Requests that wait for room, by model", "model")
+        self.awaited_in_use = gauge(
+            "baton_awaited_model_in_use",
+            "1 if a model of --await-model has had a request within a minute",
+            "model",
+            "source",
+        )
         self.model_workers = gauge("baton_model_workers", "Workers by model", "model", "role", "state")
         self.version_requests = counter("baton_version_requests", "Requests by version", "model", "version", "outcome")
         self.version_workers = gauge("baton_version_workers", "Available workers", "model", "version", "source")

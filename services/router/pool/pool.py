@@ -1,5 +1,6 @@
 """All that a router holds for one version of a model."""
 
+import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ from baton.state.quarantine import Quarantine
 from baton.state.store import Store
 from baton.v1.types_pb2 import Adapter, EngineInfo, Fingerprint
 from baton.v1.worker_pb2 import WatchResponse
+
+_IN_USE_SECONDS = 60  # longer than the time between two scrapes
 
 
 class Served(NamedTuple):
@@ -45,6 +48,7 @@ class Pool:
         self.siblings: list[Pool] = []  # the model's other versions
         self.is_proven = is_first  # it has answered a test request, or needs none
         self.calls: set[Callable[[], None]] = set()  # one for each open call, to say that the version was replaced
+        self.held_calls = 0  # they wait until this pool, or another version, may take them
         self.outcomes = Outcomes()
         self.served: Served | None = None
         self.series: VllmSeries | None = None
@@ -72,6 +76,15 @@ class Pool:
     def has_workers(self) -> bool:
         """Workers that have never answered are filed in the first pool, and do not count."""
         return any(worker.report.model for worker in self.fleet.workers.values())
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether --await-model names it."""
+        return self.queue.awaits_workers
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.calls or self.held_calls) or time.monotonic() - self.queue.last_entered_at < _IN_USE_SECONDS
 
     @property
     def engines(self) -> list[EngineInfo]:

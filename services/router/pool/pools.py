@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from baton.common.errors import RequestError, StartError
+from baton.common.model_names import names_in_flags
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks, in_daemon_thread
 from baton.common.traffic import Traffic
@@ -32,7 +33,6 @@ class Pools:
     def __init__(self, settings: RouterSettings, store: Store, load_api: LoadApi) -> None:
         self.settings = settings
         self.traffic = Traffic()
-        self.held_calls = 0  # they wait for a version that may take them
         self._store = store
         self._load_api = load_api
         self._quarantine = Quarantine(store, settings.retention_seconds)
@@ -45,6 +45,10 @@ class Pools:
 
     def __iter__(self) -> Iterator[Pool]:
         return iter(self._pools)
+
+    @property
+    def held_calls(self) -> int:
+        return sum(pool.held_calls for pool in self)
 
     @property
     def offered(self) -> list[Pool]:
@@ -92,6 +96,15 @@ class Pools:
                 for on_replaced in list(pool.calls):
                     on_replaced()
 
+    def add_awaited(self) -> None:
+        for awaited in self.settings.await_model:
+            pool = self.first
+            if awaited.model != pool.model:
+                names = names_in_flags(awaited.model, awaited.flags).model
+                report = WatchResponse(model=awaited.model, rollout=awaited.rollout, model_names=names)
+                pool = self._add(report, list(awaited.flags))
+            pool.queue.awaits_workers = True
+
     async def load_first(self) -> ApiLayer:
         return await in_daemon_thread(lambda: self._load_api(self.first.model, None))
 
@@ -131,12 +144,12 @@ class Pools:
         is_forgotten = is_implied and time.monotonic() - self._first_reported > self.settings.no_worker_seconds
         return is_forgotten or any(each.served and each.has_workers for each in pool.siblings)
 
-    def _add(self, report: WatchResponse) -> Pool:
+    def _add(self, report: WatchResponse, awaited_flags: list[str] | None = None) -> Pool:
         pool = Pool(report, self.settings, self._store, self._quarantine)
         self._arrange([*self._pools, pool])
         for sibling in pool.siblings:  # so that the versions are compared over the same time
             sibling.outcomes = Outcomes()
-        self._tasks.supervise(lambda: self._keep(pool))
+        self._tasks.supervise(lambda: self._keep(pool, awaited_flags))
         return pool
 
     def _arrange(self, pools: Sequence[Pool]) -> None:
@@ -146,18 +159,21 @@ class Pools:
         own = self.first, *self.first.siblings
         self._pools = sorted(pools, key=lambda pool: "" if pool in own else pool.lineage or pool.model)
 
-    async def _keep(self, pool: Pool) -> None:
+    async def _keep(self, pool: Pool, awaited_flags: list[str] | None) -> None:
         """Loads a pool's API layer with its workers' flags, and again when all of them have new flags."""
         flags: list[str] | None = None
         was_used = tried = time.monotonic()
         while True:
             theirs = [list(info.flags) for info in pool.engines]
             are_all_known = len(theirs) == len(pool.fleet.workers)
+            if not (theirs or pool.served or awaited_flags is None):
+                theirs = [awaited_flags]
             is_outdated = flags not in theirs and (are_all_known or not pool.served)
             if theirs and (is_outdated or (pool.problem and time.monotonic() - tried > _RETRY_SECONDS)):
                 await self._load(pool, flags := theirs[0])
                 tried = time.monotonic()
-            if pool.fleet.workers or (self.is_updating(pool) and pool.rollout in self.traffic.shares[pool.lineage]):
+            is_planned = self.is_updating(pool) and pool.rollout in self.traffic.shares[pool.lineage]
+            if pool.fleet.workers or pool.held_calls or pool.is_awaited or is_planned:
                 was_used = time.monotonic()
             elif not (pool.calls or pool.queue.queued or time.monotonic() - was_used < self.settings.no_worker_seconds):
                 break

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import itertools
+import math
 import operator
 import random
 import time
@@ -72,6 +73,8 @@ class Queue:
         self._held_back: dict[tuple[str, Body], list[Ticket]] = {}
         self._arrivals = itertools.count()
         self.queued = 0
+        self.last_entered_at = -math.inf
+        self.awaits_workers = False  # an autoscaler starts them, so a request waits although there is none
 
     async def admit(self, ticket: Ticket, *, bounded: bool) -> None:
         """Waits for room. Always call `leave` afterwards. --max-queued applies only if `bounded`, as for a new call."""
@@ -86,7 +89,7 @@ class Queue:
     def enter(self, ticket: Ticket) -> None:
         """Takes a place in the queue ahead of `admit`."""
         if ticket.entered_at is None:
-            ticket.entered_at = time.monotonic()
+            ticket.entered_at = self.last_entered_at = time.monotonic()
             # Callers share the recovering queue, and a priority counts only among one caller's requests.
             ticket.rank = (0 if ticket.recovering else ticket.priority, next(self._arrivals))
             self._enqueue(ticket)
@@ -105,7 +108,7 @@ class Queue:
         began = had_workers = time.monotonic()
         while ticket.outcome is None:
             now = time.monotonic()
-            if fleet.usable or fleet.resting:
+            if fleet.usable or fleet.resting or self.awaits_workers:
                 had_workers = now
             if now - had_workers >= settings.no_worker_seconds and not fleet.usable:
                 raise RequestError(503, f"no worker has been available for {settings.no_worker_seconds:g} s")

@@ -62,7 +62,10 @@ def render_metrics(router: Router, caller: Caller | None) -> Response:
     for pool in router.pools.offered:
         metrics.model_info.labels(pool.name, pool.model).set(1)
         metrics.version_workers.labels(pool.name, pool.version, pool.model).set(pool.available_workers)
-        queued[pool.name] += pool.queue.queued
+        queued[pool.name] += pool.queue.queued + pool.held_calls
+    metrics.awaited_in_use.clear()
+    for pool in (pool for pool in router.pools if pool.is_awaited):
+        metrics.awaited_in_use.labels(pool.name, pool.model).set(any(each.is_in_use for each in (pool, *pool.siblings)))
     metrics.model_queued.clear()
     metrics.model_workers.clear()
     for model, count in queued.items():

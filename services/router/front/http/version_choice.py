@@ -20,21 +20,27 @@ async def choose_version(
     settings = pools.settings
     if pools.held_calls >= settings.max_queued:
         raise RequestError(429, f"the queue is full: --max-queued is {settings.max_queued}", retry_after=1.0)
-    pools.held_calls += 1
+    held_for = versions()[0]
+    held_for.held_calls += 1
     try:
         deadline = time.monotonic() + settings.queue_seconds
         while (pool := await _choose(pools, versions(), point)) is None:
             if time.monotonic() > deadline:
-                raise RequestError(503, f"the model's new version was not ready in {settings.queue_seconds:g} s")
+                raise RequestError(503, f"no version of the model was ready in {settings.queue_seconds:g} s")
             await asyncio.sleep(_POLL_SECONDS)
         return pool
     finally:
-        pools.held_calls -= 1
+        held_for.held_calls -= 1
+
+
+def _needs_a_worker_first(pool: Pool) -> bool:
+    """Only a worker can say which routes a pooling model has."""
+    return pool.is_awaited and not pool.problem and (pool.api is None or pool.api.needs_tasks)
 
 
 async def _choose(pools: Pools, versions: Sequence[Pool], point: Callable[[], Awaitable[float]]) -> Pool | None:
     if not (versions[0].siblings or pools.is_updating(versions[0])):
-        return versions[0]
+        return None if _needs_a_worker_first(versions[0]) else versions[0]
     shares = pools.shares(versions)
     if len(shares) > 1:
         left = await point()
@@ -45,6 +51,7 @@ async def _choose(pools: Pools, versions: Sequence[Pool], point: Callable[[], Aw
     if shares:
         return next(iter(shares))
     allowed = [pool for pool in versions if pools.may_serve(pool)]
-    if queues := [pool for pool in allowed if pool.is_proven]:  # the call waits there for a worker
-        return queues[-1]
+    if queues := [pool for pool in allowed if pool.is_proven and not _needs_a_worker_first(pool)]:
+        # The call waits there for a worker, and longest in a pool that awaits one.
+        return max(reversed(queues), key=lambda pool: pool.is_awaited)
     return allowed[-1] if allowed and all(pool.problem for pool in allowed) else None
