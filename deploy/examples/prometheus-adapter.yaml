@@ -24,7 +24,7 @@ rules:
           baton_worker_info{<<.LabelMatchers>>}
           / on (job, model, role) group_left () count by (job, model, role) (baton_worker_info)
           * on (job, model) group_left () sum by (job, model) (label_replace(
-            avg_over_time(baton_model_queued_requests[1m]) * on (job, instance, model) group_left (source) baton_model_info,
+            avg_over_time(baton_model_queued_requests[1m]) * on (job, instance, model) group_right () baton_model_info,
             "model", "$1", "source", "(.*)"
           ))
         )

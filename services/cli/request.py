@@ -41,8 +41,9 @@ def render(record: dict[str, Any]) -> RenderableType:
         timeline.add_row(step["state"], Text(step.get("worker", "")), bar, f"{end - step['seconds']:.3f} s")
     counts = ("prompt", "cached", "transferred", "recomputed", "output")
     adapters = "".join(f" + {scale:g} {name}" for name, scale in record.get("adapters", {}).items())
+    version = f" (version {record['model_version']})" if record.get("model_version") else ""
     lines = [
-        record.get("model") and f"Model: {record['model']}{adapters}, for {record['caller']}",
+        record.get("model") and f"Model: {record['model']}{version}{adapters}, for {record['caller']}",
         "Tokens: " + ", ".join(f"{record[f'{name}_tokens']} {name}" for name in counts),
         _sources(record),
         record["placement"] and f"Placed: {record['placement']} ({record['placement_reason']})",

@@ -20,9 +20,10 @@ def worker(job: str, instance: str, role: str, model: str) -> dict[str, str]:
     return {f'baton_worker_info{{job="{job}", instance="{instance}", role="{role}", model="{model}"}}': "1x5"}
 
 
-# The first model is served under another name, and another cluster has a queue too.
+# The first model is served under another name and has two versions, and another cluster has a queue too.
 SERIES = {
     **router(JOB, "router-0", "chat", CHAT, 10),
+    **router(JOB, "router-0", "chat", "the version before", 10),
     **router(JOB, "router-1", "chat", CHAT, 8),
     **router(JOB, "router-0", EMBED, EMBED, 3),
     **router("other", "router-0", "chat", CHAT, 100),
