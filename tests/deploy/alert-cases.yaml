@@ -3,6 +3,24 @@ rule_files: [../../deploy/helm/baton/files/alerts.yaml]
 evaluation_interval: 1m
 
 tests:
+  - name: a model with requests and no worker, but not one that has scaled to zero
+    interval: 1m
+    input_series:
+      - {series: 'baton_model_workers{job="a", model="m", state="ready"}', values: 0x40}
+      - {series: 'baton_awaited_model_in_use{job="a", model="m", instance="router-0"}', values: 0x40}
+      - {series: 'baton_awaited_model_in_use{job="a", model="m", instance="router-1"}', values: 0x34 1x5}
+      - {series: 'baton_workers{job="b", role="generation", state="ready"}', values: 1 0x39}
+      - {series: 'baton_model_workers{job="b", model="m", state="ready"}', values: 1 0x39}
+      - {series: 'baton_awaited_model_in_use{job="b", model="m", instance="router-0"}', values: 0x40}
+    alert_rule_test:
+      - {alertname: BatonRoleHasNoWorkers, eval_time: 40m}
+      - {alertname: BatonModelNotLoading, eval_time: 40m}
+      - alertname: BatonModelHasNoWorkers
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: a, model: m}
+            exp_annotations: {summary: No worker of a serves m}
+
   - name: a cache that stays full, but not a brief peak or a worker that is still loading
     interval: 1m
     input_series:

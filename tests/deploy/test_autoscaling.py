@@ -2,6 +2,8 @@
 
 import pytest
 
+from baton.cli.main import parse
+from harness.programs import ProgramFailed
 from tests.deploy.chart import FURTHER_MODELS, GPU_8B, render
 from tests.deploy.queries import JOB, adapter_queries, assert_results
 
@@ -42,6 +44,38 @@ def test_keda_reads_the_queue_of_each_deployments_own_model(values, queues):
         _, trigger = scaler["spec"]["triggers"]
         assert (trigger["metricType"], trigger["metadata"]["threshold"]) == ("AverageValue", "4")
         assert_results(SERIES, trigger["metadata"]["query"], {"{}": queued}, minute=5)
+
+
+def test_a_model_scales_to_zero_and_the_routers_await_it():
+    flags = ["--hf-overrides", """{"it's": 1, "b": 2}"""]
+    model = {"name": "embed", "model": EMBED, "modelArgs": flags}
+    model["generation"] = {"autoscaling": {"enabled": True, "minReplicas": 0}}
+    release = render(models=[model], autoscaler={"job": JOB})
+    (scaler,) = (each["spec"] for each in release.all("ScaledObject"))
+    assert (scaler["minReplicaCount"], scaler["cooldownPeriod"]) == (0, 600)
+    of_workers, _, in_use = (trigger["metadata"] for trigger in scaler["triggers"])
+    assert of_workers["ignoreNullValues"] == "true"
+    series = {
+        f'baton_awaited_model_in_use{{job="{JOB}", instance="{router}", source="{source}"}}': values
+        for router, source, values in ((0, EMBED, "0 0"), (1, EMBED, "0 1"), (1, CHAT, "1 1"))
+    }
+    for minute in (0, 1):
+        assert_results(series, in_use["query"], {"{}": minute}, minute)
+
+    pods = {each["metadata"]["name"]: each["spec"]["template"]["spec"] for each in release.all("Deployment")}
+    router, worker = (
+        next(pod["containers"][0]["args"] for name, pod in pods.items() if name.endswith(end))
+        for end in ("-router", "-embed-gen")
+    )
+    (awaited,) = parse(["router", *(each for each in router if each.startswith("--await-model"))]).await_model
+    assert (awaited.model, awaited.flags) == (EMBED, tuple(flags))
+    assert f"--rollout={awaited.rollout}" in worker
+
+
+@pytest.mark.parametrize(("role", "kind"), [("generation", "hpa"), ("router", "keda")])
+def test_only_keda_scales_to_zero_and_only_workers(role, kind):
+    with pytest.raises(ProgramFailed, match="minReplicas may be 0 only for workers"):
+        render(**{role: {"autoscaling": {"enabled": True, "minReplicas": 0}}}, autoscaler={"kind": kind, "job": JOB})
 
 
 def test_the_adapter_shares_the_queue_among_the_pods_of_a_role():

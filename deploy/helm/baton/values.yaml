@@ -107,7 +107,7 @@ generation:
     requests: {cpu: "2", memory: 8Gi}
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   disruptionBudget: {enabled: true, maxUnavailable: 1}
-  # The target is the share of the KV cache in use.
+  # The target is the share of the KV cache in use. With KEDA, minReplicas may be 0 for either role.
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 4, target: 0.7, queueTarget: 4}
   podAnnotations: {}
   podLabels: {}

@@ -30,6 +30,7 @@ groups:
         expr: >-
           max by (job, role) (baton_workers{state=~"ready|sleeping|loading"}) == 0
           and max by (job, role) (max_over_time(baton_workers[1h])) > 0
+          unless on (job) max by (job, model) (baton_awaited_model_in_use) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -63,7 +64,10 @@ groups:
           summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.job }} fail"
 
       - alert: BatonModelHasNoWorkers
-        expr: sum by (job, model) (baton_model_workers{state=~"ready|sleeping|loading"}) == 0
+        # A model that has scaled to zero is missed only while it has requests.
+        expr: >-
+          sum by (job, model) (baton_model_workers{state=~"ready|sleeping|loading"}) == 0
+          unless on (job, model) max by (job, model) (baton_awaited_model_in_use) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -71,7 +75,9 @@ groups:
 
       - alert: BatonModelNotLoading
         # The chart's startupSeconds. A first start, or waking from sleep, may take that long.
-        expr: sum by (job, model) (baton_model_workers{state=~"ready|sleeping"}) == 0
+        expr: >-
+          sum by (job, model) (baton_model_workers{state=~"ready|sleeping"}) == 0
+          unless on (job, model) max by (job, model) (baton_awaited_model_in_use) == 0
         for: 30m
         labels: {severity: critical}
         annotations:

@@ -11,6 +11,19 @@ args:
   - {{ printf "--file-store=%s" . | quote }}
   {{- end }}
   - --worker-flags=any
+  {{- $awaited := dict }}
+  {{- range $group := include "baton.groups" . | fromYamlArray }}
+  {{- if and $group.values.autoscaling.enabled (eq (int $group.values.autoscaling.minReplicas) 0) }}
+  {{- $words := list }}
+  {{- range concat (list $group.model (printf "--rollout=%s" (include "baton.rollout" (list $ $group)))) $group.modelArgs }}
+  {{- $words = append $words (toString . | replace "'" "'\\''" | squote) }}
+  {{- end }}
+  {{- $_ := set $awaited $group.model (join " " $words) }}
+  {{- end }}
+  {{- end }}
+  {{- range $awaited }}
+  - {{ printf "--await-model=%s" . | quote }}
+  {{- end }}
 env:
   {{- range $name, $key := dict "MODEL" "model" "MODEL_ROLLOUT" "rollout" "BATON_MODEL_ARGS" "args" }}
   - name: {{ $name }}

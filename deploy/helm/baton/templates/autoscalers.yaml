@@ -11,6 +11,10 @@
 {{- if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}
 {{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $group.name) }}
 {{- end }}
+{{- $toZero := eq (int $scaling.minReplicas) 0 }}
+{{- if and $toZero (or (eq $role "router") (ne $autoscaler.kind "keda")) }}
+{{- fail (printf "%s.autoscaling.minReplicas may be 0 only for workers, with autoscaler.kind keda" $group.name) }}
+{{- end }}
 ---
 {{- if and (ne $role "router") (eq $autoscaler.kind "keda") }}
 {{- if not (or $autoscaler.job $.Values.monitoring.podMonitor) }}
@@ -28,6 +32,10 @@ spec:
   scaleTargetRef: {apiVersion: {{ $group.apiVersion }}, kind: {{ $group.kind }}, name: {{ $name }}}
   minReplicaCount: {{ int $scaling.minReplicas }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
+  {{- if $toZero }}
+  pollingInterval: 5
+  cooldownPeriod: {{ int $autoscaler.scaleDownSeconds }}
+  {{- end }}
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
@@ -44,8 +52,8 @@ spec:
         query: {{ printf "sum(baton_kv_cache_used_bytes%s / (baton_kv_cache_total_bytes > 0)%s)" $workers $ofModel | quote }}
         {{- end }}
         threshold: {{ mulf $scaling.target $group.workers | quote }}
-        # Missing series are an error, not an idle fleet to shrink.
-        ignoreNullValues: "false"
+        # Missing series are an error, not an idle fleet to shrink, unless it may have no worker at all.
+        ignoreNullValues: {{ quote $toZero }}
     # A worker can have no room for a further stream while its cache is nearly empty.
     - type: prometheus
       metricType: AverageValue
@@ -55,6 +63,16 @@ spec:
         query: {{ printf "sum(%s and on (instance, model) baton_model_info{job=%q, source=%q})" $queued $job $group.model | quote }}
         threshold: {{ mulf $queueTarget $group.workers | quote }}
         ignoreNullValues: "false"
+    {{- if $toZero }}
+    # This keeps one worker for requests that are too short, or too few, to show in the other two.
+    - type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: {{ quote $autoscaler.prometheusUrl }}
+        query: {{ printf "max(baton_awaited_model_in_use{job=%q, source=%q})" $job $group.model | quote }}
+        threshold: "1"
+        ignoreNullValues: "false"
+    {{- end }}
 {{- else }}
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
