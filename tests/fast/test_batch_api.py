@@ -14,7 +14,7 @@ from anthropic.types.messages import MessageBatchIndividualResponse
 
 from baton.cli.main import parse
 from baton.common.errors import StartError
-from baton.router.batches import catalog
+from baton.router.batches import catalog, claims
 from harness.scripted import MODEL, expected_tokens
 from tests.support.batches import (
     anthropic_of,
@@ -294,16 +294,40 @@ async def test_a_router_without_a_file_store_says_so(front):
     assert "--file-store" in reply.text
 
 
-async def test_the_first_formats_files_open(stack, tmp_path):
-    cluster, id = stack._shared["cluster"], "file-065b3e2f1a2b3c0123456789abcdef"
-    record = f'{{"type":"file","id":"{id}","owner":"anyone","filename":"a.jsonl","purpose":"batch","size":2,'
-    for folder, text in (("records", record + '"created_at":1.5,"kept_until":9e9}'), ("contents", "{}")):
-        (path := tmp_path / "baton-files-v1" / cluster / "callers/anyone" / folder).mkdir(parents=True)
-        (path / id).write_text(text)
-    client = openai_of((await stack.start(file_store=str(tmp_path))).router.url)
-    assert [(each.filename, (await client.files.content(each.id)).text) async for each in client.files.list()] == [
-        ("a.jsonl", "{}")
-    ]
+async def test_a_router_that_restarts_goes_on_from_the_first_format_at_once(stack, tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "LEASE_SECONDS", 3600)
+    file, id, content = f"file-{1:030}", f"batch_{2:030}", jsonl([line("done"), line("left")]).decode()
+    first = {"type": "batch", "id": id, "owner": "anyone", "credential": "c", "endpoint": "/v1/completions"}
+    first |= {"input_file_id": file, "input_bytes": len(content), "completion_window": "24h"}
+    first |= {"created_at": time.time(), "expires_at": time.time() + 86400, "output_seconds": 3600}
+    later = first | {"number": 1, "router": "restarted", "claim": "1", "status": "in_progress", "total": 2}
+    later |= {"entered_at": {"in_progress": 1.5}, "counts": {"succeeded": 1}, "tokens": {"output": 100}}
+    answer = '{"id":"1","custom_id":"done","response":"as it was stored"}\n'
+    used = {"day": time.strftime("%Y-%m-%d", time.gmtime()), "caller": "anyone", "team": "anyone", "model": MODEL}
+    used |= {"model_version": "", "service_tier": "flex", "requests": 1, "output_tokens": 100}
+    record = {"type": "file", "id": file, "owner": "anyone", "filename": "a.jsonl", "purpose": "batch"}
+    entry = {"batch": later, "numbers": [1], "usage": [used], "output_bytes": len(answer)}
+    for name, text in {
+        f"callers/anyone/records/{file}": json.dumps(record | {"size": 2, "created_at": 1.5, "kept_until": 9e9}),
+        f"callers/anyone/contents/{file}": "{}",
+        f"callers/anyone/records/{id}": json.dumps(first),
+        f"leases/{id}": json.dumps(later),
+        f"work/{id}/input": content,
+        f"work/{id}/log/0": json.dumps({"batch": first, "numbers": [], "usage": [], "output_bytes": 0}) + "\n",
+        f"work/{id}/log/1": f"{json.dumps(entry)}\n{answer}",
+    }.items():
+        path = tmp_path / "baton-files-v1" / stack._shared["cluster"] / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+
+    front = await stack.start(file_store=str(tmp_path), id="restarted")
+    client = openai_of(front.router.url)
+    assert ((await client.files.retrieve(file)).filename, (await client.files.content(file)).text) == ("a.jsonl", "{}")
+    batch = await batch_when(client, await client.batches.retrieve(id))
+    outputs, _ = await results_of(client, batch)
+    assert (outputs["done"]["response"], outputs["left"]["response"]["status_code"]) == ("as it was stored", 200)
+    rows = (await front.http.get("/v1/usage?group_by=team")).json()["data"]
+    assert batch.usage.output_tokens == rows[0]["output_tokens"] == 104
 
 
 async def test_the_command_picks_up_after_ctrl_c_and_writes_in_the_files_order(served, tmp_path, capsys):
