@@ -37,18 +37,20 @@ class FlexPlanner:
         if target_seconds <= self._target or now > self._target_until:
             self._target, self._target_until = target_seconds, now + _MEMORY_SECONDS
 
-    def budget(
-        self, streams: Streams, fullness: float, cost: CostModel, pace: float, noise: float, now: float
-    ) -> float:
-        """The seconds of flex work beside these streams, which hold the share `fullness` of the worker's room."""
-        if streams.count and fullness > _MOST_FULLNESS:
+    def longest_step(self, fullness: float, now: float) -> float:
+        """How long flex work may make a step, when other streams hold the share `fullness` of the worker's room."""
+        if fullness > _MOST_FULLNESS:
             return 0.0
-        lone = prefill_budget(cost, pace, noise, 0, 0)
-        due = self._target / self._steps_to_first_token if now <= self._target_until else math.inf
-        if streams.count:
-            due = min(due, pace, streams.most_seconds, *streams.slack.values())
-        spare = min(lone, due / safety_factor(noise) - cost.decode_seconds(streams.count, streams.context_tokens))
-        return max(spare, 0.0 if streams.count else cost.step)
+        return self._target / self._steps_to_first_token if now <= self._target_until else math.inf
+
+
+def flex_budget(longest_step: float, streams: Streams, cost: CostModel, pace: float, noise: float) -> float:
+    """The seconds of flex work in a step with these streams."""
+    if not longest_step:
+        return 0.0
+    due = min(longest_step, pace, streams.most_seconds, *streams.slack.values()) if streams.count else longest_step
+    spare = due / safety_factor(noise) - cost.decode_seconds(streams.count, streams.context_tokens)
+    return max(min(spare, prefill_budget(cost, pace, noise, 0, 0)), 0.0 if streams.count else cost.step)
 
 
 def fill(work: Iterable[FlexItem[T]], seconds: float, tokens: int, cost: CostModel, *, is_alone: bool) -> dict[T, int]:

@@ -27,13 +27,15 @@ def together(works: Sequence[StepWork], cost: CostModel) -> StepWork:
 
 
 class RankLoad(NamedTuple):
-    """What a rank has to do."""
+    """What a rank has to do. Its flex work is no part of the streams and the tokens."""
 
     streams: int
     context_tokens: int
     prefill_tokens: int
     most_seconds: float = math.inf  # as in `Streams`
     slack: float = math.inf  # the least under its streams' own targets
+    has_flex: bool = False
+    longest_flex_step: float = math.inf  # as in `FlexPlanner`
 
     @classmethod
     def of(cls, streams: Streams, prefill_tokens: int) -> "RankLoad":
@@ -51,6 +53,8 @@ class GroupLoad:
     most_prefill_tokens: int
     most_seconds: float
     slack: float
+    flex_ranks: int
+    longest_flex_step: float
 
     @classmethod
     def of(cls, ranks: Sequence[RankLoad], cost: CostModel) -> "GroupLoad":
@@ -61,6 +65,8 @@ class GroupLoad:
             max(rank.prefill_tokens for rank in ranks),
             min(rank.most_seconds for rank in ranks),
             min(rank.slack for rank in ranks),
+            sum(rank.has_flex for rank in ranks),
+            min(0.0 if rank.prefill_tokens else rank.longest_flex_step for rank in ranks),
         )
 
     def cost(self, own: CostModel, *, is_prefilling: bool = True) -> CostModel:
@@ -70,6 +76,14 @@ class GroupLoad:
             step=own.step + own.peer_token * (self.streams - self.slowest.streams),
             prefill_token=own.prefill_token + own.peer_token * max(0, self.prefilling_ranks - is_prefilling),
         )
+
+    def flex_inputs(self, cost: CostModel, own: Streams) -> tuple[CostModel, Streams]:
+        """As `plan_inputs`. Each other rank that has flex work is taken to run as much of it as this one."""
+        cost, streams = self.plan_inputs(cost, own)
+        peers = cost.peer_token * max(0, self.flex_ranks - 1)
+        return replace(
+            cost, prefill_token=cost.prefill_token + peers, decode_stream=cost.decode_stream + peers
+        ), streams
 
     def plan_inputs(self, cost: CostModel, own: Streams) -> tuple[CostModel, Streams]:
         """The cost of a rank's prefill, and the streams that it must leave time for."""

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from baton.scheduling.cost import CostModel
-from baton.scheduling.fit import StepWork
+from baton.scheduling.fit import CostFit, StepWork
 from baton.scheduling.flex_placement import flex_room, place_flex
-from baton.scheduling.flex_plan import FlexItem, FlexPlanner, fill
+from baton.scheduling.flex_plan import FlexItem, FlexPlanner, fill, flex_budget
 from baton.scheduling.holdings import Holdings
+from baton.scheduling.lock_step import GroupLoad
 from baton.scheduling.placement import Plan
 from baton.scheduling.step_plan import Streams
 from baton.scheduling.views import Demand, Snapshot, WorkerView
@@ -48,10 +48,16 @@ class FlexWork:
         self.tokens = 0  # prompt and output tokens so far
         self._view = view
 
-    def plan(self, streams: Streams, cost: CostModel, noise: float, now: float) -> dict[Line, int]:
+    def longest_step(self, streams: Streams, now: float) -> float:
         view = self._view
         fullness = max(streams.count / view.max_streams, streams.context_tokens / view.kv_total_tokens)
-        seconds = self.planner.budget(streams, fullness, cost, view.gaps.pace, noise, now)
+        return self.planner.longest_step(fullness, now)
+
+    def plan(self, streams: Streams, group: GroupLoad | None, fit: CostFit, now: float) -> dict[Line, int]:
+        view = self._view
+        longest = group.longest_flex_step if group else self.longest_step(streams, now)
+        cost, streams = group.flex_inputs(fit.at_present, streams) if group else (fit.at_present, streams)
+        seconds = flex_budget(longest, streams, cost, view.gaps.pace, fit.noise)
         return fill(self._items(), seconds, view.kv_total_tokens, cost, is_alone=not streams.count)
 
     def advance(self, planned: Mapping[Line, int]) -> None:

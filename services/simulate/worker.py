@@ -149,9 +149,9 @@ class Worker:
         waited = max((begins_at - (job.first_token_at or begins_at) for job in self._transfers), default=0.0)
         slack = self.view.gaps.slack(self._batch.lead(self.view.gaps.pace, begins_at), waited)
         self._streams = Streams(self._batch.streams, self._batch.context_tokens, slack)
-        return RankLoad.of(
-            self._streams, sum(each.job.request.prompt_tokens - each.known_tokens for each in self._prompts)
-        )
+        tokens = sum(each.job.request.prompt_tokens - each.known_tokens for each in self._prompts)
+        longest = self.flex.longest_step(self._streams, self._clock.now)
+        return RankLoad.of(self._streams, tokens)._replace(has_flex=bool(self.flex.lines), longest_flex_step=longest)
 
     def plan(self, group: GroupLoad | None) -> float:
         """Returns how often the step could be repeated, which is infinite for a worker with nothing to do."""
@@ -163,7 +163,7 @@ class Worker:
             lone_seconds = self._lone_steps.seconds(cost, now, is_alone=is_alone)
             self._planned = self._chunks(streams, cost, lone_seconds if self._prompts[0].started else 0.0)
         elif self.flex.lines:
-            self._planned_flex = self.flex.plan(streams, cost, fit.noise, now)
+            self._planned_flex = self.flex.plan(self._streams, group, fit, now)
         if self._planned or self._transfers or self.flex.lines:
             return 1
         return self._batch.steps_until_one_ends() if self._batch.streams else math.inf

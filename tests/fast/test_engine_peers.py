@@ -31,3 +31,14 @@ def test_a_rank_cuts_its_prefill_for_anothers_stream_and_both_learn_the_whole_st
     assert {sum(step.values()) for step in prefiller.model.steps if step} == {26}
     assert learned[prefiller][0] == StepWork(26, 26 * 13, peer_tokens=1)
     assert learned[decoder][-5:] == learned[prefiller]
+
+
+def test_flex_work_gives_way_to_another_ranks_prompt_and_keeps_the_pace_of_its_stream():
+    flex, other = ranks = Bench(), Bench()
+    flex.submit(log_of([7] * 590, 1), is_flex=True)
+    job = other.submit(log_of([9] * 500, 20))
+    while not other.outputs[job]:
+        step_together(ranks, 1)
+    assert not flex.model.steps
+    step_together(ranks, 5)
+    assert [sum(step.values()) for step in flex.model.steps] == [26] * 5

@@ -6,7 +6,8 @@ from typing import Any
 from vllm.v1.request import Request, RequestStatus
 
 from baton.engine.stepping.flex_room import FlexRoom
-from baton.scheduling.flex_plan import FlexItem, FlexPlanner, fill
+from baton.scheduling.flex_plan import FlexItem, FlexPlanner, fill, flex_budget
+from baton.scheduling.lock_step import GroupLoad
 from baton.scheduling.step_plan import Streams
 
 
@@ -54,17 +55,25 @@ class FlexWork:
             scheduler._preempt_request(preempted[-1], now)
         return preempted
 
-    def plan(self, ready: Iterable[Request], streams: Streams, pace: float, now: float) -> dict[Request, int]:
+    def longest_step(self, streams: int, now: float) -> float:
+        """`streams` are the other requests that decode here."""
+        pool = self._scheduler.kv_cache_manager.block_pool
+        blocks = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks() - self.room.held_blocks if streams else 0
+        fullness = max(streams / self._scheduler.max_num_active_reqs, blocks / pool.num_gpu_blocks)
+        return self.planner.longest_step(fullness, now)
+
+    def plan(
+        self, ready: Iterable[Request], streams: Streams, pace: float, now: float, group: GroupLoad | None = None
+    ) -> dict[Request, int]:
         """The tokens of flex work in a step that carries only `streams` so far. `ready` are waiting flex requests."""
         scheduler, fit = self._scheduler, self._scheduler.fit
-        pool, (cost, due) = scheduler.kv_cache_manager.block_pool, scheduler.peers.plan_inputs(streams)
-        others_blocks = pool.num_gpu_blocks - 1 - pool.get_num_free_blocks() - self.room.held_blocks
-        fullness = max(streams.count / scheduler.max_num_active_reqs, others_blocks / pool.num_gpu_blocks)
-        seconds = self.planner.budget(due, fullness, cost, pace, fit.noise, now)
+        longest = group.longest_flex_step if group else self.longest_step(streams.count, now)
+        cost, due = group.flex_inputs(fit.at_present, streams) if group else (fit.at_present, streams)
+        seconds = flex_budget(longest, due, cost, pace, fit.noise)
         if self._is_in_the_way or not seconds:
             return {}
         tokens = scheduler.scheduler_config.max_num_batched_tokens - streams.count * (1 + scheduler.num_spec_tokens)
-        return fill(self._items(ready, streams, now), seconds, tokens, cost, is_alone=not due.count)
+        return fill(self._items(ready, due, now), seconds, tokens, cost, is_alone=not due.count)
 
     def rejoin(self, planned: dict[Request, int]) -> None:
         """They go last, since vLLM serves the running requests in their order and preempts from the end."""

@@ -107,7 +107,7 @@ class BatonScheduler(Scheduler):
         is_prefilling = any(each.num_tokens - each.num_computed_tokens > 1 for each in self.running)
         if self.gaps and not (ready or is_prefilling or self.kv_holding_waiting):
             streams = as_streams(self.running, self.fit.at_present, self.gaps, now)
-            planned = flex.plan(filter(self._is_ready, flex.waiting()), streams, self.gaps.pace, now)
+            planned = flex.plan(filter(self._is_ready, flex.waiting()), streams, self.gaps.pace, now, self.peers.load)
             step.offered = [request for request in planned if request.status != RequestStatus.RUNNING]
             step.prefill_tokens = planned
         flex.rejoin(planned)

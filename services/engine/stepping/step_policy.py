@@ -48,11 +48,11 @@ class StepPolicy:
         scheduler = self._scheduler
         loaded = [scheduler.requests[request_id] for request_id in scheduler.finished_recving_kv_req_ids]
         waiting = (each for each in scheduler.waiting if not has_unread_handle(each))
-        streams, prefills = self._streams_and_prefills([*scheduler.running, *loaded, *waiting], now)
-        batch = as_streams(
-            [each for each in streams if not each.baton.is_flex], scheduler.fit.at_present, scheduler.gaps, now
-        )
-        return RankLoad.of(batch, sum(each.remaining_tokens for each in prefills))
+        others = [each for each in (*scheduler.running, *loaded, *waiting) if not each.baton.is_flex]
+        streams, prefills = self._streams_and_prefills(others, now)
+        batch = as_streams(streams, scheduler.fit.at_present, scheduler.gaps, now)
+        load, flex = RankLoad.of(batch, sum(each.remaining_tokens for each in prefills)), scheduler.flex
+        return load._replace(has_flex=bool(flex.requests), longest_flex_step=flex.longest_step(batch.count, now))
 
     def _should_only_start(self, loads: list[Request]) -> bool:
         """vLLM starts a read only after the step's forward pass. So an empty step lets a new read start at once."""
