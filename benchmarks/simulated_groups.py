@@ -76,8 +76,8 @@ def describe(jobs: list[Job]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rates", type=float, nargs="+", default=[10, 18, 26], help="requests/s")
-    parser.add_argument("--seconds", type=float, default=150, help="of simulated arrivals (default: %(default)s)")
+    parser.add_argument("--rates", type=float, nargs="+", default=[8, 16, 20], help="requests/s")
+    parser.add_argument("--seconds", type=float, default=120, help="of simulated arrivals (default: %(default)s)")
     args = parser.parse_args()
     print(f"| requests/s | layout | good | first token | time per token | handed off |\n|{' --- |' * 6}")
     for rate, layout in itertools.product(args.rates, LAYOUTS):

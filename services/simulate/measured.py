@@ -25,6 +25,11 @@ class _Cluster(msgspec.Struct):
     workers: list[dict[str, Any]]
 
 
+class _Group(msgspec.Struct):
+    size: _Count
+    in_lock_step: bool = True
+
+
 class _Worker(msgspec.Struct):
     cost: CostModel
     block_size: _Count
@@ -34,13 +39,17 @@ class _Worker(msgspec.Struct):
     gap_target_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
     pace_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
     noise: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
-    lock_step_ranks: _Count = 1
+    group: _Group | None = None
     role: Literal["context", "generation"] = "generation"
 
     @property
     def gaps(self) -> GapTargets:
         gaps = GapTargets.of(self.cost, self.gap_target_seconds)
         return gaps._replace(pace=min(self.pace_seconds or gaps.pace, gaps.longest))
+
+    @property
+    def group_size(self) -> int:
+        return self.group.size if self.group and self.group.in_lock_step else 1
 
     def __post_init__(self) -> None:
         for name, seconds in asdict(self.cost).items():
@@ -85,7 +94,7 @@ def _typical(workers: Sequence[_Worker]) -> WorkerProfile:
         max_streams=median_low(worker.max_streams for worker in workers),
         kv_bytes_per_token=median_low(worker.kv_total_bytes // worker.kv_total_tokens for worker in workers),
         noise=median(worker.noise for worker in workers),
-        group_size=median_low(worker.lock_step_ranks for worker in workers),
+        group_size=median_low(worker.group_size for worker in workers),
         pace=median(worker.gaps.pace for worker in workers),
     )
 

@@ -225,7 +225,7 @@ def test_the_command_prints_writes_and_plots_each_split(tmp_path: Path, capsys: 
         ((), {"workers": [LISTED | {"cost": {}}]}, "makes decoding or prefill free"),
         (("--profile", "missing.json"), {}, "cannot read the profile missing.json"),
         (("--context", "3"), {}, "leaves no generation worker"),
-        ((), {"workers": [LISTED | {"lock_step_ranks": 2}]}, "must count whole groups"),
+        ((), {"workers": [LISTED | {"group": {"size": 2}}]}, "must count whole groups"),
         (("--requests", "1", "--rate", "2"), {}, "no rate to change"),
     ],
 )
@@ -236,9 +236,11 @@ def test_bad_input_names_its_cause(
     assert cause in capsys.readouterr().err
 
 
-def test_the_command_keeps_the_profiles_groups_whole(tmp_path: Path) -> None:
-    assert run_command(tmp_path, "--workers", "6", workers=[LISTED | {"lock_step_ranks": 2}]) == 0
-    assert [split["context"] for split in json.loads((tmp_path / "out.json").read_text())["splits"]] == [0, 2, 4]
+@pytest.mark.parametrize(("in_lock_step", "counts"), [(True, [0, 2]), (False, [0, 1, 2, 3])])
+def test_the_command_keeps_groups_whole_if_they_step_together(tmp_path: Path, in_lock_step, counts) -> None:
+    group = {"id": "generation-0", "rank": 0, "size": 2, "in_lock_step": in_lock_step}
+    assert run_command(tmp_path, "--workers", "4", workers=[LISTED | {"group": group}]) == 0
+    assert [split["context"] for split in json.loads((tmp_path / "out.json").read_text())["splits"]] == counts
 
 
 def conversations(count: int, turns: int) -> list[Request]:

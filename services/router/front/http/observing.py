@@ -202,7 +202,6 @@ def _describe(pool: Pool, worker: Connection) -> dict[str, Any]:
         "tasks": list(report.info.pooling_tasks) or ["generate"] * report.HasField("info"),
         "role": report.role or None,
         "group": _describe_group(report),
-        "lock_step_ranks": report.group.size if report.info.lock_step_id else 1,
         "state": _state(pool, worker),
         "phase": report.phase or None,
         "loading_seconds": report.loading_seconds,
