@@ -71,6 +71,8 @@ class Replacement:
                     continue
                 displaced = other.workers.get(slot)
                 worker = self._workers.plan_successor(side.model, displaced or slot, takes_its_place=True)
+            if not worker.checkpoint.is_downloaded:
+                self.tell(f"Downloading {side.model.name}")
             try:
                 await in_daemon_thread(functools.partial(fetch_once_checked, self._layout, [worker]))
                 if displaced and not side.workers:  # so that most mistakes show while the other side is whole

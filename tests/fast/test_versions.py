@@ -90,8 +90,8 @@ async def test_each_request_has_one_versions_tokenizer_and_names_it_everywhere(s
     assert {row["model_version"]: row["requests"] for row in ledger} == counts
     metrics = (await front.http.get("/metrics")).text
     for each in await versions(front):
-        count = counts[each["version"]] + (each["source"] == SMALL)  # its test request
-        assert (each["requests"], each["failed"], each["share"]) == (count, 0, 0.5)
+        assert (each["requests"], each["failed"], each["share"]) == (counts[each["version"]], 0, 0.5)
+        count = each["requests"] + (each["source"] == SMALL)  # its test request
         assert 0 < each["first_token_seconds"]["p50"] <= each["first_token_seconds"]["p95"]
         assert f'_requests_total{{model="{MODEL}",outcome="finished",version="{each["version"]}"}} {count}' in metrics
     assert f'vllm:request_success_total{{engine="0",finished_reason="length",model_name="{MODEL}"}} 13' in metrics
@@ -240,15 +240,20 @@ async def test_a_version_that_fails_its_test_request_gets_no_other(stack):
 async def test_a_lineage_carries_the_routers_flags_its_adapters_and_the_default_to_another_name(stack):
     old = await stack.add_worker("generation", lineage="main")
     await add_small(stack)
-    front = await stack.add_router(lineage="main", vllm_args=("--enable-lora",))
+    front = await stack.add_router(lineage="main", vllm_args=("--enable-lora",), no_worker_seconds=0.1)
     await front.http.post("/v1/load_lora_adapter", json={"lora_name": "sql", "lora_path": "/path"})
     script = retrained(flags=(*SEEDED, "--served-model-name=zebra"))
-    await stack.add_worker("generation", script, lineage="main", rollout="new", vllm_args=script.flags)
+    new = await stack.add_worker("generation", script, lineage="main", rollout="new", vllm_args=script.flags)
     await until_serving(front, 3)
     old.worker.host.drain()
     await until(lambda: len(front.router.pools.offered) == 2)
     assert [await worker_for(front, completion(model=name)) for name in (None, "sql")] == ["generation-2"] * 2
     assert (await front.http.post("/v1/completions", json=completion(model=MODEL))).status_code == 404
+
+    new.worker.host.drain()
+    await until(lambda: not front.router.pools.offered[0].has_workers)
+    await asyncio.sleep(0.6)
+    assert [pool.name for pool in front.router.pools.offered] == ["zebra", "small"]
 
 
 async def test_calls_without_a_model_leave_one_that_was_scaled_to_nothing(stack, director):

@@ -13,6 +13,7 @@ from baton.router.core import Router
 from baton.router.front.http.limits import parse_body
 from baton.router.front.http.relay import Relay
 from baton.router.front.http.reply import Reply
+from baton.router.pool.outcomes import Outcomes
 from baton.router.pool.pool import Pool
 from baton.router.request.caller import Caller
 from baton.router.request.request import Call
@@ -66,6 +67,8 @@ async def _test(router: Router, pool: Pool) -> None:
     else:
         logger.info("Version %s of %s has answered its test request", pool.version, pool.name)
         pool.is_proven = True
+        for each in (pool, *pool.siblings):  # so that the versions are compared over the same time
+            each.outcomes = Outcomes()
 
 
 async def _chat_problem(router: Router, pool: Pool) -> str | None:

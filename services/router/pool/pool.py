@@ -1,5 +1,6 @@
 """All that a router holds for one version of a model."""
 
+import math
 import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class Pool:
         self.model, self.rollout, self.lineage = report.model, report.rollout, report.lineage
         self.reported_names = tuple(report.model_names) or (report.model,)
         self.version = ""  # until a worker has loaded
+        self.last_report = -math.inf  # when a live worker last reported
         self.siblings: list[Pool] = []  # the model's other versions
         self.is_proven = is_first  # it has answered a test request, or needs none
         self.calls: set[Callable[[], None]] = set()  # one for each open call, to say that the version was replaced
@@ -85,6 +87,12 @@ class Pool:
     @property
     def is_in_use(self) -> bool:
         return bool(self.calls or self.held_calls) or time.monotonic() - self.queue.last_entered_at < _IN_USE_SECONDS
+
+    @property
+    def is_superseded(self) -> bool:
+        """Whether another version has outlived this one's workers."""
+        has_outlived = (each.is_proven and each.last_report > self.last_report for each in self.siblings)
+        return any(has_outlived) and all(worker.state == "dead" for worker in self.fleet.workers.values())
 
     @property
     def engines(self) -> list[EngineInfo]:

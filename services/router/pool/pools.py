@@ -1,8 +1,7 @@
-"""The models of a router, with a pool for each version. A pool lasts while it has workers, and the first for ever."""
+"""The models of a router, with a pool for each version. A further model's lasts while it has workers."""
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +13,6 @@ from baton.common.traffic import Traffic
 from baton.frontend.interface import ApiLayer, WorkerFlags
 from baton.router.fleet.membership import Fleet
 from baton.router.pool.names import are_one_model, model_names, owners
-from baton.router.pool.outcomes import Outcomes
 from baton.router.pool.pool import Pool, Served
 from baton.state.quarantine import Quarantine
 from baton.state.store import Store
@@ -41,7 +39,6 @@ class Pools:
         own = WatchResponse(model=settings.model, rollout=settings.rollout or "", lineage=settings.lineage or "")
         self.first = Pool(own, settings, store, self._quarantine, is_first=True)
         self._pools = [self.first]
-        self._first_reported = -math.inf
 
     def __iter__(self) -> Iterator[Pool]:
         return iter(self._pools)
@@ -83,8 +80,7 @@ class Pools:
         pool = fitting[-1] if fitting else self._add(report)
         if report.version and not pool.version:
             pool.name_version(report.version)
-        if pool is self.first:
-            self._first_reported = time.monotonic()
+        pool.last_report = time.monotonic()
         return pool.fleet
 
     def follow_versions(self) -> None:
@@ -138,17 +134,26 @@ class Pools:
         """Whether the pool was removed, has given way to another version, or is only the default of --model."""
         if pool.lineage in self.traffic.removed:
             return True
+        if pool.siblings and pool.is_superseded and not (pool.is_awaited or self.is_updating(pool)):
+            return True
         is_implied = pool is self.first and self.settings.is_model_implied
-        if not (pool.siblings or is_implied) or pool.has_workers or self.is_updating(pool):
-            return False
-        is_forgotten = is_implied and time.monotonic() - self._first_reported > self.settings.no_worker_seconds
-        return is_forgotten or any(each.served and each.has_workers for each in pool.siblings)
+        return is_implied and not pool.has_workers and self._has_long_been_silent(pool)
+
+    def _has_long_been_silent(self, pool: Pool) -> bool:
+        return time.monotonic() - pool.last_report > self.settings.no_worker_seconds
+
+    def _is_needed(self, pool: Pool) -> bool:
+        """The latest version of the router's own model stays without workers, as the first one does."""
+        has_work = pool.calls or pool.held_calls or pool.queue.queued
+        if pool.fleet.workers or has_work or pool.is_awaited or not self._has_long_been_silent(pool):
+            return True
+        if self.is_updating(pool):
+            return pool.rollout in self.traffic.shares[pool.lineage]
+        return pool in self.first.siblings and pool.is_proven and not pool.is_superseded
 
     def _add(self, report: WatchResponse, awaited_flags: list[str] | None = None) -> Pool:
         pool = Pool(report, self.settings, self._store, self._quarantine)
         self._arrange([*self._pools, pool])
-        for sibling in pool.siblings:  # so that the versions are compared over the same time
-            sibling.outcomes = Outcomes()
         self._tasks.supervise(lambda: self._keep(pool, awaited_flags))
         return pool
 
@@ -162,8 +167,8 @@ class Pools:
     async def _keep(self, pool: Pool, awaited_flags: list[str] | None) -> None:
         """Loads a pool's API layer with its workers' flags, and again when all of them have new flags."""
         flags: list[str] | None = None
-        was_used = tried = time.monotonic()
-        while True:
+        tried = time.monotonic()
+        while self._is_needed(pool):
             theirs = [list(info.flags) for info in pool.engines]
             are_all_known = len(theirs) == len(pool.fleet.workers)
             if not (theirs or pool.served or awaited_flags is None):
@@ -172,11 +177,6 @@ class Pools:
             if theirs and (is_outdated or (pool.problem and time.monotonic() - tried > _RETRY_SECONDS)):
                 await self._load(pool, flags := theirs[0])
                 tried = time.monotonic()
-            is_planned = self.is_updating(pool) and pool.rollout in self.traffic.shares[pool.lineage]
-            if pool.fleet.workers or pool.held_calls or pool.is_awaited or is_planned:
-                was_used = time.monotonic()
-            elif not (pool.calls or pool.queue.queued or time.monotonic() - was_used < self.settings.no_worker_seconds):
-                break
             await asyncio.sleep(0.1 if pool.fleet.workers and not pool.served else 0.5)
         self._arrange([each for each in self._pools if each is not pool])
         logger.info("No longer serving %s, which has no workers", pool.title)

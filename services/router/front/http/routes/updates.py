@@ -12,7 +12,7 @@ from baton.common.fork_proxy import is_own_user
 from baton.common.updates import UpdateEvent, UpdateRequest, control_address
 from baton.router.front.http.routes.call import RouteCall, checked
 
-_ANSWER_SECONDS = 10
+_ANSWER_SECONDS = 600  # it may ask the hub about the source
 _NO_SUPERVISOR = "no `baton up` runs this router. Start workers of the new version, and then stop the old ones"
 
 
