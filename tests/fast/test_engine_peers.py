@@ -42,3 +42,22 @@ def test_flex_work_gives_way_to_another_ranks_prompt_and_keeps_the_pace_of_its_s
     assert not flex.model.steps
     step_together(ranks, 5)
     assert [sum(step.values()) for step in flex.model.steps] == [26] * 5
+
+
+def test_a_ranks_streams_miss_no_step_of_the_group_when_a_fetch_begins():
+    context, ranks, prompt = Bench(), (Bench(), Bench()), [7] * 100
+    stream = ranks[0].submit(log_of([1, 2, 3], 100))
+    step_together(ranks, 2)
+    held = context.run(log_of(prompt), hold=True)
+    job = ranks[0].submit(log_of(prompt, earlier=[context.tokens(held)]), handle=context.handles[held])
+    step_together(ranks, 8)
+    assert (len(ranks[0].tokens(stream)), len(ranks[0].tokens(job))) == (10, 3)
+
+
+def test_a_request_that_cannot_start_does_not_cut_the_groups_prefill():
+    full, other = ranks = Bench(), Bench()
+    for _ in range(17):  # one more than a rank runs at once
+        full.submit(log_of([1], 100), waited_seconds=60)
+    step_together(ranks, 2)
+    assert len(full.scheduler.waiting) == 1
+    assert other.scheduler.peers.load.most_seconds == full.scheduler.gaps.pace

@@ -50,6 +50,8 @@ class StepPolicy:
         waiting = (each for each in scheduler.waiting if not has_unread_handle(each))
         others = [each for each in (*scheduler.running, *loaded, *waiting) if not each.baton.is_flex]
         streams, prefills = self._streams_and_prefills(others, now)
+        # A stream that still waits may lack room or a grammar for long, and must not cut the group's prefill meanwhile.
+        streams = [each for each in streams if each.status == RequestStatus.RUNNING or each in loaded]
         batch = as_streams(streams, scheduler.fit.at_present, scheduler.gaps, now)
         load, flex = RankLoad.of(batch, sum(each.remaining_tokens for each in prefills)), scheduler.flex
         return load._replace(has_flex=bool(flex.requests), longest_flex_step=flex.longest_step(batch.count, now))
@@ -59,6 +61,8 @@ class StepPolicy:
         scheduler = self._scheduler
         if scheduler.finished_recving_kv_req_ids or scheduler.scheduler_config.async_scheduling:
             return False
+        if scheduler.peers.load and scheduler.running:
+            return False  # in a group, even an empty step takes as long as the other ranks' steps
         return any(request.baton.queue_status is not QueueStatus.NO_ROOM for request in loads)
 
     def _plan(self, ready: list[Request], loads: set[Request], now: float) -> Step:
