@@ -11,16 +11,8 @@ def refuse_what_is_wrong(config: Any, *, has_tiers: bool) -> None:
         raise StartError("--kv-ram and --kv-disk need prefix caching, which is off")
     if has_tiers and (parallel.pipeline_parallel_size > 1 or parallel.nnodes > 1):
         raise StartError("--kv-ram and --kv-disk do not work with pipeline stages, or with a worker on several nodes")
-    lora = config.lora_config
-    if (
-        lora
-        and parallel.data_parallel_size > 1
-        and any("experts" in each for each in lora.target_modules or ["experts"])
-    ):
-        raise StartError(
-            "with --data-parallel-size, vLLM would give a token the wrong adapter on another rank's experts. "
-            "Give --lora-target-modules without the experts, such as `qkv_proj o_proj`"
-        )
+    if model.is_moe and config.lora_config:
+        _refuse_adapters_on_experts(config)
     if config.num_prefill_lookahead_tokens > 1:
         raise StartError(
             "multi-module MTP is not supported: a handle would carry KV of unverified drafts. "
@@ -30,6 +22,16 @@ def refuse_what_is_wrong(config: Any, *, has_tiers: bool) -> None:
         raise StartError("encoder-decoder models are not supported: vLLM cannot transfer their KV")
     if model.is_diffusion:
         raise StartError("diffusion models are not supported: their state is not a log of tokens")
+
+
+def _refuse_adapters_on_experts(config: Any) -> None:
+    if not any("experts" in each for each in config.lora_config.target_modules or ["experts"]):
+        return
+    advice = "Give --lora-target-modules without the experts, such as `qkv_proj o_proj`"
+    if config.parallel_config.data_parallel_size > 1:
+        raise StartError(f"with --data-parallel-size, another rank's experts would apply the wrong adapter. {advice}")
+    if config.device_config.device_type == "cpu":
+        raise StartError(f"vLLM has no CPU kernel for adapters on experts. {advice}")
 
 
 def refuse_request(config: Any, params: Any) -> None:

@@ -65,7 +65,8 @@ KINDS = {
 }
 KINDS["mla experts"] = (
     "deepseek_v2",
-    KINDS["mla"][1] | {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "n_shared_experts": 1},
+    KINDS["mla"][1]
+    | {"first_k_dense_replace": 1, "moe_intermediate_size": 64, "n_shared_experts": 1, "n_group": 1, "topk_group": 1},
 )
 
 

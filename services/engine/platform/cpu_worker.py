@@ -26,6 +26,8 @@ class _OnCpu(CPUWorker):
         if self.speculative_config and not self.use_v2_model_runner:
             patches.repair_v1_speculation_on_cpus()
         patches.add_collectives_for_experts()
+        if self.lora_config:
+            patches.run_experts_without_adapters()
         if self.parallel_config.enable_expert_parallel:
             patches.run_only_local_experts()
         with patches.shared_process_groups() if self.parallel_config.world_size == 1 else contextlib.nullcontext():

@@ -1,6 +1,7 @@
 """Every patch of vLLM in an engine, each with its reason. A patch whose target has changed stops the start."""
 
 import contextlib
+import dataclasses
 import functools
 import mmap
 import os
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from vllm.distributed import GroupCoordinator, nixl_utils
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers import linear, utils, vocab_parallel_embedding
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernelModularImpl
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.platforms import current_platform
@@ -101,6 +103,17 @@ def run_only_local_experts() -> None:
         return output.mul_(ids >= 0) if given["apply_router_weight_on_input"] else output
 
     patch(FusedMoEKernelModularImpl, "_fused_experts", run_local, used_by=FusedMoEKernelModularImpl.apply)
+
+
+def run_experts_without_adapters() -> None:
+    """With --enable-lora vLLM takes a Triton kernel for the experts, even if no adapter may change them."""
+    module = unquantized_fused_moe_method
+    select = module.select_unquantized_moe_backend
+
+    def select_plain(moe_config: Any) -> Any:
+        return select(dataclasses.replace(moe_config, is_lora_enabled=False))
+
+    patch(module, "select_unquantized_moe_backend", select_plain, used_by=module.UnquantizedFusedMoEMethod.__init__)
 
 
 def register_cpu_kernels_once() -> None:
