@@ -77,6 +77,8 @@ def lay(data, monkeypatch):
         (8, ["-tp", "2", "-pp", "2"], "0,1,2,3", "4,5,6,7"),
         (8, ["--generation-args", "-tp 4"], "4 5 6 7", "0,1,2,3"),
         (8, ["-tp=2", "--context-args", "-tp 1"], "6 7", "0,1 2,3 4,5"),
+        (4, ["-dp", "2", "-tp", "2"], "", "0,1,2,3"),
+        (6, ["--context-args=-tp 2", "--generation-args=-dp 4"], "4,5", "0,1,2,3"),
         (8, ["--context=0"], "", "0 1 2 3 4 5 6 7"),
         (4, ["--generation=1"], "0 1 2", "3"),
         (4, ["--context=1", "--generation=1"], "0", "1"),
@@ -86,6 +88,18 @@ def test_every_gpu_is_used_unless_both_counts_are_given(lay, gpus, flags, contex
     services = lay(gpus, *flags).values()
     for role, expected in (("context", context), ("generation", generation)):
         assert " ".join(each.gpus for each in services if each.command == role) == expected
+
+
+@pytest.mark.parametrize(("config", "weights"), [({"num_experts": 8}, "1.0 GB"), ({}, "2.0 GB")])
+def test_a_group_is_one_service_and_a_worker_for_each_rank(data, monkeypatch, tmp_path, config, weights):
+    monkeypatch.setattr(machine, "visible_gpus", list)
+    monkeypatch.setattr(machine, "free_memory", lambda: 64 * GB)
+    args, layout = layout_of(data, "-dp=2", "--dtype=bfloat16", config=config, weights=GB)
+    layout.workers.write_addresses()
+    first, second = (int(line.rpartition(":")[2]) for line in layout.workers.addresses_file.read_text().split())
+    assert (len(layout.workers.services), layout.routers[0].environment["BATON_MIN_WORKERS"]) == (1, "2")
+    assert (layout.workers.worker_ids, second - first) == (["generation-0-dp0", "generation-0-dp1"], 3)
+    assert re.search(rf"generation-0 \(2 ranks\).* {weights} .* for each rank", describe_plan(args, layout, tmp_path))
 
 
 def test_a_roles_flags_reach_it_alone_and_win(lay):
