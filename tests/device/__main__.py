@@ -22,9 +22,11 @@ from harness.programs import ROOT, ProgramFailed, run
 from tests.device import answers
 from tests.device.verdicts import Judge, not_handed_off, not_moved
 from tests.support.reference import vllm_serve
+from tests.support.tiny_models import build_model
 
 _CLUSTER = ("--context=1", "--generation=1", "--disaggregate=always")
 _ONE_WORKER = ("--context=0", "--generation=1")
+_GROUP = "--generation-args=--data-parallel-size=2 --enable-expert-parallel"
 _MEAN_PROMPT_TOKENS = 470  # of the mixed workload
 _PREFILL_LOAD = 0.5
 
@@ -33,26 +35,42 @@ def main() -> int:
     parser = argparse.ArgumentParser("make check-gpu ARGS=", description=__doc__, epilog="Other flags go to baton up.")
     parser.add_argument("--load-seconds", type=float, default=30, help="length of the goodput run (default: 30)")
     parser.add_argument("--report", type=Path, default=ROOT / "build/check-gpu.txt")
+    parser.add_argument(
+        "--group",
+        action=argparse.BooleanOptionalAction,
+        default=len(visible_gpus()) > 1,
+        help="also check a data-parallel group, with a tiny random mixture of experts (default: if there are two GPUs)",
+    )
     args, flags = parser.parse_known_args()
-    dtype, given = flag_value(flags, "--dtype"), parse(["up", *flags])
     args.report.parent.mkdir(parents=True, exist_ok=True)
     failures = 0
-    with args.report.open("w") as report:
+    with args.report.open("w") as report, tempfile.TemporaryDirectory() as folder:
 
         def say(line: object) -> None:
             for output in (sys.stdout, report):
                 print(line, file=output, flush=True)
 
         say("\n".join(describe_machine()))
-        # Only float32 can show that seeds give the same tokens, and only the model's own dtype has the usual kernels.
-        for each in [dtype] if dtype else ["float32", "auto"]:
-            say(f"\n{given.model} in {each}: {' '.join([*workers_for(given), *given.vllm_args])}")
-            for result in check([*flags, f"--dtype={each}"], args.load_seconds if each == (dtype or "auto") else 0):
+        for run_flags, load_seconds in runs(flags, args.load_seconds, Path(folder) if args.group else None):
+            given = parse(["up", *run_flags])
+            say(f"\n{given.model}: {' '.join([*workers_for(given), *given.vllm_args, *given.generation_args])}")
+            for result in check(run_flags, load_seconds):
                 say(result)
                 failures += isinstance(result, Finding) and bool(result.mend) and not result.is_warning
         say(f"\n{failures} checks failed" if failures else "\nAll checks passed")
     print(f"The report is in {args.report}")
     return int(failures > 0)
+
+
+def runs(flags: list[str], load_seconds: float, group_folder: Path | None) -> Iterator[tuple[list[str], float]]:
+    """The flags of each cluster to check, and the length of its goodput run."""
+    # Only float32 can show that seeds give the same tokens, and only the model's own dtype has the usual kernels.
+    dtypes = [dtype] if (dtype := flag_value(flags, "--dtype")) else ["float32", "auto"]
+    for each in dtypes:
+        yield flags if dtype else [*flags, f"--dtype={each}"], load_seconds if each == dtypes[-1] else 0
+    if group_folder:
+        model = build_model("experts", group_folder / "tiny-experts")
+        yield from (([str(model), f"--dtype={each}", _GROUP], 0) for each in dtypes)
 
 
 def workers_for(given: argparse.Namespace) -> tuple[str, ...]:
@@ -81,7 +99,7 @@ def check(flags: list[str], load_seconds: float) -> Iterator[Finding | str]:
 
     try:
         with baton_up(folder, *flags, *workers_for(given)) as cluster:
-            block, is_pair = max(cluster.workers()["generation-0"]["block_size"], 128), given.context != 0
+            block, is_pair = max(128, *(each["block_size"] for each in cluster.workers().values())), given.context != 0
             first = answers.handed_off(cluster, block)
             found = {"handed off" if is_pair else "from one worker": first}
             if is_pair:

@@ -98,13 +98,13 @@ def drained(cluster: Cluster, requests: dict[str, dict]) -> list[Answer]:
 
 
 def _disturbed(cluster: Cluster, requests: dict[str, dict], fault: Callable[[str], None]) -> list[Answer]:
-    """The cluster's one generation worker runs only in short spells, so that the fault finds every stream under way."""
+    """The one generation worker or group runs only in short spells, so that the fault finds every stream under way."""
     cluster.wait_until_whole()
-    (worker,) = (each for each in cluster.workers().values() if each["role"] == "generation")
-    engine = cluster.engine(worker["id"])
+    *others, worker = (each for each in cluster.workers().values() if each["role"] == "generation")
+    engines = [cluster.engine(each["id"]) for each in (*others, worker)]
     with contextlib.ExitStack() as stack:
-        stack.callback(_resume, engine)
-        engine.suspend()
+        stack.callback(_signal, engines, signal.SIGCONT)
+        _signal(engines, signal.SIGSTOP)
         salt = {"cache_salt": uuid.uuid4().hex}
         streams = [stack.enter_context(cluster.stream(body | salt)) for body in requests.values()]
         deadline = time.monotonic() + 120
@@ -113,17 +113,18 @@ def _disturbed(cluster: Cluster, requests: dict[str, dict], fault: Callable[[str
             for (reply, _), body in zip(streams, requests.values(), strict=True)
         ):
             assert time.monotonic() < deadline, "the streams did not start"
-            engine.resume()
+            _signal(engines, signal.SIGCONT)
             time.sleep(worker["cost"]["step"])
-            engine.suspend()
+            _signal(engines, signal.SIGSTOP)
         fault(worker["id"])
-        _resume(engine)
+        _signal(engines, signal.SIGCONT)
         return [
             Answer(name, body, joined(list(events)), cluster.record(reply))
             for (name, body), (reply, events) in zip(requests.items(), streams, strict=True)
         ]
 
 
-def _resume(engine: psutil.Process) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        engine.resume()
+def _signal(engines: list[psutil.Process], number: int) -> None:
+    for engine in engines:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            engine.send_signal(number)

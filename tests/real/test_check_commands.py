@@ -11,13 +11,13 @@ pytestmark = pytest.mark.variant
 
 
 def test_check_gpu_reports_on_cpus_too(tmp_path):
-    arguments = (
-        f"{build_model('dense', tmp_path / 'model')} --dtype=bfloat16 --load-seconds=1 --report={tmp_path / 'report'}"
-    )
+    """With --group, which is the default on two GPUs."""
+    model = build_model("dense", tmp_path / "model")
+    arguments = f"{model} --dtype=bfloat16 --group --load-seconds=1 --report={tmp_path / 'report'}"
     run("make", "check-gpu", f"ARGS={arguments}", cwd=ROOT, timeout=800)
     report = (tmp_path / "report").read_text()
-    assert len(re.findall("^ok ", report, re.MULTILINE)) == 7
-    assert re.search(r"No GPU is in use.*B/s.*Unloaded.*All checks passed", report, re.DOTALL)
+    assert len(re.findall("^ok ", report, re.MULTILINE)) == 15
+    assert re.search(r"No GPU is in use.*B/s.*Unloaded.*--data-parallel-size=2.*All checks passed", report, re.DOTALL)
 
 
 def test_check_vllm_finds_what_0_36_changes():
