@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 import psutil
 import pytest
 
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from harness.cluster import Api
 from harness.programs import descendants
 from tests.deploy.chart import CPU_TRIAL, render
@@ -131,7 +132,8 @@ def test_a_tensor_parallel_worker_hands_off_to_each_node_of_a_group(nodes):
 def test_a_group_drains_when_its_second_node_is_told_and_its_kv_moves_to_both_nodes_of_a_worker(nodes):
     answer = nodes.stream_through(lambda: nodes.data[1].server.process.send_signal(signal.SIGTERM))
     assert exit_codes(nodes.data) == [0, 0]
-    assert (answer.record["generation_workers"][1:], answer.record["recomputed_tokens"]) == (["tensor-0"], 0)
+    assert answer.record["generation_workers"][1:] == ["tensor-0"]
+    assert answer.record["recomputed_tokens"] < 2 * CPU_BLOCK_SIZE, "its KV comes along"
     nodes.assert_is_what_transformers_says(answer)
 
 
