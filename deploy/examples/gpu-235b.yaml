@@ -30,6 +30,9 @@ context:
   sharedMemory: 16Gi
   resources:
     requests: {cpu: "16", memory: 256Gi}
+  # Give one node this label. Otherwise the two pods may take half of each node, and leave none for the group.
+  podSpec:
+    nodeSelector: {baton/role: context}
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
 
 generation:

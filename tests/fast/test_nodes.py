@@ -143,10 +143,7 @@ async def test_a_dead_engine_ends_the_headless_node(start):
 
 async def test_a_silent_node_ends_the_worker(start):
     first, second = await ready(start(0), start(1))
-    for task in asyncio.all_tasks():
-        frame = task.get_coro().cr_frame
-        if task.get_coro().__name__ == "_speak" and frame.f_locals["self"] is second.headless._link:
-            frame.f_locals["stream"].write = lambda message: asyncio.sleep(60)
+    second.headless._link._hang_seconds = 1000  # and so the time between its heartbeats
     await first.ends_with("node 1 has been silent for 1 s")
 
 
