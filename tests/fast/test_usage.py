@@ -17,7 +17,8 @@ from baton.state.usage import COUNTS, Entry, UsageLedger
 from harness.events import parse_events, token_ids
 from harness.redis_server import RedisServer
 from harness.scripted import MODEL, ScriptedEngine, expected_tokens
-from tests.support.stack import PROMPT, Stack, completion
+from tests.fast.test_models import EMBEDDER, add_embedder
+from tests.support.stack import PROMPT, Stack, completion, until
 
 pytestmark = pytest.mark.thorough
 
@@ -81,7 +82,7 @@ async def test_each_team_has_the_sums_of_its_replies_and_sees_only_those(teams, 
         await teams.http.post(path, json=body, headers=key("bob"))
 
     ann, bob = await rows(teams)
-    assert ann.pop("model_version") == bob.pop("model_version")
+    assert ann.pop("model_version") == bob.pop("model_version") == teams.router.pool.version != ""
     row = {"day": datetime.now(UTC).date().isoformat(), "model": MODEL}
     assert ann == row | {
         "team": "ann",
@@ -115,6 +116,15 @@ async def test_tokens_after_a_stop_string_are_not_counted(stack, monkeypatch, st
     reply = await front.http.post("/v1/completions", json=completion(stop=[stop.json()["prompt"]], **options))
     told = parse_events(reply.text)[-2].data if stream else reply.json()
     assert told["usage"]["completion_tokens"] == (await totals(front))[3] == 9
+
+
+async def test_an_embedding_counts_its_inputs_under_its_own_model(stack):
+    await add_embedder(stack)
+    front = await stack.start()
+    await until(lambda: sum(bool(pool.api) for pool in front.router.pools.offered) == 2)
+    reply = await front.http.post("/v1/embeddings", json={"model": EMBEDDER, "input": ["one", "two words"]})
+    counts = 1, reply.json()["usage"]["prompt_tokens"], 0, 0
+    assert await rows(front, group_by="model") == [{"model": EMBEDDER} | dict(zip(COUNTS, counts, strict=True))]
 
 
 async def test_a_request_that_outlives_its_workers_counts_once(stack, logged):
