@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 
+from baton.common.logs import service_name
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import wait_at_most
 from baton.context.service import ContextService
@@ -45,6 +46,7 @@ class LocalRanks:
 
     async def _keep_running(self, rank: WorkerSettings) -> None:
         """Ranks that step together end together. A dense model's rank starts again alone, and the others serve on."""
+        service_name.set(rank.id)
         while not self._stopping.is_set():
             worker = self.workers[rank] = Worker(self._role, rank, lambda: self._new_engine(rank))
             try:
@@ -52,7 +54,7 @@ class LocalRanks:
             except EngineFailed as error:
                 if worker.host.other_ranks:
                     raise EngineFailed(f"{rank.id} has failed: {error}") from None
-                logger.error("%s has failed, and starts again: %s", rank.id, error)
+                logger.error("Starting again, as %s", error)
             if worker.host.other_ranks:
                 return
             await wait_at_most(self._stopping, _RESTART_SECONDS)

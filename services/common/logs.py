@@ -9,12 +9,16 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 _held: ContextVar[deque[logging.LogRecord] | None] = ContextVar("held", default=None)
+# Where one process runs several workers, each one's task names itself here.
+service_name: ContextVar[str | None] = ContextVar("service_name", default=None)
 
 
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         # One line for one event, whatever text the message quotes.
         record.message = record.message.replace("\n", "\\n").replace("\r", "\\r").replace("\x1b", "\\x1b")
+        if name := service_name.get():
+            record.service = name
         request_id = getattr(record, "request_id", None)
         return super().formatMessage(record) + (f" [request {request_id}]" if request_id else "")
 
@@ -28,7 +32,7 @@ class _JsonFormatter(logging.Formatter):
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "service": self._service,
+            "service": service_name.get() or self._service,
             "message": record.getMessage(),
             "request_id": getattr(record, "request_id", None),
             **getattr(record, "fields", {}),
