@@ -55,7 +55,9 @@ class RoomServer:
     async def _keep_advancing(self) -> None:
         while True:
             self._changed.clear()
-            room = Room(list(self._claims), self._workers.needs, self._workers.capacity, self._longest_wait)
+            needs = self._workers.needs
+            claims = [claim for claim in self._claims if claim.model in needs]  # a removed model's are about to end
+            room = Room(claims, needs, self._workers.capacity, self._longest_wait)
             for claim in room.advance(time.monotonic()):
                 self._claims[claim].write(f"{claim.status.name}\n".encode())
             if any(claim.status is Status.WAITING for claim in self._claims):

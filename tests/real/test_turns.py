@@ -1,11 +1,13 @@
-"""A `baton up` with three models, of which two may be awake."""
+"""A `baton up` with three models, of which two may be awake, and a router whose model has no worker."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.cluster import baton_up
+from baton.common.network import free_ports
+from harness.cluster import Api, baton_up
+from harness.programs import serving
 from harness.requests import complete
 from tests.support.tiny_models import build_model
 
@@ -18,8 +20,12 @@ def data_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, data_dir):
-    folder = tmp_path_factory.mktemp("turns")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("turns")
+
+
+@pytest.fixture(scope="module")
+def cluster(folder, data_dir):
     first, *others = (f"{build_model('dense', folder / name)} --served-model-name={name}" for name in NAMES)
     flags = [*first.split(), "--context=0", "--max-awake-models=2", "--add-model", *others]
     with baton_up(folder, *flags, data_dir=data_dir) as cluster:
@@ -68,3 +74,21 @@ def test_busy_models_take_turns_and_no_request_fails(cluster):
             has_had_a_turn.set()
         assert list(busy) == [{expected}] * 2
     assert 1 <= cluster.server.log.read_text().count("going to sleep") - before <= 3
+
+
+def test_a_request_waits_for_the_first_worker_of_an_awaited_model(cluster, folder):
+    expected, (port, grpc_port, *ports) = text_of(cluster, min(awake(cluster))), free_ports(5)
+    flags = [f"--port={port}", f"--grpc-port={grpc_port}", f"--workers=127.0.0.1:{ports[0]}", "--no-worker-seconds=1"]
+    flags += ["--await-model", folder / "a", f"{folder / 'b'} --served-model-name=b"]
+    router = Api(f"http://127.0.0.1:{port}")
+    with (
+        serving(folder / "router.log", "baton", "router", folder / "a", *flags) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        server.wait_until(router.is_healthy, "the router is ready")
+        answer = pool.submit(text_of, router, "b")
+        queued = 'baton_model_queued_requests{model="b"} 1'
+        server.wait_until(lambda: queued in router.http.get("/metrics").text, "the request waits")
+        flags = [f"--{name}={port}" for name, port in zip(("port", "http-port", "kv-port"), ports, strict=True)]
+        with serving(folder / "worker.log", "baton", "generation", folder / "b", "--served-model-name=b", *flags):
+            assert answer.result(120) == expected
