@@ -97,7 +97,7 @@ class Room:
         longest = _SHARE_FOR_TURNS * self.longest_wait / len(self._models(Status.WAITING))
         turn_ends = min(each.since for each in claims) + min(_LOADS_IN_A_TURN * load, longest)
         # Its work may end by itself, and that is worth waiting for as long as loading it again would take.
-        patience_ends = waiting.since + min(load, longest)
+        patience_ends = waiting.since + max(min(load, longest), QUIET_SECONDS)
         return min(max(each.used_at for each in claims) + QUIET_SECONDS, max(turn_ends, patience_ends))
 
     def _lacking(self, model: Hashable, holders: Iterable[Hashable]) -> set[str]:

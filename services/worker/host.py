@@ -95,6 +95,7 @@ class EngineHost:
             on_output(pb.Output(job_id=job.job_id, failure=pb.Failure(code=code, message=why)))
             return None
         self._last_busy = time.monotonic()
+        self._room.note_job(self._last_busy)
         self._announce()
         return self.jobs.add(job, phase, on_output)
 

@@ -6,6 +6,7 @@ import time
 
 from baton.common.errors import StartError
 from baton.common.settings import WorkerSettings
+from baton.scheduling.room import QUIET_SECONDS
 
 # A worker that has been woken counts as in use for this long, or until the request that woke it arrives.
 _AWAITED_SECONDS = 5.0
@@ -46,6 +47,11 @@ class RoomClaim:
         if at != self._used_at:
             self._used_at = at or time.monotonic()
             self._tell(self._used_at)
+
+    def note_job(self, at: float) -> None:
+        """Until the next `note_use`, a worker that has been idle would still seem so, and might be told to sleep."""
+        if at - self._used_at > QUIET_SECONDS / 2:
+            self.note_use(at)
 
     def give_back(self) -> None:
         if self._leaving:

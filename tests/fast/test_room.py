@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import pytest
 
@@ -16,9 +17,11 @@ from baton.cli.room import RoomServer
 from baton.common.errors import NoRoom
 from baton.scheduling import room as policy
 from baton.scheduling.room import Claim, Room, Status
+from baton.v1.types_pb2 import Job
+from baton.worker import host
 from harness.scripted import MODEL, Script, expected_tokens
 from tests.fast.test_models import SMALL, script_of
-from tests.support.stack import PROMPT, Stack, completion
+from tests.support.stack import PROMPT, Stack, completion, until
 
 pytestmark = pytest.mark.thorough
 
@@ -40,6 +43,11 @@ def test_the_least_recently_used_models_sleep_and_no_more_than_must():
 
     assert moved(claims(), 100) == [("b", "LEAVING")]
     assert moved(claims(), 100, {"new": 2}) == [("b", "LEAVING"), ("c", "LEAVING")]
+
+
+def test_the_order_of_use_counts_however_quickly_the_models_load():
+    claims = [awake(model, used_at, load_seconds=0.1) for model, used_at in (("a", 99.9), ("b", 99.8), ("c", 99.95))]
+    assert moved([*claims, Claim("new", 100)], 100.85) == [("b", "LEAVING")]
 
 
 def test_a_model_loads_only_once_the_other_has_gone():
@@ -145,6 +153,17 @@ def test_a_model_that_is_added_later_may_take_turns(plan, monkeypatch, gpus):
     assert workers.takes_turns
     with pytest.raises(NoRoom):  # a model's own workers are awake together
         workers.plan_more(model, {"generation": 1})
+
+
+async def test_a_job_counts_as_use_at_once(plan, monkeypatch):
+    monkeypatch.setattr(host, "TICK_SECONDS", 60)
+    workers = plan(MODEL, "--context=0")
+    async with (server := RoomServer(workers, longest_wait=30)).listening(), Stack(None) as stack:
+        running = await stack.add_worker("generation", room_socket=workers.room_socket)
+        await asyncio.sleep(policy.QUIET_SECONDS)
+        (claim,), began = server._claims, time.monotonic()
+        running.worker.host.accept(Job(log={"prompt_token_ids": PROMPT, "choices": [{}]}), "generation", print)
+        await until(lambda: claim.used_at >= began, 5)
 
 
 async def test_two_busy_models_take_turns_and_a_stream_outlasts_them_whole(plan, redis, monkeypatch):
