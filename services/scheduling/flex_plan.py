@@ -1,22 +1,24 @@
 """How much flex work an engine step carries. The engine's scheduler and the simulator both call this.
 
-Flex work has no deadline. It gets no part of a step while another prompt waits. Otherwise it fills the step up to the
-deadlines of the other streams, and of a prompt that might arrive as the step begins.
+Flex work has no deadline. It gets no part of a step that leaves another prompt unfinished. Otherwise it fills the step
+up to the deadlines of the other requests, and of a prompt that might arrive as the step begins.
 """
 
 import math
-from collections.abc import Iterable
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from baton.scheduling.cost import CostModel
 from baton.scheduling.deadlines import prefill_budget, safety_factor
-from baton.scheduling.step_plan import Streams
+from baton.scheduling.step_plan import Prefill, Streams
 
 T = TypeVar("T")
 # For this long after a request, a worker expects another that is as urgent.
 _MEMORY_SECONDS = 60.0
 # Longer steps make the other streams last longer and so hold more room. Flex work stops before that room runs out.
 _MOST_FULLNESS = 0.5
+# They also take time from new prompts. Flex work stops when they add this share of the pace to each step.
+_MOST_DECODING = 0.3
 
 
 class FlexItem(NamedTuple, Generic[T]):
@@ -44,13 +46,27 @@ class FlexPlanner:
         return self._target / self._steps_to_first_token if now <= self._target_until else math.inf
 
 
-def flex_budget(longest_step: float, streams: Streams, cost: CostModel, pace: float, noise: float) -> float:
-    """The seconds of flex work in a step with these streams."""
-    if not longest_step:
+def stretched_pace(pace: float, streams: Streams, noise: float) -> float:
+    """The deadline of every step while flex work waits, when each step's fixed cost is time that it loses.
+
+    The pace is a mean, so one standard error is margin enough for it. The gap target keeps the whole margin.
+    """
+    return min(pace * safety_factor(noise) / (1 + noise), max(streams.most_seconds, pace))
+
+
+def flex_budget(
+    longest_step: float, streams: Streams, ending: Sequence[Prefill[Any]], cost: CostModel, pace: float, noise: float
+) -> float:
+    """The seconds of flex work in a step with these streams, and with the last chunks of the `ending` prompts."""
+    decoding = cost.decode_seconds(streams.count, streams.context_tokens)
+    if decoding - cost.step > _MOST_DECODING * pace:
         return 0.0
-    due = min(longest_step, pace, streams.most_seconds, *streams.slack.values()) if streams.count else longest_step
-    spare = due / safety_factor(noise) - cost.decode_seconds(streams.count, streams.context_tokens)
-    return max(min(spare, prefill_budget(cost, pace, noise, 0, 0)), 0.0 if streams.count else cost.step)
+    due = min([longest_step, *(each.slack(strictly=True) for each in ending)])
+    if streams.count:
+        due = min(due, stretched_pace(pace, streams, noise), streams.most_seconds, *streams.slack.values())
+    spare = due / safety_factor(noise) - decoding
+    spare = min(spare, prefill_budget(cost, pace, noise, 0, 0)) - sum(each.work(cost) for each in ending)
+    return max(spare, cost.step if longest_step and not (streams.count or ending) else 0.0)
 
 
 def fill(work: Iterable[FlexItem[T]], seconds: float, tokens: int, cost: CostModel, *, is_alone: bool) -> dict[T, int]:

@@ -2,8 +2,9 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from baton.scheduling.fit import CostFit, StepWork
 from baton.scheduling.flex_placement import flex_room, place_flex
@@ -11,7 +12,7 @@ from baton.scheduling.flex_plan import FlexItem, FlexPlanner, fill, flex_budget
 from baton.scheduling.holdings import Holdings
 from baton.scheduling.lock_step import GroupLoad
 from baton.scheduling.placement import Plan
-from baton.scheduling.step_plan import Streams
+from baton.scheduling.step_plan import Prefill, Streams
 from baton.scheduling.views import Demand, Snapshot, WorkerView
 
 
@@ -53,12 +54,18 @@ class FlexWork:
         fullness = max(streams.count / view.max_streams, streams.context_tokens / view.kv_total_tokens)
         return self.planner.longest_step(fullness, now)
 
-    def plan(self, streams: Streams, group: GroupLoad | None, fit: CostFit, now: float) -> dict[Line, int]:
+    def plan(
+        self, streams: Streams, ending: Sequence[Prefill[Any]], group: GroupLoad | None, fit: CostFit, now: float
+    ) -> dict[Line, int]:
         view = self._view
         longest = group.longest_flex_step if group else self.longest_step(streams, now)
         cost, streams = group.flex_inputs(fit.at_present, streams) if group else (fit.at_present, streams)
-        seconds = flex_budget(longest, streams, cost, view.gaps.pace, fit.noise)
-        return fill(self._items(), seconds, view.kv_total_tokens, cost, is_alone=not streams.count)
+        seconds = flex_budget(longest, streams, ending, cost, view.gaps.pace, fit.noise)
+        return (
+            fill(self._items(), seconds, view.kv_total_tokens, cost, is_alone=not (streams.count or ending))
+            if seconds
+            else {}
+        )
 
     def advance(self, planned: Mapping[Line, int]) -> None:
         for line, tokens in planned.items():

@@ -9,6 +9,7 @@ from typing import Protocol
 from baton.scheduling.cost import CostModel
 from baton.scheduling.deadlines import default_first_token_target
 from baton.scheduling.fit import StepWork
+from baton.scheduling.flex_plan import stretched_pace
 from baton.scheduling.lock_step import GroupLoad, RankLoad
 from baton.scheduling.lone_steps import LoneSteps
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
@@ -158,12 +159,15 @@ class Worker:
         fit, now = self._group.times.fit, self._clock.now
         cost, streams = group.plan_inputs(fit.at_present, self._streams) if group else (fit.at_present, self._streams)
         self.pause, self._planned, self._planned_flex = 0.0, [], {}
+        have_begun = all(prompt.started for prompt in self._prompts)
         if self._prompts:
             is_alone = len(self._prompts) == 1 and not streams.count and not (group and group.prefilling_ranks > 1)
             lone_seconds = self._lone_steps.seconds(cost, now, is_alone=is_alone)
             self._planned = self._chunks(streams, cost, lone_seconds if self._prompts[0].started else 0.0)
-        elif self.flex.lines:
-            self._planned_flex = self.flex.plan(self._streams, group, fit, now)
+        if self.flex.lines and have_begun:
+            ending = list(map(self._as_prefill, self._prompts))
+            if sum(tokens for _, tokens in self._planned) == sum(each.remaining_tokens for each in ending):
+                self._planned_flex = self.flex.plan(self._streams, ending, group, fit, now)
         if self._planned or self._transfers or self.flex.lines:
             return 1
         return self._batch.steps_until_one_ends() if self._batch.streams else math.inf
@@ -194,11 +198,10 @@ class Worker:
 
     def _chunks(self, streams: Streams, cost: CostModel, lone_seconds: float) -> list[tuple[_Prompt, int]]:
         view, fit = self.view, self._group.times.fit
+        pace = stretched_pace(view.gaps.pace, streams, fit.noise) if self.flex.lines else view.gaps.pace
         while True:
             prefills = list(map(self._as_prefill, self._prompts))
-            chunks = self._planner.plan(
-                prefills, streams, cost, view.gaps.pace, fit.noise, view.kv_total_tokens, lone_seconds
-            )
+            chunks = self._planner.plan(prefills, streams, cost, pace, fit.noise, view.kv_total_tokens, lone_seconds)
             # The cache may have changed while a prompt waited, and with it the order.
             surprises = [self._start(prompt) for prompt, _ in chunks if not prompt.started]
             if not any(surprises):

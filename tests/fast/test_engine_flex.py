@@ -63,8 +63,10 @@ def test_flex_work_pauses_for_a_prompt_keeps_its_kv_and_fills_the_steps_of_a_str
 
     steps = [step for step in bench.model.steps if tokens_in(step, other)]
     assert bench.model.steps[0] == steps[0]
-    assert all(len(step) == 1 for step in steps if tokens_in(step, other) > 1)
-    assert all(tokens_in(step, stream) and 16 <= tokens_in(step, long) <= 26 for step in steps[-7:])
+    assert steps[0] == {f"{other}/0": 200}
+    assert tokens_in(steps[1], other) == 100
+    assert 16 <= tokens_in(steps[1], long) <= 100  # flex work fills the step of its last chunk
+    assert all(tokens_in(step, stream) and 16 <= tokens_in(step, long) <= 34 for step in steps[-7:])
     assert bench.tokens(long) == continuation(prompt_of(540, 540), 50)
     assert not any(output.preemptions for job in (stream, long) for output in bench.outputs[job])
 

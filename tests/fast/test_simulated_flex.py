@@ -13,7 +13,8 @@ from baton.simulate.request import Request
 from baton.simulate.targets import Targets
 
 COST = CostModel(step=0.035, prefill_token=0.0019, decode_stream=0.0016, transfer_token=1e-5)
-WORKER = WorkerProfile(COST, default_pace(COST), 32, kv_total_tokens=90_000, max_streams=128, noise=0.1)
+PACE = default_pace(COST)
+WORKER = WorkerProfile(COST, 2 * PACE, 32, kv_total_tokens=90_000, max_streams=128, noise=0.1, pace=PACE)
 PROMPT, OUTPUT, SECONDS = 200, 64, 100
 
 
@@ -46,4 +47,4 @@ def test_an_endless_batch_fills_the_spare_time_and_others_keep_their_targets(loa
 
     assert batch_alone > 0.9 * 2 / COST.prefill_token
     assert good >= good_alone - 0.02
-    assert tokens >= 0.85 * batch_alone
+    assert tokens >= 0.9 * batch_alone

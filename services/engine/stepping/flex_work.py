@@ -8,7 +8,7 @@ from vllm.v1.request import Request, RequestStatus
 from baton.engine.stepping.flex_room import FlexRoom
 from baton.scheduling.flex_plan import FlexItem, FlexPlanner, fill, flex_budget
 from baton.scheduling.lock_step import GroupLoad
-from baton.scheduling.step_plan import Streams
+from baton.scheduling.step_plan import Prefill, Streams
 
 
 class FlexWork:
@@ -63,17 +63,25 @@ class FlexWork:
         return self.planner.longest_step(fullness, now)
 
     def plan(
-        self, ready: Iterable[Request], streams: Streams, pace: float, now: float, group: GroupLoad | None = None
+        self,
+        ready: Iterable[Request],
+        streams: Streams,
+        pace: float,
+        now: float,
+        group: GroupLoad | None = None,
+        ending: Sequence[Prefill[Request]] = (),
     ) -> dict[Request, int]:
-        """The tokens of flex work in a step that carries only `streams` so far. `ready` are waiting flex requests."""
+        """The tokens of flex work beside `streams` and the `ending` prompts. `ready` are waiting flex requests."""
         scheduler, fit = self._scheduler, self._scheduler.fit
         longest = group.longest_flex_step if group else self.longest_step(streams.count, now)
         cost, due = group.flex_inputs(fit.at_present, streams) if group else (fit.at_present, streams)
-        seconds = flex_budget(longest, due, cost, pace, fit.noise)
+        seconds = flex_budget(longest, due, ending, cost, pace, fit.noise)
         if self._is_in_the_way or not seconds:
             return {}
         tokens = scheduler.scheduler_config.max_num_batched_tokens - streams.count * (1 + scheduler.num_spec_tokens)
-        return fill(self._items(ready, due, now), seconds, tokens, cost, is_alone=not due.count)
+        tokens -= sum(each.remaining_tokens for each in ending)
+        is_alone = not (due.count or ending)
+        return fill(self._items(ready, now, has_step_alone=is_alone), seconds, tokens, cost, is_alone=is_alone)
 
     def rejoin(self, planned: dict[Request, int]) -> None:
         """They go last, since vLLM serves the running requests in their order and preempts from the end."""
@@ -91,7 +99,7 @@ class FlexWork:
     def _free_slots(self) -> int:
         return int(self._scheduler.max_num_active_reqs) - len(self._scheduler.running) - len(self._running)
 
-    def _items(self, ready: Iterable[Request], streams: Streams, now: float) -> Iterator[FlexItem[Request]]:
+    def _items(self, ready: Iterable[Request], now: float, *, has_step_alone: bool) -> Iterator[FlexItem[Request]]:
         adapters = {each.lora_request.lora_int_id for each in self._scheduler.running if each.lora_request}
         for request in self._running:
             remaining = request.num_tokens - request.num_computed_tokens
@@ -101,8 +109,8 @@ class FlexWork:
         blocks, blocks_if_alone = self.room.blocks_left(self._needed_blocks, self._running, now)
         slots, is_alone = self._free_slots(), not self._running
         for request in ready:
-            # The time of encoding an image cannot be predicted, so it could make a stream late.
-            if (request.has_encoder_inputs and streams.count) or not self._take_slot(request, adapters):
+            # The time of encoding an image cannot be predicted, so it could make another request late.
+            if (request.has_encoder_inputs and not has_step_alone) or not self._take_slot(request, adapters):
                 continue
             known, prompt_blocks = self.room.look_up(request)
             blocks, slots = blocks - prompt_blocks - self.room.growth(request), slots - 1

@@ -19,7 +19,7 @@ from baton.engine.platform.hooks import hook
 from baton.engine.stepping.adapter_slots import AdapterSlots
 from baton.engine.stepping.flex_work import FlexWork
 from baton.engine.stepping.peers import Peers
-from baton.engine.stepping.plan_inputs import as_streams, first_token_target
+from baton.engine.stepping.plan_inputs import as_prefill, as_streams, first_token_target
 from baton.engine.stepping.step_clock import StepClock
 from baton.engine.stepping.step_costs import learn_costs, work_of
 from baton.engine.stepping.step_policy import Step, StepPolicy
@@ -100,16 +100,21 @@ class BatonScheduler(Scheduler):
     def _add_flex(
         self, step: Step, ready: list[Request], computed: dict[Request, int], now: float
     ) -> dict[Request, int]:
-        """Makes room for the step, and adds flex work if it would only decode. Returns the tokens of that work."""
+        """Makes room for the step, and adds flex work if it leaves no prompt unfinished. Returns that work."""
         flex, planned = self.flex, {}
         for request in flex.give_way(step.offered, now):
             request.baton.note_preemption(computed[request], now)
-        is_prefilling = any(each.num_tokens - each.num_computed_tokens > 1 for each in self.running)
-        if self.gaps and not (ready or is_prefilling or self.kv_holding_waiting):
-            streams = as_streams(self.running, self.fit.at_present, self.gaps, now)
-            planned = flex.plan(filter(self._is_ready, flex.waiting()), streams, self.gaps.pace, now, self.peers.load)
+        chunks = step.prefill_tokens or {}
+        left = {each: each.num_tokens - each.num_computed_tokens for each in self.running}
+        prompts = [as_prefill(each, each.num_computed_tokens, self.fit.model, now) for each in left if left[each] > 1]
+        all_end = all(chunks.get(each.item) == each.remaining_tokens for each in prompts)
+        if self.gaps and all_end and not (ready or self.kv_holding_waiting):
+            streams = as_streams([each for each in left if left[each] <= 1], self.fit.at_present, self.gaps, now)
+            planned = flex.plan(
+                filter(self._is_ready, flex.waiting()), streams, self.gaps.pace, now, self.peers.load, prompts
+            )
             step.offered = [request for request in planned if request.status != RequestStatus.RUNNING]
-            step.prefill_tokens = planned
+            step.prefill_tokens = chunks | planned
         flex.rejoin(planned)
         return planned
 

@@ -10,6 +10,7 @@ from baton.engine.jobs.statuses import QueueStatus
 from baton.engine.kv.fetches import has_unread_handle
 from baton.engine.stepping.plan_inputs import as_prefill, as_streams
 from baton.engine.stepping.tier_look_ups import look_up_tiers
+from baton.scheduling.flex_plan import stretched_pace
 from baton.scheduling.lock_step import RankLoad
 from baton.scheduling.step_plan import Prefill, StepPlanner, Streams
 
@@ -76,7 +77,8 @@ class StepPolicy:
         cost, batch = scheduler.peers.plan_inputs(as_streams(streams, fit.at_present, scheduler.gaps, now))
         room = scheduler.max_num_scheduled_tokens - len(streams) * (1 + scheduler.num_spec_tokens)
         lone_seconds = self._lone_seconds(prefills, batch, now) if prefills else 0.0
-        tokens = dict(self._planner.plan(prefills, batch, cost, scheduler.gaps.pace, fit.noise, room, lone_seconds))
+        pace = stretched_pace(scheduler.gaps.pace, batch, fit.noise) if scheduler.flex.requests else scheduler.gaps.pace
+        tokens = dict(self._planner.plan(prefills, batch, cost, pace, fit.noise, room, lone_seconds))
         unplanned = (prefill.item for prefill in prefills if prefill.item not in tokens)
         return Step(
             offered=[*first, *(request for request in (*streams, *tokens) if request in others)],
