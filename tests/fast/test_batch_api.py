@@ -115,6 +115,8 @@ async def test_a_bad_line_fails_alone(client):
         line("body") | {"body": "text"},
         line("large", prompt="a" * 100_000),
         line("") | {"custom_id": 7},
+        line("empty cell", prompt=float("nan"), temperature=float("-inf")),
+        line("cut emoji", prompt="a\ud83d"),
     ]
     deep = b'{"custom_id": "deep", "body": {"a": %b}}' % (b"[" * 20_000 + b"]" * 20_000)
     batch, outputs, errors = await run_batch(client, jsonl(lines) + deep)
@@ -127,7 +129,9 @@ async def test_a_bad_line_fails_alone(client):
         "body": "Line 7 needs a body that is a JSON object.",
         "large": "Line 8 is over --max-body-size, 97.7 KB.",
         None: "Line 9 needs a custom_id that is a string of 1 to 512 characters.",
-        "deep": "Line 10 is nested too deeply.",
+        "empty cell": "Line 10 has NaN, Infinity or half of a surrogate pair.",
+        "cut emoji": "Line 11 has NaN, Infinity or half of a surrogate pair.",
+        "deep": "Line 12 is nested too deeply.",
     }
 
 

@@ -28,6 +28,8 @@ _MAX_FIELD_BYTES = 8192
 _CHUNK_BYTES = 128  # prompts are compared by a checksum for each chunk, which takes a 32nd of the memory
 _WORTH_WAITING_CHUNKS = 4  # about 128 tokens. It is quicker to compute a shorter prefix again than to wait for it
 _CUSTOM_ID = re.compile(rb'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*+")')
+# Python's and JavaScript's own JSON writers produce these, from an empty cell or from text that was cut in an emoji.
+_NOT_FINITE, _SURROGATE = re.compile(rb"NaN|Infinity"), re.compile(rb"\\u[dD][89a-fA-F]")
 _ABSENT = Raw()
 
 
@@ -142,6 +144,8 @@ class InputFile:
         except RecursionError:
             return _unreadable(line, text, "is nested too deeply")
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if _has_only_bad_values(text):
+                return _unreadable(line, text, "has NaN, Infinity or half of a surrogate pair")
             message = f"Line {line.number} is not a JSON object ({error}). A batch needs one on each line, in UTF-8."
             raise BadFile("invalid_json_line", message, line.number) from None
         custom_id, body = _custom_id(envelope.custom_id), bytes(envelope.body)
@@ -160,6 +164,14 @@ class InputFile:
 
 def digest(custom_id: str) -> bytes:
     return hashlib.blake2b(custom_id.encode(), digest_size=16).digest()
+
+
+def _has_only_bad_values(text: bytes) -> bool:
+    try:
+        msgspec.json.decode(_SURROGATE.sub(rb"\\u00", _NOT_FINITE.sub(b"0", text)), type=_Envelope)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    return True
 
 
 def _unreadable(line: Line, text: bytes, why: str) -> Request:
