@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import json
 import os
+import ssl
 import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Iterable, Iterator
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 
 from baton.cli.control import own_admin_key, split_url
@@ -21,6 +22,27 @@ class Refused(StartError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"the router answered {status}: {message}")
         self.status = status
+
+
+class _Connection(HTTPConnection):
+    """A router refuses an upload before it has read the body. The write then fails, but the reply says why."""
+
+    def request(self, *arguments: Any, **options: Any) -> None:
+        self.connect()
+        with contextlib.suppress(ConnectionError, ssl.SSLEOFError):
+            super().request(*arguments, **options)
+
+
+class _TlsConnection(_Connection, HTTPSConnection):
+    pass
+
+
+class _Handler(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    def http_open(self, req: urllib.request.Request) -> HTTPResponse:
+        return self.do_open(_Connection, req)
+
+    def https_open(self, req: urllib.request.Request) -> HTTPResponse:
+        return self.do_open(_TlsConnection, req)
 
 
 def add_url_argument(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +86,7 @@ def open_router(
         request = urllib.request.Request(url.rstrip("/").removesuffix("/v1") + path, body, headers or {}, method=method)
         if key:
             request.add_unredirected_header("Authorization", f"Bearer {key}")
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_own else None))
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_own else None), _Handler)
         with opener.open(request, timeout=seconds) as response:
             yield response
     except urllib.error.HTTPError as error:

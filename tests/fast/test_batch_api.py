@@ -358,3 +358,11 @@ async def test_the_command_picks_up_after_ctrl_c_and_writes_in_the_files_order(s
     source.write_bytes(jsonl([line(1)]) + b"oops")
     with pytest.raises(StartError, match="Line 2 is not a JSON object"):
         await asyncio.to_thread(args.run, parse(arguments))
+
+
+@pytest.mark.parametrize(("key", "reason"), [("wrong", "401: the API key"), ("two", "413: .*--max-files-size")])
+async def test_the_command_says_why_a_large_upload_is_refused(served, tmp_path, key, reason):
+    (source := tmp_path / "in.jsonl").write_bytes(b" " * (30 << 20))
+    args = parse(["batch", str(source), "-o", str(tmp_path / "out"), "--url", served.router.url, "--api-key", key])
+    with pytest.raises(StartError, match=reason):
+        await asyncio.to_thread(args.run, args)
