@@ -2,10 +2,11 @@
 
 import asyncio
 import itertools
+import time
 
 import pytest
 
-from baton.router.batches import claims, run
+from baton.router.batches import catalog, claims, run
 from baton.router.batches.storage import FORMAT, Storage
 from baton.router.front.http import auth
 from harness.scripted import Script, expected_tokens
@@ -227,3 +228,15 @@ async def test_shuffled_lines_compute_each_shared_prefix_once(stack, tmp_path):
     assert len(outputs) == 24
     assert engine.computed_tokens == 3 * 320 + 24
     assert batch.usage.input_tokens_details.cached_tokens == 21 * 320
+
+
+async def test_files_that_have_expired_take_no_room_from_results(stack, tmp_path, monkeypatch):
+    front = await stack.start(file_store=str(tmp_path), max_files_size=1 << 20)
+    client, expiry = openai_of(front.router.url), {"anchor": "created_at", "seconds": 3600}
+    await client.files.create(file=b" " * 1_000_000, purpose="batch", expires_after=expiry)
+    monkeypatch.setattr(catalog, "time", type("Later", (), {"time": lambda: time.time() + 3601}))
+    lines = [line("large", prompt=[1500], max_tokens=100, n=100), line("endless", prompt=[1500], max_tokens=100_000)]
+    batch = await submit(client, lines)
+    await batch_when(client, batch, lambda batch: batch.request_counts.completed)
+    await until(lambda: all(path.stat().st_size < 1_000_000 for path in tmp_path.glob("*/*/callers/*/contents/*")))
+    assert (await client.batches.retrieve(batch.id)).errors is None

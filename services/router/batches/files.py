@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from baton.common.errors import RequestError
 from baton.common.settings import RouterSettings
 from baton.common.sizes import format_size
-from baton.router.batches.catalog import Catalog, content_path
+from baton.router.batches.catalog import Catalog, Stored, content_path
 from baton.router.batches.records import FILE_PREFIX, File, new_id
 from baton.router.batches.storage import Content, Storage
 
@@ -54,12 +54,16 @@ class Files:
     def fits(self, owner: str, stored_bytes: int) -> bool:
         return stored_bytes + self._running_bytes(owner) <= self._most_bytes
 
-    async def require_room(self, owner: str, size: int) -> None:
-        """Nothing is ever deleted before its time to make room."""
+    async def stored(self, owner: str, size: int = 0) -> Stored:
+        """Deletes what has expired if `size` more would not fit. Nothing is ever deleted before its time."""
         stored = await self.catalog.stored(owner)
         if stored.records > _MOST_RECORDS or not self.fits(owner, stored.size + size):
             await self.catalog.delete_expired(owner)
             stored = await self.catalog.stored(owner)
+        return stored
+
+    async def require_room(self, owner: str, size: int) -> None:
+        stored = await self.stored(owner, size)
         if stored.records > _MOST_RECORDS:
             raise RequestError(413, f"a key may keep {_MOST_RECORDS:,} files and batches; delete some")
         if not self.fits(owner, stored.size + size):

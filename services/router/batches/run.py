@@ -151,7 +151,7 @@ class BatchRun:
                 await self._store_answers()
                 await self._count_usage()
                 if not files.fits(owner, stored_bytes) and self.batch.unanswered:
-                    stored_bytes = (await files.catalog.stored(owner)).size  # the caller may have deleted files
+                    stored_bytes = (await files.stored(owner)).size  # files may have been deleted, or have expired
                     if not files.fits(owner, stored_bytes):
                         await self._append(lambda batch: replace(batch, problem=Problem(*NO_ROOM[1:])))
         finally:
