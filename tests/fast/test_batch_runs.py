@@ -240,3 +240,22 @@ async def test_files_that_have_expired_take_no_room_from_results(stack, tmp_path
     await batch_when(client, batch, lambda batch: batch.request_counts.completed)
     await until(lambda: all(path.stat().st_size < 1_000_000 for path in tmp_path.glob("*/*/callers/*/contents/*")))
     assert (await client.batches.retrieve(batch.id)).errors is None
+
+
+async def test_lines_of_an_adapter_that_is_away_wait_and_hold_up_no_others(stack, tmp_path, monkeypatch):
+    away = {"adapter"}
+    monkeypatch.setattr(run.BatchRun, "_is_away", lambda _, model: model in away)
+    client = openai_of((await stack.start(file_store=str(tmp_path))).router.url)
+    lines = [*(line(f"waits {n}", model="adapter", prompt="Hi") for n in range(8)), line(1, model="typo", prompt="Hi")]
+    batch = await batch_when(client, await submit(client, lines), lambda batch: batch.request_counts.failed, seconds=5)
+    assert batch.request_counts.failed == 1
+    away.clear()
+    assert (await batch_when(client, batch)).request_counts.failed == 9
+
+
+async def test_a_line_that_no_worker_can_run_fails(stack, tmp_path):
+    await stack.add_worker("generation", Script(refuses=True))
+    client = openai_of((await stack.add_router(file_store=str(tmp_path), max_retries=0)).router.url)
+    batch, _, errors = await run_batch(client, [line(1)])
+    assert (batch.status, errors["1"]["response"]["status_code"]) == ("completed", 503)
+    assert "gave up" in errors["1"]["response"]["body"]["error"]["message"]

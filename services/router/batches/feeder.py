@@ -65,14 +65,20 @@ class Attempt:
 
 class Feeder:
     def __init__(
-        self, lines: Sequence[Line], answer: Callable[[Attempt], Awaitable[float | None]], room: Callable[[], Room]
+        self,
+        lines: Sequence[Line],
+        answer: Callable[[Attempt], Awaitable[float | None]],
+        room: Callable[[], Room],
+        is_away: Callable[[str | None], bool] = lambda model: False,
     ) -> None:
         """`answer` returns None once the line has its answer, or else the seconds to wait before any is sent again."""
         self._lines = lines
         self._answer = answer
         self._room = room
+        self._is_away = is_away
         # These hold places in `lines`.
         self._ready: list[int] = []
+        self._away: defaultdict[str | None, list[int]] = defaultdict(list)  # by the model or adapter that they wait for
         self._followers: defaultdict[int, list[int]] = defaultdict(list)
         self._group_bytes = Counter[int]()  # what a leader and its followers add to the cache
         places = {line.number: place for place, line in enumerate(lines)}
@@ -100,8 +106,11 @@ class Feeder:
                 failures.append(error)
 
         try:
-            while (self._ready or tasks) and not failures:
+            while (self._ready or self._away or tasks) and not failures:
                 self._changed.clear()
+                for model in [model for model in self._away if not self._is_away(model)]:
+                    self._ready += self._away.pop(model)
+                    heapq.heapify(self._ready)
                 while time.monotonic() >= self._paused_until and (tier := self._next_tier(self._room())):
                     tasks.add(task := asyncio.create_task(self._run_attempt(*self._take_next(tier))))
                     task.add_done_callback(forget)
@@ -117,6 +126,8 @@ class Feeder:
 
     def _next_tier(self, room: Room) -> ServiceTier | None:
         """Returns the tier in which to send the next line now, if any."""
+        while self._ready and ((model := self._lines[self._ready[0]].model) in self._away or self._is_away(model)):
+            self._away[model].append(heapq.heappop(self._ready))
         can_send = self._ready and self._has_room(room)
         if self._count(ServiceTier.DEFAULT, Stage.PREFILLED) < room.promoted and self._has_turn(ServiceTier.DEFAULT):
             if can_send:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from baton.common.service_tier import ServiceTier
 from baton.common.tasks import Tasks, wait_at_most
 from baton.router.batches.answers import CANCELLED, EXPIRED, NO_ROOM, Reply, Unsent, Unstored
-from baton.router.batches.feeder import Attempt, Feeder, Room
+from baton.router.batches.feeder import Attempt, Feeder, Room, Stage
 from baton.router.batches.files import Files
 from baton.router.batches.input_file import BadFile, InputFile, Line
 from baton.router.batches.log import NO_ANSWERS, Answers, BatchLog, Lost, input_path
@@ -37,6 +37,7 @@ STORE_SECONDS = 1.0
 # A batch keeps pace if it answers its lines evenly between these two shares of its window.
 _PACE_FROM, _PACE_TO = 0.1, 0.9
 _READ_AT_ONCE_BYTES = 256 << 10
+_MOST_FAILURES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +75,7 @@ class BatchRun:
         self._log = log
         self._claim = secrets.token_hex(8)
         self._answered: set[int] = set()
+        self._failures = Counter[int]()
         self._unstored = Unstored(log.batch)
         self._uncounted: deque[tuple[int, Sequence[Entry]]] = deque()
         self._should_store, self._should_renew = asyncio.Event(), asyncio.Event()
@@ -169,7 +171,8 @@ class BatchRun:
             groups[None if line.model is None else served.get(line.model)].append(line)
         async with asyncio.TaskGroup() as feeders:
             for model, group in groups.items():
-                feeders.create_task(Feeder(group, partial(self._answer, file), partial(self._room, model)).run())
+                feeder = Feeder(group, partial(self._answer, file), partial(self._room, model), self._is_away)
+                feeders.create_task(feeder.run())
 
     async def _answer(self, file: InputFile, attempt: Attempt) -> float | None:
         """Returns None once the line has its answer, or else how long to wait before another try."""
@@ -182,15 +185,15 @@ class BatchRun:
             return RENEW_SECONDS
         if attempt.tier is ServiceTier.DEFAULT:
             shared.metrics.promoted_lines.labels(batch.model or "").inc()
-        if self._is_away(attempt.line.model):
-            return RENEW_SECONDS
         reply = await shared.send(caller, batch.endpoint, request.body, attempt)
-        if reply.status >= 400 and attempt.stop.is_set():
+        if reply.status >= 400 and (attempt.stop.is_set() or self._is_away(attempt.line.model)):
             return 0.0
-        if reply.retry_after is not None:
+        if reply.status == 503 and attempt.stage > Stage.QUEUED:  # workers have failed it, which may be its own fault
+            self._failures[attempt.line.number] += 1
+            if self._failures[attempt.line.number] < _MOST_FAILURES:
+                return 0.0
+        elif reply.retry_after is not None:
             return reply.retry_after
-        if reply.status >= 400 and self._is_away(attempt.line.model):
-            return RENEW_SECONDS
         self._add(attempt.line, request.custom_id, reply)
         return None
 
