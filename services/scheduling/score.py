@@ -57,6 +57,10 @@ class _Group(NamedTuple):
     @classmethod
     def of(cls, ranks: Sequence[WorkerView]) -> "_Group":
         cost = max(ranks, key=lambda rank: rank.kv_tokens).cost
+        # A rank that seems slow at fetching would get no fetch from which to learn better.
+        cost = replace(
+            cost, transfer_token=min(filter(None, (rank.cost.transfer_token for rank in ranks)), default=0.0)
+        )
         load = GroupLoad.of([RankLoad(rank.streams, rank.kv_tokens, rank.prefill_tokens) for rank in ranks], cost)
         return cls(load, cost, min(cost.decode_seconds(rank.streams, rank.kv_tokens) for rank in ranks))
 
@@ -113,7 +117,7 @@ class Scorer:
         queued = step + self._queued_seconds(paced) * stretch
         decode = self._decode_seconds(worker)
         stalls = bool(paced.streams) and not paced.can_mix(0)
-        cost = group.cost if (group := self._group(worker)) else worker.cost
+        cost = self._cost(worker)
         best = None
         for prefix in self._prefixes(worker):
             wait, fetch = queued, prefix.copy_seconds
@@ -133,7 +137,7 @@ class Scorer:
 
     def handed_off(self, prefill: Option, decoder: WorkerView) -> Option:
         """The `prefill` option, changed so that `decoder` decodes."""
-        copy = (self._known - self._cached(decoder)) * decoder.cost.transfer_token
+        copy = (self._known - self._cached(decoder)) * self._cost(decoder).transfer_token
         move = copy + 2 * self._paced(decoder).step_seconds()  # it waits for the step under way, and for its own
         terms = prefill.terms._replace(
             move=move, decode=self._decode_seconds(decoder), price=prefill.terms.price + WORK_PRICE * copy
@@ -147,6 +151,9 @@ class Scorer:
             return worker
         cost, slowest = group.load.cost(group.cost, is_prefilling=worker.prefill_tokens > 0), group.load.slowest
         return replace(worker, cost=cost, streams=slowest.streams, kv_tokens=slowest.context_tokens)
+
+    def _cost(self, worker: WorkerView) -> CostModel:
+        return group.cost if (group := self._group(worker)) else worker.cost
 
     def _group(self, worker: WorkerView) -> _Group | None:
         if (name := worker.lock_step_id) and name not in self._groups:
@@ -163,7 +170,7 @@ class Scorer:
         return seconds * (group.load.streams - group.load.slowest.streams)
 
     def _prefixes(self, worker: WorkerView) -> Iterator[Prefix]:
-        cost, cached = worker.cost, self._cached(worker)
+        cost, cached = self._cost(worker), self._cached(worker)
         yield Prefix(cached)
         if (stored := self._tokens(self._holdings.stored.blocks(worker.slot), worker)) > cached:
             yield Prefix(stored, (stored - cached) * cost.restore_token)

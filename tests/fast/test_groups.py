@@ -174,6 +174,16 @@ async def test_a_group_sleeps_when_its_last_rank_is_idle_and_wakes_with_its_firs
     assert not any(life.done() for life in group.lives)
 
 
+async def test_requests_that_have_waited_for_a_group_are_spread_over_its_ranks(stack, start_group):
+    front = await stack.add_router(wait=False, min_workers=1)
+    group = await start_group(sleep_idle_seconds=0.5)
+    await until(lambda: len(front.router.pool.fleet.resting) == 2)
+    group.scripts[1].frozen = True  # so that it is ready later
+    asyncio.get_running_loop().call_later(0.4, setattr, group.scripts[1], "frozen", False)
+    await asyncio.gather(*(tokens_of(front, 30) for _ in range(6)))
+    assert [engine.submitted for engine in group.runs[-1][1].values()] == [3, 3]
+
+
 async def test_an_idle_rank_that_drains_keeps_its_engine_for_the_other_ranks_stream(stack, start_group):
     group = await start_group()
     front = await stack.add_router(min_workers=2)

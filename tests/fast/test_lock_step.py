@@ -106,6 +106,12 @@ def test_a_prompt_joins_the_group_that_is_prefilling_anyway_on_another_rank():
     assert route(workers) == (3, 3)
 
 
+def test_one_slow_fetch_does_not_keep_hand_offs_from_a_rank():
+    workers = split_fleet("a")
+    workers[1] = replace(workers[1], cost=replace(COST, transfer_token=1e-3))
+    assert route(workers) == (0, 1)
+
+
 def test_the_lightest_rank_gets_the_stream_whatever_the_ranks_have_fitted():
     workers = [view(slot, "a", streams=30 - slot) for slot in range(4)]
     workers[1].cost = COST.scaled(0.8)

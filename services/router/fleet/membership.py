@@ -9,7 +9,7 @@ from typing import Protocol
 import grpc
 
 from baton.common.fingerprint import log_difference
-from baton.common.tasks import Tasks
+from baton.common.tasks import Tasks, wait_at_most
 from baton.common.token_log import LOG_VERSION
 from baton.router.fleet.connection import Connection
 from baton.scheduling.holdings import Directory, Holdings
@@ -20,6 +20,7 @@ from baton.v1.worker_pb2 import ConnectRequest, LoadAdapterRequest, WakeRequest
 logger = logging.getLogger(__name__)
 
 _CALL_SECONDS = 5.0
+_RANKS_SECONDS = 2.0  # more than lies between the reports of two ranks that became ready together
 ADAPTER_SECONDS = 120
 
 
@@ -50,6 +51,7 @@ class Fleet:
         self._tasks = Tasks()
         self._introduced: dict[Connection, str] = {}  # the incarnation that each worker's peers have been told of
         self._introducing: set[Connection] = set()
+        self._arriving: dict[str, tuple[set[Connection], asyncio.Event]] = {}  # by `lock_step_id`
         self._waking: set[Connection] = set()
 
     @property
@@ -94,6 +96,10 @@ class Fleet:
         await self._tasks.close()
 
     def take_report(self, worker: Connection) -> None:
+        self._apply_report(worker)
+        self._model.on_report()
+
+    def _apply_report(self, worker: Connection) -> None:
         report, slot = worker.report, worker.load.view.slot
         for index, name in ((self.directory.cached, "cache_events"), (self.directory.stored, "tier_events")):
             events = getattr(report, name)
@@ -123,7 +129,6 @@ class Fleet:
             self._file(worker, self.usable if acceptable and introduced else None)
             if worker.load.is_crowded:
                 worker.move_newest_stream()
-        self._model.on_report()
 
     def _file(self, worker: Connection, under: dict[int, Connection] | None) -> None:
         slot, groups = worker.load.view.slot, (self.usable, self.leaving)
@@ -174,11 +179,25 @@ class Fleet:
         try:
             # What fails here is done again by the first request that needs it.
             await asyncio.gather(*connections, *loads, return_exceptions=True)
+            await self._wait_for_other_ranks(worker)
         finally:
             self._introducing.discard(worker)
         if self.workers.get(worker.address) is worker:
             self._introduced[worker] = incarnation
-            self.take_report(worker)
+            self._apply_report(worker)
+            await asyncio.sleep(0)  # the other ranks are filed meanwhile
+            self._model.on_report()
+
+    async def _wait_for_other_ranks(self, worker: Connection) -> None:
+        """Ranks that step together take work from the same moment, or the first would get all that has waited."""
+        if not (name := worker.report.info.lock_step_id):
+            return
+        arrived, is_whole = self._arriving.setdefault(name, (set(), asyncio.Event()))
+        arrived.add(worker)
+        if len(arrived) >= worker.report.group.size:
+            is_whole.set()
+        await wait_at_most(is_whole, _RANKS_SECONDS)
+        self._arriving.pop(name, None)
 
     async def _wake(self, worker: Connection) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError):
