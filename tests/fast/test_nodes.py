@@ -144,6 +144,7 @@ async def test_a_dead_engine_ends_the_headless_node(start):
 async def test_a_silent_node_ends_the_worker(start):
     first, second = await ready(start(0), start(1))
     second.headless._link._hang_seconds = 1000  # and so the time between its heartbeats
+    second.engines[0].script.frozen = True  # its events would be news
     await first.ends_with("node 1 has been silent for 1 s")
 
 
