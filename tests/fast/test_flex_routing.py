@@ -104,3 +104,22 @@ def test_a_flex_stream_does_not_delay_the_end_of_its_models_turn():
         await flex.succeeds()
 
     simulate(scenario)
+
+
+def test_after_a_death_no_other_request_waits_for_the_trial_of_flex_work():
+    async def scenario(world):
+        (first,) = await world.start("generation-0", step_seconds=0.1, ignored_prompts=(PAUSED,))
+        flex = world.call([PAUSED, 1000], **FLEX)
+        await asyncio.sleep(0.1)
+        other = world.call(max_tokens=12)
+        await asyncio.sleep(0.5)
+        (second,) = await world.start("generation-1", step_seconds=0.1, ignored_prompts=(PAUSED,))
+        busy = world.call(max_tokens=300)  # flex work gives way to it, so its trial does not end
+        await asyncio.sleep(0.1)
+        first.kill()
+        assert (await other.succeeds()).record.timings["total_seconds"] < 5
+        second.engine.script.ignored_prompts = ()
+        for call in (flex, busy):
+            await call.succeeds()
+
+    simulate(scenario)

@@ -267,3 +267,17 @@ async def test_calls_without_a_model_leave_one_that_was_scaled_to_nothing(stack,
         blue.worker.host.drain()
         assert [await waiting, await worker_for(front, completion())] == ["generation-1"] * 2
     assert (await front.http.post("/v1/completions", json=completion(model=MODEL))).status_code == 404
+
+
+async def test_a_flex_stream_ends_on_the_last_worker_of_its_version(stack):
+    old = await stack.add_worker("generation", Script(step_seconds=0.5))
+    front = await stack.add_router()
+    async with front.stream(completion(600, service_tier="flex")) as (reply, events):
+        await anext(events)
+        await add_successor(stack)
+        await until_serving(front, 2)
+        old.worker.host.drain()
+        await until_serving(front, 1)
+        old.engine.script.step_seconds = 0.001
+        assert [event async for event in events][-2].data["choices"][0]["finish_reason"] == "length"
+    assert (await record_of(front, reply))["generation_workers"] == ["generation-0"]

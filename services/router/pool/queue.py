@@ -165,6 +165,8 @@ class Queue:
         if (plan := self._plan(ticket, demand, holdings)) is None:
             return False
         if not suspects.may_start(suspicion, self._engines(plan)):
+            if not demand.is_flex:
+                suspects.send_flex_back(suspicion, self._engines(plan))
             # Copies of a call would crowd the few workers that they may start on, so they wait for the first.
             if plan.context or suspicion.waits_for_copy:
                 return True

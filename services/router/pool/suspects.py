@@ -6,6 +6,7 @@
   has one likely cause. Only a stream that had been going well is not held up for that.
 - A prompt is *untried* until it has been prefilled once. Untried prompts of one body are blamed together, and are
   prefilled on no more workers than the body may still cost.
+- Flex work may be paused for long, so a trial of another request does not wait for it, but sends it back to its queue.
 - A request is refused at the last death that it may cost, unless another one is as likely to have caused it.
 
 Each start of an engine has its own name. Ranks that step together die together, so they count as one engine.
@@ -14,7 +15,7 @@ Each start of an engine has its own name. Ranks that step together die together,
 import math
 import weakref
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from baton.common.errors import RequestError
 from baton.state.quarantine import Quarantine
@@ -88,6 +89,7 @@ class Presence:
         self.prefiller = prefiller
         self.engines = engines
         self.is_suspect = suspicion.deaths > 0
+        self.give_way: Callable[[], None] | None = None  # makes a flex attempt leave
         self._trials = trials
         for engine in engines.values():
             engine.starting.add(self)
@@ -116,6 +118,7 @@ class Presence:
                 del body.prefillers[self.prefiller]
 
     def leave(self) -> None:
+        self.give_way = None
         self.end_start()
         for engine in self.engines.values():
             engine.suspects.discard(self)
@@ -145,13 +148,16 @@ class Suspects:
     def may_start(self, suspicion: Suspicion, names: Sequence[str]) -> bool:
         """`names` are those of a plan's engines, the prefiller first."""
         body = suspicion.body
-        if suspicion.needs_trial:
-            starting = (each for engine in filter(None, map(self._engines.get, names)) for each in engine.starting)
-            if any(each.suspicion.body is not body and (each.is_suspect or each in self._trials) for each in starting):
-                return False
+        if any(self._in_the_way(suspicion, names)):
+            return False
         if names[0] in body.prefillers or not (suspicion.is_untried or suspicion.deaths):
             return True
         return len(body.prefillers) < max(1, self._max_crashes - suspicion.deaths)  # the workers that it may still cost
+
+    def send_flex_back(self, suspicion: Suspicion, names: Sequence[str]) -> None:
+        for presence in self._in_the_way(suspicion, names):
+            if presence.give_way:
+                presence.give_way()
 
     def add(self, suspicion: Suspicion, names: Sequence[str]) -> Presence:
         engines = {name: self._engines.get(name) or self._engines.setdefault(name, _Engine()) for name in names}
@@ -172,6 +178,13 @@ class Suspects:
         if suspicion.deaths >= self._max_crashes and not suspicion.was_going_well and likely_killers <= {body}:
             body.deaths.clear()
             raise self._refusal(self._quarantine.add(body.key))
+
+    def _in_the_way(self, suspicion: Suspicion, names: Sequence[str]) -> Iterator[Presence]:
+        """The attempts that keep a trial from starting on these engines."""
+        if suspicion.needs_trial:
+            starting = (each for engine in filter(None, map(self._engines.get, names)) for each in engine.starting)
+            others = (each for each in starting if each.suspicion.body is not suspicion.body)
+            yield from (each for each in others if each.is_suspect or each in self._trials)
 
     def _refusal(self, seconds: float) -> RequestError:
         why = f"workers died while they ran it, and --max-crashes is {self._max_crashes}"

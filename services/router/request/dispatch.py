@@ -82,6 +82,8 @@ class Dispatch:
         if attempt.reservation.context and await self._prefill(attempt, group):
             return
         with contextlib.closing(self._generate(attempt, group)) as job:
+            if job.is_flex:
+                attempt.reservation.presence.give_way = lambda: job.ask_to_move(FAILURE_CODE_CROWDED)
             await self._stream(job, attempt.reservation.generation.load.view)
 
     async def _place(self, attempt: Attempt) -> None:
@@ -138,7 +140,9 @@ class Dispatch:
         move: Attempt | None = None
         try:
             while await job.wait_for_wake():
-                if job.is_flex:  # it could wait long for room elsewhere, and must not hold up a drain
+                # Flex work leaves at once, as it could wait long for room elsewhere and must not hold up a drain.
+                # It stays if its version is being replaced, since no other worker could continue it.
+                if job.is_flex and (self._pool.available_workers or not self._pool.siblings):
                     job.fail(job.reason_to_move, RULES[job.reason_to_move].what)
                     continue
                 move = move or self._new_attempt(recovering=True, leaves=worker)
