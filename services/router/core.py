@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from baton.common.network import join_address, reachable_host
+from baton.common.service_tier import ServiceTier
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks
 from baton.common.tracing import Tracer
@@ -87,7 +88,7 @@ class Router:
 
     @property
     def queued(self) -> int:
-        return sum(pool.queue.queued for pool in self.pools) + self.pools.held_calls
+        return sum(pool.queue.queued for pool in self.pools) + self.pools.held_calls(ServiceTier.DEFAULT)
 
     def start(self, api: ApiLayer) -> None:
         self.pool.start(api)

@@ -75,3 +75,19 @@ def test_the_flag_takes_what_a_worker_takes(capsys):
     with pytest.raises(SystemExit):
         awaited("--dtype half")
     assert "it must begin with the model's name" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "path", "body"),
+    [(MODEL, "/v1/completions", completion()), (EMBEDDER, "/v1/embeddings", {"input": PROMPT})],
+)
+async def test_flex_work_asks_for_one_worker_and_is_in_no_queue_of_the_others(redis, model, path, body):
+    async with Stack(redis.url) as stack:
+        front = await stack.add_router(await_model=awaited(model), no_worker_seconds=PATIENCE, min_workers=0)
+        await until(lambda: all(pool.served for pool in front.router.pools), 120)
+        asking = asyncio.create_task(front.http.post(path, json=body | {"model": model, "service_tier": "flex"}))
+        await until(lambda: any(pool.is_in_use for pool in front.router.pools))
+        await asyncio.sleep(0.5 + PATIENCE)
+        assert (front.router.queued, (await series(front, "baton_model_queued_requests"))[model]) == (0, 0)
+        await (add_embedder(stack) if model == EMBEDDER else stack.add_worker("generation"))
+        assert (await asking).json()["service_tier"] == "flex"

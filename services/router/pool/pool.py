@@ -2,9 +2,11 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from baton.common.service_tier import ServiceTier
 from baton.common.settings import RouterSettings
 from baton.frontend.interface import ApiLayer
 from baton.router.fleet.membership import Fleet
@@ -50,7 +52,7 @@ class Pool:
         self.siblings: list[Pool] = []  # the model's other versions
         self.is_proven = is_first  # it has answered a test request, or needs none
         self.calls: set[Callable[[], None]] = set()  # one for each open call, to say that the version was replaced
-        self.held_calls = 0  # they wait until this pool, or another version, may take them
+        self.held_calls = Counter[ServiceTier]()  # they wait until this pool, or another version, may take them
         self.outcomes = Outcomes()
         self.served: Served | None = None
         self.series: VllmSeries | None = None
@@ -86,7 +88,8 @@ class Pool:
 
     @property
     def is_in_use(self) -> bool:
-        return bool(self.calls or self.held_calls) or time.monotonic() - self.queue.last_entered_at < _IN_USE_SECONDS
+        last_entered_at = max(self.queue.last_entered_at, self.flex_queue.last_entered_at)
+        return bool(self.calls or self.held_calls.total()) or time.monotonic() - last_entered_at < _IN_USE_SECONDS
 
     @property
     def is_superseded(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from baton.common.errors import RequestError, StartError
 from baton.common.model_names import names_in_flags
+from baton.common.service_tier import ServiceTier
 from baton.common.settings import RouterSettings
 from baton.common.tasks import Tasks, in_daemon_thread
 from baton.common.traffic import Traffic
@@ -43,9 +44,8 @@ class Pools:
     def __iter__(self) -> Iterator[Pool]:
         return iter(self._pools)
 
-    @property
-    def held_calls(self) -> int:
-        return sum(pool.held_calls for pool in self)
+    def held_calls(self, tier: ServiceTier) -> int:
+        return sum(pool.held_calls[tier] for pool in self)
 
     @property
     def offered(self) -> list[Pool]:
@@ -99,7 +99,7 @@ class Pools:
                 names = names_in_flags(awaited.model, awaited.flags).model
                 report = WatchResponse(model=awaited.model, rollout=awaited.rollout, model_names=names)
                 pool = self._add(report, list(awaited.flags))
-            pool.queue.awaits_workers = True
+            pool.queue.awaits_workers = pool.flex_queue.awaits_workers = True
 
     async def load_first(self) -> ApiLayer:
         return await in_daemon_thread(lambda: self._load_api(self.first.model, None))
@@ -144,7 +144,7 @@ class Pools:
 
     def _is_needed(self, pool: Pool) -> bool:
         """The latest version of the router's own model stays without workers, as the first one does."""
-        has_work = pool.calls or pool.held_calls or pool.queue.queued
+        has_work = pool.calls or pool.held_calls.total() or pool.queue.queued
         if pool.fleet.workers or has_work or pool.is_awaited or not self._has_long_been_silent(pool):
             return True
         if self.is_updating(pool):

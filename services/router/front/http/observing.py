@@ -9,6 +9,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import JSONResponse, Response
 
+from baton.common.service_tier import ServiceTier
 from baton.common.sizes import CacheBytes
 from baton.common.versions import versions
 from baton.router.batches.records import TRANSITIONS, Batch, Outcome
@@ -53,7 +54,7 @@ def render_metrics(router: Router, caller: Caller | None) -> Response:
     router.telemetry.publish_tokens()
     metrics.active.set(len(router.requests.live))
     metrics.queued.set(router.queued)
-    metrics.flex_queued.set(sum(pool.flex_queue.queued for pool in router.pools))
+    metrics.flex_queued.set(sum(pool.flex_queue.queued + pool.held_calls[ServiceTier.FLEX] for pool in router.pools))
     metrics.redis_up.set(router.store.state == "up" if router.store.is_configured else math.nan)
     counts = Counter((pool.name, worker.report.role, _state(pool, worker)) for pool, worker in workers_of(router))
     queued: Counter[str] = Counter()
@@ -62,7 +63,7 @@ def render_metrics(router: Router, caller: Caller | None) -> Response:
     for pool in router.pools.offered:
         metrics.model_info.labels(pool.name, pool.model).set(1)
         metrics.version_workers.labels(pool.name, pool.version, pool.model).set(pool.available_workers)
-        queued[pool.name] += pool.queue.queued + pool.held_calls
+        queued[pool.name] += pool.queue.queued + pool.held_calls[ServiceTier.DEFAULT]
     metrics.awaited_in_use.clear()
     for pool in (pool for pool in router.pools if pool.is_awaited):
         metrics.awaited_in_use.labels(pool.name, pool.model).set(any(each.is_in_use for each in (pool, *pool.siblings)))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from baton.common.errors import RequestError
+from baton.common.service_tier import ServiceTier
 from baton.router.pool.pool import Pool
 from baton.router.pool.pools import Pools
 
@@ -12,16 +13,16 @@ _POLL_SECONDS = 0.05
 
 
 async def choose_version(
-    pools: Pools, versions: Callable[[], Sequence[Pool]], point: Callable[[], Awaitable[float]]
+    pools: Pools, versions: Callable[[], Sequence[Pool]], point: Callable[[], Awaitable[float]], tier: ServiceTier
 ) -> Pool:
     """Waits while none of the `versions` may take the call. Calls with the same `point` get the same version."""
     if (pool := await _choose(pools, versions(), point)) is not None:
         return pool
     settings = pools.settings
-    if pools.held_calls >= settings.max_queued:
+    if pools.held_calls(tier) >= settings.max_queued:
         raise RequestError(429, f"the queue is full: --max-queued is {settings.max_queued}", retry_after=1.0)
     held_for = versions()[0]
-    held_for.held_calls += 1
+    held_for.held_calls[tier] += 1
     try:
         deadline = time.monotonic() + settings.queue_seconds
         while (pool := await _choose(pools, versions(), point)) is None:
@@ -30,7 +31,7 @@ async def choose_version(
             await asyncio.sleep(_POLL_SECONDS)
         return pool
     finally:
-        held_for.held_calls -= 1
+        held_for.held_calls[tier] -= 1
 
 
 def _needs_a_worker_first(pool: Pool) -> bool:

@@ -73,10 +73,12 @@ async def _open(
         call.line.adjust(body.fields, path)
 
     model = body.fields.get("model") if scope["method"] == "POST" else call.query.get("model")
+    tier = asked_tier(body.fields.get("service_tier")).capped_by(caller.service_tier)
     pool = await choose_version(
         router.pools,
         functools.partial(find_versions, router.pools, model, path, caller, must_exist=path in POOLING_PATHS),
         functools.partial(conversation_point, router, caller, body.fields),
+        tier,
     )
     served, adapters = served_for(pool, path), NO_ADAPTERS
     if path in GENERATING_PATHS or path in POOLING_PATHS:
@@ -84,7 +86,6 @@ async def _open(
             model = body.fields["model"] = adapter
         adapters = await served.mixes.select(model, body.fields.get("lora"))
 
-    tier = asked_tier(body.fields.get("service_tier")).capped_by(caller.service_tier)
     log = resuming = None
     if path in GENERATING_PATHS:
         seen_events = last_event_id(headers)
