@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -28,10 +29,13 @@ async def update(call: RouteCall) -> None:
     with contextlib.ExitStack() as stack:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                reader, writer = await asyncio.open_unix_connection(control_address(call.router.settings.port))
-                stack.callback(writer.close)
-                if not is_own_user(writer.get_extra_info("socket")):
+                connection = stack.enter_context(socket.socket(socket.AF_UNIX))  # uvloop cannot open an abstract one
+                connection.setblocking(False)
+                connection.connect(control_address(call.router.settings.port))
+                if not is_own_user(connection):
                     raise PermissionError
+                reader, writer = await asyncio.open_unix_connection(sock=connection.dup())
+                stack.callback(writer.close)
                 await reader.readline()  # its description of the cluster
                 writer.write(msgspec.json.encode(request) + b"\n")
                 first = msgspec.json.decode(line := await reader.readline(), type=UpdateEvent)
