@@ -166,13 +166,17 @@ class BatchRun:
     async def _feed(self, file: InputFile, lines: list[Line]) -> None:
         """Each model gets its lines at its own pace, so one that is busy or away holds up no other."""
         served = {name: pools[0].name for name in self.batch.known_models if (pools := self._pools_of(name))}
-        groups: defaultdict[str | None, list[Line]] = defaultdict(list)
-        for line in lines:
-            groups[None if line.model is None else served.get(line.model)].append(line)
-        async with asyncio.TaskGroup() as feeders:
-            for model, group in groups.items():
-                feeder = Feeder(group, partial(self._answer, file), partial(self._room, model), self._is_away)
-                feeders.create_task(feeder.run())
+
+        def feeders() -> list[Feeder]:
+            groups: defaultdict[str | None, list[Line]] = defaultdict(list)
+            for line in lines:
+                groups[None if line.model is None else served.get(line.model)].append(line)
+            answer = partial(self._answer, file)
+            return [Feeder(group, answer, partial(self._room, model), self._is_away) for model, group in groups.items()]
+
+        async with asyncio.TaskGroup() as tasks:
+            for feeder in await in_thread(feeders):  # 50,000 lines would pause every stream
+                tasks.create_task(feeder.run())
 
     async def _answer(self, file: InputFile, attempt: Attempt) -> float | None:
         """Returns None once the line has its answer, or else how long to wait before another try."""
