@@ -1,5 +1,6 @@
 """The engine's end of the socket pair: messages, each after its length."""
 
+import math
 import select
 import socket
 import struct
@@ -23,9 +24,11 @@ class Channel:
     def send(self, message: bytes) -> None:
         self._connection.sendall(frame(message))
 
-    def receive(self) -> bytes:
-        """Raises EOFError once the worker has gone."""
+    def receive(self, most_bytes: float = math.inf) -> bytes:
+        """Raises EOFError once the other end has gone."""
         (size,) = HEADER.unpack(self._read(HEADER.size))
+        if size > most_bytes:
+            raise ConnectionError(f"a message of {size} bytes is too long")
         return self._read(size)
 
     def receive_all(self, wait_seconds: float) -> list[bytes]:

@@ -12,7 +12,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -25,6 +25,7 @@ from baton.common.settings import DataParallelRank, WorkerSettings
 from baton.v1.engine_pb2 import EngineEvent
 
 _RETRY_SECONDS = 0.1
+_MOST_HELLO_BYTES = 1 << 20
 _WAKE = b""
 
 
@@ -119,7 +120,9 @@ class Group:
             while missing := [str(rank) for rank in range(1, place.size) if rank not in joined]:
                 self._tell(EngineEvent(phase=f"waiting for data-parallel rank {', '.join(missing)}"))
                 connection = listener.accept()[0]
-                if hello := self._hello_from(connection, own):
+                # A rank says nothing between its hello and the welcome, so one that is readable has gone.
+                joined = {rank: each for rank, each in joined.items() if not select.select(each[:1], [], [], 0)[0]}
+                if hello := self._hello_from(connection, own, joined):
                     joined[hello.rank] = connection, hello
                     if hello.settings != own.settings:
                         break
@@ -134,15 +137,19 @@ class Group:
             Channel(connection).send(msgspec.json.encode(welcome))
         return list(connections), welcome
 
-    def _hello_from(self, connection: socket.socket, own: _Hello) -> _Hello | None:
-        """Anything but a rank of this cluster is turned away."""
+    def _hello_from(self, connection: socket.socket, own: _Hello, joined: Container[int]) -> _Hello | None:
+        """Anything but a missing rank of this cluster is turned away."""
         with contextlib.suppress(OSError, EOFError, msgspec.DecodeError):
             connection.settimeout(self._hang_seconds)
-            hello = msgspec.json.decode(Channel(connection).receive(), type=_Hello)
-            if hmac.compare_digest(hello.proof.encode(), own.proof.encode()) and hello.rank > 0:
+            hello = msgspec.json.decode(Channel(connection).receive(_MOST_HELLO_BYTES), type=_Hello)
+            if not hmac.compare_digest(hello.proof.encode(), own.proof.encode()):
+                error = "rank 0 has another --worker-token"
+            elif hello.rank in joined or hello.rank < 1:
+                error = f"data-parallel rank {hello.rank} has joined already: give each node its own --node-rank"
+            else:
                 self._set_up(connection)
                 return hello
-            Channel(connection).send(msgspec.json.encode(_Welcome(error="rank 0 has another --worker-token")))
+            Channel(connection).send(msgspec.json.encode(_Welcome(error=error)))
         connection.close()
         return None
 

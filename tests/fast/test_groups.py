@@ -1,6 +1,10 @@
 """Data-parallel ranks: their settings, their engines' exchange, and how their workers act as one."""
 
 import asyncio
+import contextlib
+import hmac
+import json
+import queue
 import random
 import socket
 import uuid
@@ -96,6 +100,26 @@ def test_ranks_meet_only_with_the_same_token_and_flags():
         with pytest.raises(StartError, match=r"ranks 0 and 1 differ in --dtype$"):
             Group(second, {"--dtype": "b", "--model": "m"}, lambda event: None)
         assert "differ in --dtype" in str(leading.exception(10))
+
+
+def test_a_rank_is_taken_once_and_is_free_again_when_its_holder_has_gone():
+    port, phases = free_ports(1)[0], queue.Queue()
+    first, second, _ = ranks_of(f"-dp 3 -dpp {port}", hang_seconds=60)
+    proof = hmac.digest(b"", b"data-parallel rank", "sha256").hex()
+    hello = json.dumps({"proof": proof, "rank": 1, "worker_address": "", "settings": {}}).encode()
+    with ThreadPoolExecutor() as pool:
+        leading = pool.submit(Group, first, {}, lambda event: phases.put(event.phase))
+        assert phases.get(timeout=10).endswith("rank 1, 2")
+        with socket.create_connection(("127.0.0.1", port), 10) as stranger, contextlib.suppress(ConnectionResetError):
+            stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            assert stranger.recv(1) == b""  # at once, though these bytes read as a length of 500 MB
+        with socket.create_connection(("127.0.0.1", port), 10) as holder:
+            Channel(holder).send(hello)
+            with pytest.raises(StartError, match="rank 1 has joined already"):
+                Group(second, {}, lambda event: None)
+        with pytest.raises(StartError, match="ranks 0 and 1 differ"):
+            Group(second, {"--dtype": "b"}, lambda event: None)
+        assert leading.exception(10)
 
 
 class ScriptedGroup:
