@@ -33,7 +33,7 @@ class NodeLayout:
         devices = workers * tensor * pipeline * context
         if rank >= count:
             raise StartError(f"--node-rank must be below --nnodes, which is {count}")
-        if given.headless and not rank:
+        if given.headless and not rank and workers == 1:  # a group's node may name its ranks instead
             raise StartError("--headless is for the nodes after the first: give --nnodes, and a --node-rank from 1")
         if devices % count:
             raise StartError(f"--nnodes {count} must divide the product of the parallel sizes, which is {devices}")

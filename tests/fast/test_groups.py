@@ -41,7 +41,11 @@ def test_each_rank_has_its_own_name_ports_and_cores():
 
 @pytest.mark.parametrize(
     "flags",
-    ["-dp 4 --nnodes 2 --node-rank 1 --master-addr 10.0.0.1", "--data_parallel_size=4 -dpl 2 -dpr 2 -dpa 10.0.0.1"],
+    [
+        "-dp 4 --nnodes 2 --node-rank 1 --master-addr 10.0.0.1",
+        "--data_parallel_size=4 -dpl 2 -dpr 2 -dpa 10.0.0.1",
+        "-dp 4 -dpl 2 -dpr 2 -dpa 10.0.0.1 --headless",
+    ],
 )
 def test_a_further_node_has_the_next_ranks(flags):
     places = [each.data_parallel for each in ranks_of(flags)]
