@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 
+from baton.common.errors import StartError
 from baton.common.logs import service_name
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import wait_at_most
@@ -39,6 +40,10 @@ class LocalRanks:
         lives = [asyncio.create_task(self._keep_running(rank)) for rank in self._ranks]
         try:
             await asyncio.gather(*lives)
+        except StartError as error:
+            # The first rank to fail has the cause. The others fail for lack of it, and may be quicker to end.
+            failures = filter(None, (worker.host.failed_start for worker in self.workers.values()))
+            raise StartError(min(failures, default=(0, str(error)))[1]) from None
         finally:
             for life in lives:
                 life.cancel()

@@ -48,6 +48,7 @@ class EngineHost:
         self.draining = asyncio.Event()
         self.other_ranks = OtherRanks(settings.worker_token, Certificates.of_cluster(settings.cluster_tls))
         self.loading_phase = ""
+        self.failed_start: tuple[float, str] | None = None  # when, and why
         self._load_began = 0.0
         self._has_left_slow_work = False  # whether a client has left slow work since the watchdog last looked
         self._settings = settings
@@ -162,6 +163,9 @@ class EngineHost:
                 if not self.draining.is_set():
                     logger.info("%s, so going to sleep", "Making room" if self._room.must_leave else "Idle")
                 self._enter("sleeping")
+            except StartError as error:
+                self.failed_start = time.monotonic(), str(error)
+                raise
             except EngineFailed as error:
                 self._enter("dead")
                 for job_id in list(self.jobs.active):
@@ -207,6 +211,7 @@ class EngineHost:
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
             logger.info("Starting for %.0f s: %s", self.loading_seconds, self.loading_phase)
+            await self.other_ranks.tell(INTENT_WAKE)  # one that has missed the first call would sleep on
 
     async def _serve_until_idle(self, engine: Engine) -> None:
         watchdog = self._watchdog = Watchdog(self._settings, engine.has_compiled)

@@ -20,7 +20,7 @@ from baton.common.network import free_ports, join_address
 from baton.common.ranks import local_ranks
 from baton.common.settings import WorkerSettings
 from baton.engine.lock_step import Group, LockStep
-from baton.v1.engine_pb2 import Call
+from baton.v1.engine_pb2 import Call, EngineEvent
 from baton.worker.host import EngineFailed
 from harness.scripted import Script, ScriptedEngine, expected_tokens
 from tests.support.stack import PROMPT, completion, until
@@ -260,3 +260,35 @@ async def test_a_dense_models_rank_restarts_alone(start_group):
     group.runs[0][1][0].crash()
     await until(lambda: group.are("ready") and group.hosts[0] is not first)
     assert group.hosts[1] is second
+
+
+async def test_a_rank_that_misses_the_call_to_wake_is_called_again(start_group, monkeypatch):
+    monkeypatch.setattr("baton.worker.host._PROGRESS_SECONDS", 0.1)
+    group = await start_group(sleep_idle_seconds=0.4)
+    await until(lambda: group.are("sleeping") and all(each._is_dead for each in group.runs[-1][1].values()))
+    first, second = group.hosts
+    group.scripts[0].frozen = True  # as a real engine waits for the other ranks
+    second.wake = lambda: delattr(second, "wake")
+    first.wake()
+    await until(lambda: second.state == "ready")
+
+
+async def test_a_failed_start_names_the_first_ranks_cause_and_not_the_next_ranks_loss_of_it(stack):
+    has_failed = asyncio.Event()
+
+    class Culprit(ScriptedEngine):
+        async def receive(self):
+            has_failed.set()
+            return EngineEvent(start_error="out of memory")
+
+        async def stop(self):
+            await asyncio.sleep(5)
+
+    class Bystander(ScriptedEngine):
+        async def receive(self):
+            await has_failed.wait()
+            return EngineEvent(start_error="another rank has failed")
+
+    ranks = ScriptedGroup(stack._shared).ranks
+    with pytest.raises(StartError, match="out of memory"):
+        await LocalRanks("generation", ranks, lambda rank: (Bystander, Culprit)[rank.data_parallel.rank]()).serve()
