@@ -1,5 +1,6 @@
 """Carries out `baton update` in a running `baton up`."""
 
+import asyncio
 import contextlib
 import logging
 import math
@@ -105,8 +106,17 @@ class Updating:
             yield
         except BaseException:
             if not self._supervisor.stopping.is_set():
-                await self._restore(change, before)
+                await self._despite_a_cancel(asyncio.create_task(self._restore(change, before)))
             raise
+
+    async def _despite_a_cancel(self, task: asyncio.Task[None]) -> None:
+        """Only the end of `baton up` cuts the task short."""
+        try:
+            await asyncio.shield(task)
+        finally:
+            if self._supervisor.stopping.is_set():
+                task.cancel()
+            await asyncio.wait([task])
 
     async def _restore(self, change: Replacement, before: Mapping[Side, Sequence[Slot]]) -> None:
         """If the old version's files have gone, so that none of its workers can come back, the new version stays."""

@@ -31,8 +31,9 @@ class ScriptedSupervisor:
     def __init__(self, stack):
         self.stopping = asyncio.Event()
         self.most_workers = 0
-        self.may_load = asyncio.Event()
-        self.may_load.set()
+        self.may_load = {is_new: asyncio.Event() for is_new in (False, True)}
+        for event in self.may_load.values():
+            event.set()
         self.starts = {}
         self._stack = stack
 
@@ -57,8 +58,7 @@ class ScriptedSupervisor:
         if BROKEN in args.vllm_args:
             service.last_exit = "the weights do not load"
             return None
-        if NEW in args.vllm_args:
-            await self.may_load.wait()
+        await self.may_load[NEW in args.vllm_args].wait()
         settings = {name: getattr(args, name) for name in ("port", "http_port", "kv_port", "rollout", "lineage")}
         return await self._stack.add_worker(args.command, Script(flags=tuple(args.vllm_args)), **settings)
 
@@ -156,7 +156,7 @@ async def test_a_version_that_does_not_start_changes_nothing(up, gpus):
 async def test_the_admin_route_streams_its_progress_and_closing_it_changes_nothing(up):
     cluster = await up(1, 1, admin_key="admin")
     http, path, before = cluster.front.http, f"/admin/models/{MODEL}/update", await cluster.ask()
-    cluster.supervisor.may_load.clear()
+    cluster.supervisor.may_load[True].clear()
     async with http.stream("POST", path, json={"flags": [NEW]}, headers=ADMIN) as reply:
         async for line in reply.aiter_lines():
             if json.loads(line)["message"].startswith("Starting"):
@@ -180,6 +180,21 @@ async def test_the_admin_route_streams_its_progress_and_closing_it_changes_nothi
         assert (refusal.status_code, cause in refusal.text) == (400, True), refusal.text
     assert (await http.post("/admin/models/other/update", json={}, headers=ADMIN)).status_code == 400
     assert (await http.post(path, json={"flags": [NEW]})).status_code == 403
+
+
+async def test_a_cancel_does_not_keep_the_old_version_from_coming_back(up):
+    cluster = await up(1, 1, admin_key="admin")
+    http, path, before = cluster.front.http, f"/admin/models/{MODEL}/update", await cluster.ask()
+    cluster.supervisor.may_load[False].clear()
+    async with http.stream("POST", path, json={"flags": [NEW, BROKEN]}, headers=ADMIN) as reply:
+        starts = 0
+        async for line in reply.aiter_lines():
+            if (starts := starts + json.loads(line)["message"].startswith("Starting")) == 2:
+                break
+    await asyncio.sleep(0.3)  # for the cancel to arrive
+    cluster.supervisor.may_load[False].set()
+    await until(lambda: not cluster.layout.workers.shares)
+    assert (cluster.flags(), await cluster.ask()) == ([False], before)
 
 
 async def test_a_cluster_without_keys_takes_no_update_over_http(front):
