@@ -79,8 +79,9 @@ def served_names(model: Model) -> Sequence[str]:
 
 
 def flag_value(flags: Sequence[str], *spellings: str) -> str | None:
+    """A missing value is left for vLLM to report. argparse would exit, and so end a running `baton up`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(*{*spellings, "--" + spellings[0][2:].replace("-", "_")}, dest="it")
+    parser.add_argument(*{*spellings, "--" + spellings[0][2:].replace("-", "_")}, dest="it", nargs="?")
     value: str | None = parser.parse_known_args(flags)[0].it
     return value
 

@@ -197,6 +197,14 @@ async def test_a_cancel_does_not_keep_the_old_version_from_coming_back(up):
     assert (cluster.flags(), await cluster.ask()) == ([False], before)
 
 
+async def test_a_flag_without_its_value_does_not_end_baton_up(up):
+    cluster = await up(2, 1)
+    for flag in ("--dtype", "-tp", "--gpu-memory-utilization"):
+        with pytest.raises(StartError, match="the weights do not load"):
+            await cluster.update(NEW, BROKEN, flag)
+    assert (cluster.flags(), cluster.layout.workers.shares) == ([False], {})
+
+
 async def test_a_cluster_without_keys_takes_no_update_over_http(front):
     reply = await front.http.post(f"/admin/models/{MODEL}/update", json={"source": "other"})
     assert (reply.status_code, "--admin-key" in reply.text) == (403, True)
