@@ -20,7 +20,7 @@ _PARALLEL_SIZES = {
     "--prefill-context-parallel-size": "-pcp",
 }
 _SHORT_FLAGS = {**_PARALLEL_SIZES, "--quantization": "-q", "--nnodes": "-n"}
-_OF_THE_ROUTER = {
+OF_THE_ROUTER = {
     *(set(flags_of(RouterSettings)) - set(flags_of(WorkerSettings))),
     *("--middleware", "--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
     *("--disable-fastapi-docs", "--enable-offline-docs"),
@@ -110,7 +110,7 @@ def added_model(text: str) -> Model:
         if not name or name.startswith("-"):
             raise ValueError("it must begin with the model's name")
         args, flags = parser.parse_known_args(join_role_flags(flags))
-        for flag in _OF_THE_ROUTER.intersection(flag.partition("=")[0].replace("_", "-") for flag in flags):
+        for flag in OF_THE_ROUTER.intersection(flag.partition("=")[0].replace("_", "-") for flag in flags):
             raise ValueError(f"{flag} is for the whole router, so give it outside --add-model")
     except (ValueError, argparse.ArgumentError) as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None

@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from baton.cli.download import check_weights
 from baton.cli.flags import flags_of
 from baton.cli.layout import Layout, describe_to_routers
-from baton.cli.models import served_names
+from baton.cli.models import OF_THE_ROUTER, served_names
 from baton.cli.releases import History, Release
 from baton.cli.replacement import Replacement, Side, Slot, Tell
 from baton.cli.scaling import Scaling
 from baton.cli.supervisor import Supervisor
 from baton.cli.vllm_flags import check_flags
 from baton.common.errors import StartError
-from baton.common.settings import RouterSettings, WorkerSettings
+from baton.common.settings import WorkerSettings
 from baton.common.tasks import in_daemon_thread
 from baton.common.updates import UpdateEvent, UpdateRequest
 
@@ -66,6 +66,8 @@ class Updating:
         if not self._workers.of(old := self._workers.models[lineage]):
             raise StartError(f"{lineage} has no workers: give it some with `baton scale`")
         change = Replacement(self._layout, self._scaling, old, release, _teller(report))
+        if served_names(change.new.model) != served_names(old):
+            raise StartError("an update keeps the model's names, so it cannot change --served-model-name")
         await in_daemon_thread(lambda: self._workers.inspect_again(change.new.model))
         await in_daemon_thread(lambda: check_weights(change.new.model))
         change.share(1, 0)
@@ -145,9 +147,9 @@ def _check(request: UpdateRequest, *, has_canary: bool) -> None:
         raise StartError("give the new version's source or flags")
     if request.action == "promote" and not has_canary:
         raise StartError(f"{request.name} has no canary to promote")
-    own_flags = {"--config", *flags_of(RouterSettings, WorkerSettings)}
+    own_flags = {"--config", *OF_THE_ROUTER, *flags_of(WorkerSettings)}
     if own := own_flags.intersection(flag.partition("=")[0].replace("_", "-") for flag in request.flags):
-        raise StartError(f"an update takes only vLLM's flags, and {min(own)} is for `baton up`")
+        raise StartError(f"an update takes only vLLM's flags for the model, and {min(own)} is for `baton up`")
     check_flags(request.flags, ())
 
 

@@ -173,6 +173,8 @@ async def test_the_admin_route_streams_its_progress_and_closing_it_changes_nothi
         ({}, "source or flags"),
         ({"flags": ["--sede=1"]}, "did you mean --seed"),
         ({"flags": ["--port=1"]}, "only vLLM's flags"),
+        ({"flags": ["--middleware=a.b"]}, "only vLLM's flags"),
+        ({"flags": ["--served-model-name=other"]}, "keeps the model's names"),
         ({"flags": [NEW], "canary": 101}, "100"),
         ({"sorce": "x"}, "sorce"),
     ):
