@@ -27,14 +27,14 @@ class Release(msgspec.Struct, frozen=True):
     rollout: str | None = None
 
     def successor(self, source: str | None, flags: Sequence[str]) -> "Release":
-        kept = self.flags if source in (None, self.source) else _without_revisions(self.flags)
+        kept = self.flags if source in (None, self.source) else _without(self.flags, *_OF_ONE_SOURCE)
         return Release(source or self.source, (*kept, *flags), secrets.token_hex(4))
 
     def applied_to(self, given: Model) -> Model:
         """`given` is the model as it is on the command line. Its names stay."""
         flags = given.flags
         if self.source != given.name:
-            flags = _without_revisions(flags)
+            flags = _without(flags, *_OF_ONE_SOURCE)
             if not given.option("--served-model-name"):
                 flags = (*flags, f"--served-model-name={given.name}")
         return dataclasses.replace(given, name=self.source, flags=(*flags, *self.flags), rollout=self.rollout)
@@ -70,7 +70,7 @@ class Releases:
         """Returns a model of the command line as the updates have left it."""
         self._given[given.lineage] = given
         if (release := self.history(given.lineage).current).rollout:
-            updated = shlex.join([release.source, *release.flags])
+            updated = shlex.join([release.source, *_without(release.flags, "hf-token")])
             logger.info("%s has been updated to %s, as %s says", given.name, updated, self._path)
         return self.model(given.lineage, release)
 
@@ -93,8 +93,8 @@ class Releases:
         self._histories = histories
 
 
-def _without_revisions(flags: Sequence[str]) -> tuple[str, ...]:
+def _without(flags: Sequence[str], *names: str) -> tuple[str, ...]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in _OF_ONE_SOURCE:
-        parser.add_argument(*{f"--{name}", f"--{name.replace('-', '_')}"})
+    for name in names:
+        parser.add_argument(*{f"--{name}", f"--{name.replace('-', '_')}"}, nargs="?")
     return tuple(parser.parse_known_args(flags)[1])

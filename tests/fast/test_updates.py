@@ -14,7 +14,8 @@ from baton.cli.control_server import ControlServer
 from baton.cli.data_dir import open_data_dir
 from baton.cli.layout import lay_out
 from baton.cli.main import parse
-from baton.cli.releases import Release, Releases
+from baton.cli.models import added_model
+from baton.cli.releases import History, Release, Releases
 from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.router.fleet import connections
@@ -242,3 +243,12 @@ def test_an_update_keeps_the_served_name_and_drops_the_old_revision(tmp_path):
         args = parse(["up", "a/old", "--revision", "abc", "--dtype=half", f"--port={free_ports(1)[0]}"])
         model = lay_out(args, data, lambda model: Checkpoint({}, 1, is_downloaded=True)).workers.first_model
     assert (model.name, model.flags) == ("b/new", ("--dtype=half", "--served-model-name=a/old", "--seed=1"))
+
+
+def test_the_log_of_a_restart_has_the_updates_flags_without_the_token(tmp_path, caplog):
+    release = Release("a/old").successor("b/new", ["--hf-token", "hf_secret", "--seed=1"])
+    Releases(tmp_path).save("a/old", History(release))
+    with caplog.at_level("INFO", "baton.cli.releases"):
+        model = Releases(tmp_path).take(added_model("a/old"))
+    assert "b/new --seed=1" in caplog.text and "hf_secret" not in caplog.text
+    assert model.option("--hf-token") == "hf_secret"
