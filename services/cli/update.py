@@ -18,15 +18,13 @@ _QUIET_SECONDS = 2 * 3600  # a download, or a worker's longest start
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Other flags go to vLLM, and are added to those that the model has now."
-    parser.add_argument("name", type=not_blank, metavar="NAME", help="the name under which the model is served")
-    parser.add_argument(
-        "source",
-        nargs="?",
-        type=not_blank,
-        metavar="SOURCE",
-        help="Hugging Face name or folder of the new weights (default: the present one)",
+    # SOURCE is not declared, since argparse would take the value of one of vLLM's flags for it.
+    parser.usage = "%(prog)s NAME [SOURCE] [FLAGS]"
+    parser.epilog = (
+        "SOURCE is the Hugging Face name or folder of the new weights (default: the present one). "
+        "Other flags go to vLLM, and are added to those that the model has now."
     )
+    parser.add_argument("name", type=not_blank, metavar="NAME", help="the name under which the model is served")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument(
         "--canary",
@@ -43,12 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    source, flags = args.source, args.vllm_args
-    if flags and not (source or flags[0].startswith("-")):  # argparse loses a SOURCE that follows a flag
-        source, *flags = flags
-    if source and os.path.isdir(folder := os.path.expanduser(source)):
-        source = os.path.abspath(folder)  # `baton up` may run in another folder
-    request = UpdateRequest(args.name, args.action or "update", source, flags, args.canary)
+    request = request_of(args)
     is_committed = False
     try:
         with contextlib.ExitStack() as stack:
@@ -67,6 +60,17 @@ def run(args: argparse.Namespace) -> int:
     if not is_committed:
         raise StartError("the connection closed before the update had ended; `baton status` shows what is served")
     return 0
+
+
+def request_of(args: argparse.Namespace) -> UpdateRequest:
+    source, flags = None, args.vllm_args
+    if flags and not flags[0].startswith("-"):
+        source, flags = flags[0].strip(), flags[1:]
+        if not source:
+            raise StartError("SOURCE must not be empty")
+        if os.path.isdir(folder := os.path.expanduser(source)):
+            source = os.path.abspath(folder)  # `baton up` may run in another folder
+    return UpdateRequest(args.name, args.action or "update", source, flags, args.canary)
 
 
 def _send(args: argparse.Namespace, request: UpdateRequest, stack: contextlib.ExitStack) -> Iterable[bytes]:

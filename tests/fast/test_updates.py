@@ -252,3 +252,16 @@ def test_the_log_of_a_restart_has_the_updates_flags_without_the_token(tmp_path, 
         model = Releases(tmp_path).take(added_model("a/old"))
     assert "b/new --seed=1" in caplog.text and "hf_secret" not in caplog.text
     assert model.option("--hf-token") == "hf_secret"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "source", "flags"),
+    [
+        ("chat --max-model-len 64", None, ["--max-model-len", "64"]),
+        ("chat b/new --max-model-len 64", "b/new", ["--max-model-len", "64"]),
+        ("chat --canary 5 b/new", "b/new", []),
+    ],
+)
+def test_a_flags_value_is_not_taken_for_the_source(arguments, source, flags):
+    request = update.request_of(parse(["update", *arguments.split()]))
+    assert (request.source, request.flags) == (source, flags)
