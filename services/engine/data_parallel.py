@@ -16,7 +16,12 @@ def config_of_rank(
 ) -> VllmConfig:
     """Afterwards `data_parallel_size` is above 1 only where the ranks must step together."""
     if not (place := settings.data_parallel):
-        return create(arguments)
+        config = create(arguments)
+        if config.parallel_config.data_parallel_size > 1:
+            raise StartError("VLLM_DP_SIZE is for vLLM's offline programs: give --data-parallel-size instead")
+        return config
+    if (backend := arguments.distributed_executor_backend) not in (None, "mp", "uni"):
+        raise StartError(f"--distributed-executor-backend {backend} does not work with --data-parallel-size")
     # Each rank lies on one node, and `lock_step.Group` brings them together.
     arguments.nnodes, arguments.node_rank = 1, 0
     arguments.data_parallel_size_local = arguments.data_parallel_start_rank = None
@@ -24,6 +29,11 @@ def config_of_rank(
     parallel, on_cpu, has_experts = config.parallel_config, current_platform.is_cpu(), config.model_config.is_moe
     if has_experts and config.model_config.runner_type == "pooling":
         raise StartError("--data-parallel-size is not for a mixture of experts that pools: run more workers instead")
+    if not on_cpu:
+        wanted = place.local_size * parallel.world_size
+        found = len(parallel.assigned_physical_gpu_ids or ()) or current_platform.device_count()
+        if found < wanted:  # or only the log of a rank that fails would tell
+            raise StartError(f"this node's {place.local_size} data-parallel ranks need {wanted} GPUs, and have {found}")
     parallel.data_parallel_rank = parallel.data_parallel_index = place.rank
     parallel.data_parallel_size_local = place.local_size
     parallel.data_parallel_rank_local = 0 if on_cpu else place.local_rank  # a CPU rank sees only its own cores

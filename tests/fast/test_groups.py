@@ -8,6 +8,7 @@ import queue
 import random
 import socket
 import uuid
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -19,8 +20,10 @@ from baton.common.errors import StartError
 from baton.common.network import free_ports, join_address
 from baton.common.ranks import local_ranks
 from baton.common.settings import WorkerSettings
+from baton.engine import data_parallel
 from baton.engine.lock_step import Group, LockStep
 from baton.v1.engine_pb2 import Call, EngineEvent
+from baton.vllm_forms.arguments import parse_vllm_arguments
 from baton.worker.host import EngineFailed
 from harness.scripted import Script, ScriptedEngine, expected_tokens
 from tests.support.stack import PROMPT, completion, until
@@ -67,6 +70,26 @@ def test_a_further_node_has_the_next_ranks(flags):
 def test_impossible_ranks_are_refused(flags, settings, message):
     with pytest.raises(StartError, match=message):
         ranks_of(flags, **settings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "parallel", "message"),
+    [
+        ("-dp 4", {"world_size": 2}, "4 data-parallel ranks need 8 GPUs, and have 4"),
+        ("-dp 4", {"assigned_physical_gpu_ids": [0, 1]}, "need 4 GPUs, and have 2"),
+        ("-dp 4 --distributed-executor-backend ray", {}, "--distributed-executor-backend ray does not work"),
+        ("", {"data_parallel_size": 2}, "VLLM_DP_SIZE"),
+    ],
+)
+def test_ranks_that_would_fail_on_gpus_are_refused_before_they_load(flags, parallel, message, monkeypatch):
+    monkeypatch.setattr(data_parallel, "current_platform", Namespace(is_cpu=lambda: False, device_count=lambda: 4))
+    settings = ranks_of(flags)[0] if flags else WorkerSettings()
+    config = Namespace(
+        parallel_config=Namespace(**{"world_size": 1, "assigned_physical_gpu_ids": None} | parallel),
+        model_config=Namespace(is_moe=True, runner_type="generate"),
+    )
+    with pytest.raises(StartError, match=message):
+        data_parallel.config_of_rank(settings, parse_vllm_arguments(settings), lambda arguments: config)
 
 
 @pytest.mark.parametrize("seed", range(5))
