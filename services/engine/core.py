@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from dataclasses import asdict
 from typing import Any
 
 from vllm.v1.engine.core import EngineCore
@@ -9,6 +10,7 @@ from vllm.v1.engine.core import EngineCore
 from baton.engine.kv.identity import KvIdentity
 from baton.engine.lock_step import Group
 from baton.engine.model.adapter_revisions import AdapterRevisions
+from baton.engine.model.loaded_weights import LoadedWeights
 
 
 class BatonCore(EngineCore):
@@ -20,7 +22,16 @@ class BatonCore(EngineCore):
         self.has_lost_a_rank = threading.Event()
         self.max_cpu_loras = lift_adapter_bound(config)
         super().__init__(config, executor, log_stats, executor_fail_callback=self.has_lost_a_rank.set)
-        self.loaded = identity.fingerprint(config, self.collective_rpc("loaded_weights"))
+        self.loaded = identity.fingerprint(config, self._loaded_weights())
+
+    def gather(self, own: Any) -> list[Any]:
+        """Returns the value of each data-parallel rank that steps with this one, and its own. All must call it."""
+        return self.group.lock_step.gather(own) if self.group else [own]
+
+    def _loaded_weights(self) -> list[LoadedWeights]:
+        """A rank's KV comes from the other ranks' experts too."""
+        own = list(map(asdict, self.collective_rpc("loaded_weights")))
+        return [LoadedWeights(**each) for rank in self.gather(own) for each in rank]
 
 
 def lift_adapter_bound(config: Any) -> int:

@@ -21,7 +21,9 @@ from baton.common.network import free_ports, join_address
 from baton.common.ranks import local_ranks
 from baton.common.settings import WorkerSettings
 from baton.engine import data_parallel
+from baton.engine.core import BatonCore
 from baton.engine.lock_step import Group, LockStep
+from baton.engine.model.loaded_weights import LoadedWeights
 from baton.v1.engine_pb2 import Call, EngineEvent
 from baton.vllm_forms.arguments import parse_vllm_arguments
 from baton.worker.host import EngineFailed
@@ -116,6 +118,17 @@ def test_all_ranks_run_the_same_steps_whoever_gets_work(seed):
         first, *others = pool.map(live, range(3), timeout=20)
     assert others == [first, first]
     assert sum(works for reports in first for _, works, _ in reports) == 90
+
+
+def test_ranks_that_hold_different_experts_name_the_same_weights():
+    def weights(rank, end):
+        core = BatonCore.__new__(BatonCore)
+        core.group = Namespace(lock_step=LockStep(rank, [Channel(end)]))
+        core.collective_rpc = lambda method: [LoadedWeights(tensors=f"experts {rank}")]
+        return [each.tensors for each in core._loaded_weights()]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(weights, range(2), socket.socketpair(), timeout=10)) == [["experts 0", "experts 1"]] * 2
 
 
 def test_ranks_meet_only_with_the_same_token_and_flags():

@@ -25,7 +25,7 @@ def start(tmp_path, monkeypatch):
             return steps[-1]
 
         monkeypatch.setattr(calibration, "_run", run)
-        core = SimpleNamespace(scheduler=scheduler, reset_prefix_cache=dict)
+        core = SimpleNamespace(scheduler=scheduler, reset_prefix_cache=dict, gather=lambda own: [own])
         calibration._calibrate_generator(core, KeptSteps(str(folder), key))
         return scheduler.fit.model, len(steps)
 

@@ -98,6 +98,7 @@ def _calibrate_pooler(core: BatonCore) -> None:
 
 def _try_longer_prompts(core: BatonCore, run: Callable[[int], float]) -> None:
     longest = min(core.scheduler.max_model_len - 2, core.scheduler.scheduler_config.max_num_batched_tokens)
+    longest = min(core.gather(longest))  # with `--max-model-len auto`, each rank's memory decides its own
     tokens = 32
     while run(min(tokens, longest)) < _LONG_STEP_SECONDS and tokens < longest:
         tokens *= 4
@@ -120,11 +121,10 @@ def _run(core: BatonCore, streams: int, prompt_tokens: int, output_tokens: int, 
 def _finish(core: BatonCore) -> float:
     """Returns the seconds that it took, which are the same on all the ranks of a group."""
     scheduler, began = core.scheduler, core.scheduler.step_clock.now()
-    gather = core.group.lock_step.gather if core.group else lambda own: [own]
-    while any(gather(scheduler.has_unfinished_requests())):
+    while any(core.gather(scheduler.has_unfinished_requests())):
         core.post_step(has_computed := core.step_fn()[1])
         if core.group and not has_computed:
             core.execute_dummy_batch()
     while scheduler.has_requests() or core.batch_queue:  # these steps only clean up
         core.post_step(core.step_fn()[1])
-    return float(max(gather(scheduler.step_clock.now() - began)))
+    return float(max(core.gather(scheduler.step_clock.now() - began)))
