@@ -22,7 +22,7 @@ TITLE_PREFIX = "proxy:"  # before the forked process's pid, in the name that `to
 
 # A fork may have its own values of these. All other variables must match the server's, since imports may read them.
 LATE_VARIABLES = re.compile(
-    r"BATON_\w+|CUDA_VISIBLE_DEVICES|VLLM_HOST_IP|VLLM_NIXL_SIDE_CHANNEL_\w+|GLOO_SOCKET_IFNAME"
+    r"BATON_\w+|CUDA_VISIBLE_DEVICES|VLLM_HOST_IP|VLLM_NIXL_SIDE_CHANNEL_\w+|(GLOO|NCCL)_SOCKET_IFNAME"
     r"|UCX_(NET_DEVICES|TCP_AF_PRIO|PROTO_INFO)|_|PWD|OLDPWD|SHLVL"
 )
 _FORWARDED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -103,7 +103,7 @@ class EngineProcess:
 def engine_environment(settings: WorkerSettings, host: str) -> dict[str, str]:
     defaults = {"VLLM_HOST_IP": host, **PRINT_READ_PROTOCOLS}
     if is_loopback(settings.host):
-        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo"}
     elif interface := interface_of(host):
         defaults["GLOO_SOCKET_IFNAME"] = interface  # or it takes the host name's address, which often is loopback
     if ":" in host:

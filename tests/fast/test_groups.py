@@ -26,6 +26,7 @@ from baton.engine.lock_step import Group, LockStep
 from baton.engine.model.loaded_weights import LoadedWeights
 from baton.v1.engine_pb2 import Call, EngineEvent
 from baton.vllm_forms.arguments import parse_vllm_arguments
+from baton.worker.engine_process import engine_environment
 from baton.worker.host import EngineFailed
 from harness.scripted import Script, ScriptedEngine, expected_tokens
 from tests.support.stack import PROMPT, completion, until
@@ -129,6 +130,11 @@ def test_ranks_that_hold_different_experts_name_the_same_weights():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(weights, range(2), socket.socketpair(), timeout=10)) == [["experts 0", "experts 1"]] * 2
+
+
+@pytest.mark.parametrize(("host", "interface"), [("127.0.0.1", "lo"), ("10.0.0.2", None)])
+def test_nccl_listens_on_loopback_if_its_worker_does(host, interface):
+    assert engine_environment(WorkerSettings(host=host), host).get("NCCL_SOCKET_IFNAME") == interface
 
 
 def test_ranks_meet_only_with_the_same_token_and_flags():
