@@ -256,6 +256,17 @@ async def test_a_lineage_carries_the_routers_flags_its_adapters_and_the_default_
     assert [pool.name for pool in front.router.pools.offered] == ["zebra", "small"]
 
 
+async def test_a_model_that_is_updated_to_anothers_source_does_not_get_its_adapters(stack, director):
+    await stack.add_worker("generation", lineage="staging")
+    script = retrained(flags=(*SEEDED, "--served-model-name=chat", "--enable-lora"))
+    await stack.add_worker("generation", script, lineage="chat", rollout="new", vllm_args=script.flags)
+    front = await stack.add_router(lineage="staging", traffic_file=str(director.file), vllm_args=("--enable-lora",))
+    body = {"lora_name": "sql", "lora_path": "/path", "model": MODEL}
+    assert (await front.http.post("/v1/load_lora_adapter", json=body)).is_success
+    await front.router.pools.sync()
+    assert {pool.name: len(pool.loaded_adapters) for pool in front.router.pools} == {MODEL: 1, "chat": 0}
+
+
 async def test_calls_without_a_model_leave_one_that_was_scaled_to_nothing(stack, director):
     blue = await stack.add_worker("generation", Script(max_streams=1), lineage="blue")
     await add_small(stack)

@@ -58,7 +58,9 @@ class Pool:
         self.series: VllmSeries | None = None
         self.problem: str | None = None  # why its API layer did not load, or its test request failed
         self._is_first = is_first
-        self._stored_adapters = StoredAdapters(store, self.model, is_first=is_first)
+        # Under `baton up` a lineage is the model's first source, while updates may give two models the same source.
+        owner = self.lineage if settings.traffic_file and self.lineage else self.model
+        self._stored_adapters = StoredAdapters(store, owner, is_first=is_first)
         self.suspects = Suspects(settings.max_crashes, quarantine)
         self.fleet = Fleet(self)
         self.queue = Queue(self.fleet, settings, self.suspects)
