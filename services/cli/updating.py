@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 
 from baton.cli.download import check_weights
@@ -159,7 +160,7 @@ def _wanted_release(request: UpdateRequest, history: History) -> Release:
         return current.successor(request.source, request.flags)
     if previous is None:
         raise StartError(f"{request.name} has no canary and no earlier version")
-    if (previous.source, previous.flags) == (current.source, current.flags):
+    if os.path.realpath(previous.source) == os.path.realpath(current.source) and previous.flags == current.flags:
         raise StartError(f"the version before the last update is gone, as both were read from {current.source}")
     return previous
 

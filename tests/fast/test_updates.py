@@ -18,6 +18,7 @@ from baton.cli.models import added_model
 from baton.cli.releases import History, Release, Releases
 from baton.common.errors import StartError
 from baton.common.network import free_ports
+from baton.common.updates import UpdateRequest
 from baton.router.fleet import connections
 from harness.scripted import MODEL, Script
 from tests.support.stack import completion, until
@@ -265,3 +266,10 @@ def test_the_log_of_a_restart_has_the_updates_flags_without_the_token(tmp_path, 
 def test_a_flags_value_is_not_taken_for_the_source(arguments, source, flags):
     request = update.request_of(parse(["update", *arguments.split()]))
     assert (request.source, request.flags) == (source, flags)
+
+
+def test_weights_that_were_saved_over_cannot_be_undone_however_their_folder_was_spelled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    history = History(Release(str(tmp_path / "chat"), rollout="new"), previous=Release("./chat/"))
+    with pytest.raises(StartError, match="is gone"):
+        updating._wanted_release(UpdateRequest("chat", "undo"), history)
