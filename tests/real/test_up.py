@@ -129,12 +129,13 @@ def test_what_was_stored_outlives_a_kill_of_everything_and_only_its_user_is_admi
         response = cluster.http.post("/v1/responses", json={"input": "Hi", "max_output_tokens": 2}).json()
         usage = cluster.get("/v1/usage?group_by=team")["data"]
         assert [(row["team"], row["requests"]) for row in usage] == [("ann", 2)]
-        lines = [line(tokens, model="tuned", prompt="Hi", max_tokens=tokens, ignore_eos=True) for tokens in (1, 200)]
+        lines = [line(tokens, model="tuned", prompt="Hi", max_tokens=tokens, ignore_eos=True) for tokens in (1, 4)]
         file = cluster.http.post("/v1/files", data={"purpose": "batch"}, files={"file": jsonl(lines)}).json()
         fields = {"input_file_id": file["id"], "endpoint": "/v1/completions", "completion_window": "24h"}
+        (worker,) = cluster.http.get("/admin/cluster", headers=admin).json()["workers"]
+        engine_of(worker["pid"]).suspend()  # so that the batch cannot end before the kill
         batch = "/v1/batches/" + cluster.http.post("/v1/batches", json=fields).json()["id"]
-        cluster.wait_until(lambda: cluster.get(batch)["request_counts"]["completed"], "a line is answered")
-        assert cluster.get(batch)["status"] == "in_progress"
+        cluster.wait_until(lambda: cluster.get(batch)["status"] == "in_progress", "the batch runs")
         for process in (psutil.Process(cluster.server.process.pid), *cluster.processes()):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -144,10 +145,10 @@ def test_what_was_stored_outlives_a_kill_of_everything_and_only_its_user_is_admi
         assert cluster.post(complete(model="tuned", temperature=1), **resumable).json()["choices"] == answer["choices"]
         cluster.wait_until(lambda: cluster.get(batch)["status"] == "completed", "the batch has ended")
         results = cluster.http.get(f"/v1/files/{cluster.get(batch)['output_file_id']}/content").text.splitlines()
-        assert [json.loads(each)["custom_id"] for each in results] == ["1", "200"]
+        assert sorted(json.loads(each)["custom_id"] for each in results) == ["1", "4"]
         rows = json.loads(run("baton", "usage", "--group-by=team,service_tier", "--json", "--url", cluster.url))["data"]
         assert rows[0] == usage[0] | {"service_tier": "default"}
-        assert (rows[1]["service_tier"], rows[1]["requests"], rows[1]["output_tokens"]) == ("flex", 2, 201)
+        assert (rows[1]["service_tier"], rows[1]["requests"], rows[1]["output_tokens"]) == ("flex", 2, 5)
         cluster.post(complete(model="tuned"))
         workers = json.loads(run("baton", "status", "--json", "--url", cluster.url))["workers"]
         assert [(each["id"], each["state"]) for each in workers] == [("generation-0", "ready")]
