@@ -125,7 +125,8 @@ async def up(stack, tmp_path, monkeypatch):
         given = layout.routers[0].environment
         settings = {name: given[f"BATON_{name.upper()}"] for name in ("lineage", "traffic_file", "probe_socket")}
         front = await stack.add_router(port=port, **settings, **router)
-        await stack.enter_async_context(ControlServer(layout, supervisor).listening())
+        await stack.enter_async_context((control := ControlServer(layout, supervisor)).listening())
+        control.on_started()
         return Cluster(front, layout, supervisor, data)
 
     return up
@@ -226,6 +227,15 @@ async def test_a_canary_takes_a_worker_where_none_is_spare_and_gives_it_back(up)
     assert Releases(cluster.data.path).history(MODEL).canary_percent == 100
     await cluster.update("--undo")
     assert (cluster.flags(), await cluster.ask(), cluster.after_a_restart()) == ([False, False], before, False)
+
+
+async def test_a_canary_starts_again_after_a_restart(up, tmp_path):
+    with open_data_dir(tmp_path):
+        Releases(tmp_path).save(MODEL, History(Release(MODEL), None, Release(MODEL, (NEW,), "new"), 30))
+    cluster = await up(2, 1)
+    await until(lambda: cluster.front.router.pools.traffic.shares == {MODEL: {"": 70, "new": 30}})
+    await cluster.update("--promote")
+    assert (cluster.flags(), cluster.after_a_restart()) == ([True], True)
 
 
 async def test_a_canary_is_refused_where_only_one_worker_fits(up):
