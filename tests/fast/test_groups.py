@@ -255,13 +255,15 @@ async def test_requests_that_have_waited_for_a_group_are_spread_over_its_ranks(s
 
 
 async def test_an_idle_rank_that_drains_keeps_its_engine_for_the_other_ranks_stream(stack, start_group):
-    group = await start_group()
+    group = await start_group(drain_seconds=60)
     front = await stack.add_router(min_workers=2)
     answer = asyncio.create_task(tokens_of(front, 130))
-    await until(lambda: not all(host.is_idle for host in group.hosts))
-    group.nodes[[host.is_idle for host in group.hosts].index(True)].drain()
+    await until(lambda: any(job.output_tokens for host in group.hosts for job in host.jobs.active.values()))
+    idle = [host.is_idle for host in group.hosts].index(True)
+    group.hosts[idle]._announce = lambda: None  # so that the router hears of the drain from the busy rank first
+    group.nodes[idle].drain()
     assert await answer == expected_tokens(PROMPT, 130)
-    await asyncio.wait_for(asyncio.gather(*group.lives), 10)
+    await asyncio.wait_for(asyncio.gather(*group.lives), 30)
 
 
 async def test_silence_is_no_hang_while_another_rank_loads_an_adapter_or_compiles(start_group):

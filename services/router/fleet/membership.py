@@ -122,13 +122,22 @@ class Fleet:
         if acceptable and not introduced and worker not in self._introducing:
             self._introducing.add(worker)
             self._tasks.spawn(self._introduce(worker))
-        if worker.state == "draining":
-            self._file(worker, self.leaving if introduced else None)
+        ranks = self._ranks_with(worker)
+        if any(rank.state == "draining" for rank in ranks):
+            # They drain together. A stream that moved to one whose report is still on its way would be refused there.
+            for rank in ranks:
+                is_known = self._introduced.get(rank) == rank.report.info.incarnation
+                self._file(rank, self.leaving if is_known and rank.state in ("ready", "draining") else None)
             worker.move_all_jobs()
         else:
             self._file(worker, self.usable if acceptable and introduced else None)
             if worker.load.is_crowded:
                 worker.move_newest_stream()
+
+    def _ranks_with(self, worker: Connection) -> list[Connection]:
+        """The worker, and those that step with it."""
+        name = worker.report.info.lock_step_id
+        return [each for each in self.workers.values() if each.report.info.lock_step_id == name] if name else [worker]
 
     def _file(self, worker: Connection, under: dict[int, Connection] | None) -> None:
         slot, groups = worker.load.view.slot, (self.usable, self.leaving)
