@@ -79,7 +79,7 @@ def admitted_components(kubernetes: Kubernetes, namespace: str) -> set[str]:
 
 
 def installed(kubernetes: Kubernetes, namespace: str) -> Release:
-    return Release(kubernetes.get(namespace, "deployments,secrets,jobs"))
+    return Release(kubernetes.get(namespace, "deployments,secrets,configmaps,jobs"))
 
 
 def secrets_of(release: Release, component: str = "router") -> dict[str, str]:

@@ -126,7 +126,10 @@ def test_secrets_are_generated_once_for_each_installation(tmp_path_factory, file
     router, *workers = generated = secrets(first)
     assert workers == [{name: router[name] for name in ("BATON_WORKER_TOKEN", "BATON_REDIS")}] * 2
     assert secrets(first) == generated
-    assert dict(secrets(second)[0].items() & router.items()) == {"BATON_API_KEY": "client"}
+    assert dict(secrets(second)[0].items() & router.items()) == {
+        "BATON_API_KEY": "client",
+        "BATON_FILE_STORE": "/files",
+    }
     assert min(len(router["BATON_WORKER_TOKEN"]), len(router["BATON_ADMIN_KEY"])) >= 32
 
 
@@ -158,7 +161,7 @@ def test_prometheus_has_the_routers_admin_key_and_the_alerts(tmp_path, variables
 
 
 def test_a_cluster_without_keys_asks_for_no_admin_key(tmp_path):
-    assert Containers(tmp_path).run("router").keys() == {"BATON_WORKER_TOKEN", "BATON_REDIS"}
+    assert Containers(tmp_path).run("router").keys() == {"BATON_WORKER_TOKEN", "BATON_REDIS", "BATON_FILE_STORE"}
 
 
 def test_redis_takes_the_generated_password_and_keeps_its_data(tmp_path):

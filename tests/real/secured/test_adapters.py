@@ -19,6 +19,12 @@ def change(cluster, action, **fields):
     return cluster.http.post(f"/v1/{action}_lora_adapter", json=fields)
 
 
+def assert_all_differ(answers):
+    """Otherwise the wrong weights could pass for the right ones."""
+    for one, other in itertools.combinations(answers, 2):
+        assert one != pytest.approx(other, abs=0.02)
+
+
 @pytest.fixture
 def second(handing_off, adapters):
     change(handing_off, "load", lora_name="second", lora_path=adapters["second"]).raise_for_status()
@@ -28,7 +34,7 @@ def second(handing_off, adapters):
 
 def test_each_adapter_answers_as_its_merged_weights_do_and_shares_no_kv(handing_off, weights, adapters, second):
     assert [model["id"] for model in handing_off.get("/v1/models")["data"]] == [MODEL, "first", "second"]
-    prompt, answers = random_tokens(140), set()
+    prompt, answers = random_tokens(140), []
     for model in (MODEL, "first", second):
         reply = handing_off.post(complete(prompt, model=model, logprobs=0, return_token_ids=True, ignore_eos=True))
         record, choice = handing_off.record(reply), reply.json()["choices"][0]
@@ -37,8 +43,8 @@ def test_each_adapter_answers_as_its_merged_weights_do_and_shares_no_kv(handing_
             weights, {adapters[model]: 1} if model in adapters else {}, prompt, choice["token_ids"]
         )
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.02)
-        answers.add(round(sum(expected), 1))
-    assert len(answers) == 3
+        answers.append(expected)
+    assert_all_differ(answers)
     assert handing_off.record(handing_off.post(complete(prompt, model=second)))["cached_tokens"] == 128
 
 
@@ -117,7 +123,7 @@ def entries(scales):
 
 
 def test_each_mix_answers_as_its_merged_weights_do_and_shares_kv_only_with_itself(handing_off, weights, adapters, wide):
-    prompt, answers = random_tokens(140), set()
+    prompt, answers = random_tokens(140), []
     for scales in ({"first": 0.5, wide: -0.7}, {"first": 0.5, wide: 0.7}, {"first": -0.5, wide: 0}):
         body = complete(prompt, lora=entries(scales), logprobs=0, return_token_ids=True, ignore_eos=True)
         reply = handing_off.post(body)
@@ -127,8 +133,8 @@ def test_each_mix_answers_as_its_merged_weights_do_and_shares_kv_only_with_itsel
         by_folder = {adapters[name]: scale for name, scale in scales.items()}
         expected = merged_logprobs(weights, by_folder, prompt, choice["token_ids"])
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.02)
-        answers.add(round(sum(expected), 1))
-    assert len(answers) == 3
+        answers.append(expected)
+    assert_all_differ(answers)
     again = handing_off.post(complete(prompt, lora=entries({wide: -0.7, "first": 0.5})))
     assert handing_off.record(again)["cached_tokens"] == 128
 
