@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -10,6 +11,8 @@ for _variable, _folder in (("HF_HOME", "huggingface"), ("UV_CACHE_DIR", "uv"), (
     os.environ.setdefault(_variable, f"{_CACHE}/{_folder}")
 os.environ |= {"XDG_STATE_HOME": f"{_HOME.name}/state", "XDG_CACHE_HOME": f"{_HOME.name}/cache"}
 os.environ.pop("BATON_DATA_DIR", None)
+# A shell's background jobs ignore Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("harness", "tests.support", "tests.deploy")
 

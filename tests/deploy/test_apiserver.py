@@ -235,16 +235,15 @@ def test_a_pod_that_runs_as_root_would_be_noticed(kubernetes, namespace):
         admitted_components(kubernetes, namespace)
 
 
-def test_an_upgrade_to_another_model_replaces_all_but_redis(kubernetes, namespace):
+def test_an_upgrade_to_another_model_replaces_only_the_workers(kubernetes, namespace):
     def templates() -> dict[str, dict]:
         return {item["metadata"]["name"]: item["spec"]["template"] for item in kubernetes.get(namespace, "deployments")}
 
     kubernetes.helm("install", "baton", CHART, "--namespace", namespace, "--values", CPU_TRIAL)
     before = templates()
     kubernetes.helm("upgrade", "baton", CHART, "--namespace", namespace, "--values", CPU_TRIAL, "--set=model=other")
-    assert {name for name, template in templates().items() if template != before[name]} == {
-        f"baton-{service}" for service in SERVICES
-    }
+    replaced = {name for name, template in templates().items() if template != before[name]}
+    assert replaced == {"baton-context", "baton-generation"}
 
 
 def test_releases_with_the_longest_names_share_a_namespace(kubernetes, namespace):
