@@ -98,7 +98,8 @@ def test_every_shipped_query_finds_its_series_in_prometheus_and_no_alert_is_due(
         server.wait_until(lambda: "ready to receive" in server.log.read_text(), "Prometheus is ready")
         server.wait_until(lambda: len(query("up == 1")) == len(urls), "every service is scraped")
         wanted = [each for text in all_queries() for each in selectors(text) if '!~".*"' not in each]
-        assert [each for each in wanted if not query(each)] == []
+        # Only a router with --await-model has that series.
+        assert {each for each in wanted if not query(each)} == {"baton_awaited_model_in_use"}
         assert sum(bool(query(text)) for text in all_queries()) > 10
         assert [rule["alert"] for rule in alert_rules() if query(rule["expr"])] == []
         assert len(query("vllm:num_requests_running")) == 3
