@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from baton.cli.flags import flags_of, join_role_flags, number, worker_flags
-from baton.common.environment import variable_name
+from baton.common.environment import variable_name, whole_number
 from baton.common.errors import StartError
 from baton.common.model_names import names_in_flags
 from baton.common.settings import ROLES, Role, RouterSettings, WorkerSettings
@@ -68,10 +68,7 @@ class Model:
         return self._size("--data-parallel-size", role)
 
     def _size(self, flag: str, role: Role) -> int:
-        size = self.option(flag, role) or "1"
-        if not (size.isdecimal() and int(size)):
-            raise StartError(f"{flag} must be a whole number from 1, not {size!r}")
-        return int(size)
+        return whole_number(flag, self.option(flag, role) or "1", 1)
 
 
 def served_names(model: Model) -> Sequence[str]:

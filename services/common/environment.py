@@ -24,6 +24,13 @@ def switch_flags(flags: list[str], value: str, name: str) -> list[str]:
     return flags[:1] if _BOOLEANS[value.lower()] else flags[1:2]
 
 
+def whole_number(flag: str, text: str, least: int, most: int | None = None) -> int:
+    if not text.isdecimal() or int(text) < least or (most is not None and int(text) > most):
+        limit = "" if most is None else f" to {most}"
+        raise StartError(f"{flag} must be a whole number from {least}{limit}, not {text!r}")
+    return int(text)
+
+
 def flags_from_environment(parser: argparse.ArgumentParser, skip: Container[str] = ()) -> list[str]:
     """Arguments to put before the real ones, which then win. Commas separate a list."""
     arguments: list[str] = []

@@ -1,10 +1,10 @@
 """How vLLM's flags spread a worker or a data-parallel group over nodes, read long before vLLM has loaded."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from baton.common.environment import flags_from_environment
+from baton.common.environment import flags_from_environment, whole_number
 from baton.common.errors import StartError
 from baton.common.network import is_loopback
 
@@ -60,6 +60,11 @@ def require_reachable(layout: NodeLayout, host: str) -> None:
         )
 
 
+def differing_settings(one: Mapping[str, str], other: Mapping[str, str]) -> str:
+    """The names of the settings on which two nodes or ranks disagree. Empty if there are none."""
+    return ", ".join(sorted({name for name, _ in one.items() ^ other.items()}))
+
+
 def _read(flags: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag, (short, default) in _NUMBERS.items():
@@ -70,7 +75,4 @@ def _read(flags: Sequence[str]) -> argparse.Namespace:
 
 
 def _number(flag: str, given: argparse.Namespace) -> int:
-    text, least = getattr(given, flag), _NUMBERS[flag][1]
-    if not text.isdecimal() or int(text) < least:
-        raise StartError(f"{flag} must be a whole number from {least}, not {text!r}")
-    return int(text)
+    return whole_number(flag, getattr(given, flag), _NUMBERS[flag][1])

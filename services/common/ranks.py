@@ -5,7 +5,7 @@ import dataclasses
 import socket
 from collections.abc import Sequence
 
-from baton.common.environment import flags_from_environment
+from baton.common.environment import flags_from_environment, whole_number
 from baton.common.errors import StartError
 from baton.common.network import is_ip_address
 from baton.common.nodes import NodeLayout, require_reachable
@@ -64,7 +64,4 @@ def _read(flags: Sequence[str]) -> dict[str, str | None]:
 
 
 def _number(given: dict[str, str | None], name: str, default: int, least: int, most: int) -> int:
-    text = given[name] or str(default)
-    if not (text.isdecimal() and least <= int(text) <= most):
-        raise StartError(f"--data-parallel-{name} must be a whole number from {least} to {most}, not {text!r}")
-    return int(text)
+    return whole_number(f"--data-parallel-{name}", given[name] or str(default), least, most)

@@ -21,6 +21,7 @@ from vllm.distributed.utils import create_tcp_store
 from baton.common.engine_channel import Channel
 from baton.common.errors import StartError
 from baton.common.network import join_address, listen, reachable_host, resolve
+from baton.common.nodes import differing_settings
 from baton.common.settings import DataParallelRank, WorkerSettings
 from baton.v1.engine_pb2 import EngineEvent
 
@@ -185,5 +186,5 @@ class Group:
 
 
 def _difference(first: _Hello, other: _Hello) -> str:
-    names = sorted({name for name, _ in first.settings.items() ^ other.settings.items()})
-    return f"data-parallel ranks 0 and {other.rank} differ in {', '.join(names)}" if names else ""
+    names = differing_settings(first.settings, other.settings)
+    return f"data-parallel ranks 0 and {other.rank} differ in {names}" if names else ""

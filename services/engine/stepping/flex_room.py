@@ -41,7 +41,7 @@ class FlexRoom:
                 self._order.note_use(block_ids, is_flex=request_id in flex_ids)
 
     def needed_by_others(self, running: Sequence[Request], offered: Iterable[Request]) -> int:
-        prompts = sum(self._scheduler._request_remaining_blocks(each) for each in running if each.is_prefill_chunk)
+        prompts = self._unprefilled_blocks(running)
         return int(prompts + sum(self.look_up(each)[1] for each in offered) + self._blocks_of_a_stream * len(running))
 
     def is_in_the_way(self, needed: int, flex_requests: int, now: float) -> bool:
@@ -53,7 +53,7 @@ class FlexRoom:
         """The blocks that are left for more flex work once `running` has grown, and those that a lone request has."""
         free = self._order.num_free_blocks - needed
         allowed = max(self._order.spare_blocks(now) - needed, self._least_blocks - self.held_blocks)
-        prompts = sum(self._scheduler._request_remaining_blocks(each) for each in running if each.is_prefill_chunk)
+        prompts = self._unprefilled_blocks(running)
         return min(free, allowed) - prompts - sum(map(self.growth, running)), free
 
     def look_up(self, request: Request) -> tuple[int, int]:
@@ -68,3 +68,6 @@ class FlexRoom:
             return 0
         tokens = min(request.max_tokens - request.num_output_tokens, RESERVED_OUTPUT_TOKENS)
         return math.ceil(tokens / float(self._scheduler.layout.tokens_per_block))
+
+    def _unprefilled_blocks(self, running: Sequence[Request]) -> int:
+        return sum(self._scheduler._request_remaining_blocks(each) for each in running if each.is_prefill_chunk)

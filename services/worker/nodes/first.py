@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from baton.common.network import reachable_host
-from baton.common.nodes import NodeLayout
+from baton.common.nodes import NodeLayout, differing_settings
 from baton.common.settings import Role, WorkerSettings
 from baton.common.tasks import wait_at_most
 from baton.v1.engine_pb2 import EngineCommand, EngineEvent
@@ -114,9 +114,8 @@ class HeadlessNodes(NodeServiceServicer):
             return  # ranks may fail in any way once their run is over
         if report.failure:
             self._fail(f"node {report.node_rank} has failed: {report.failure}")
-        elif self._agreed and (theirs := dict(report.agreed)) and theirs != self._agreed:
-            differing = sorted({name for name, _ in self._agreed.items() ^ theirs.items()})
-            self._fail(f"nodes 0 and {report.node_rank} differ in {', '.join(differing)}")
+        elif self._agreed and report.agreed and (names := differing_settings(self._agreed, dict(report.agreed))):
+            self._fail(f"nodes 0 and {report.node_rank} differ in {names}")
 
     def _fail(self, why: str) -> None:
         self.failure = self.failure or why

@@ -1,6 +1,7 @@
 """Reads the two kinds of body that may be too large for memory, into temporary files."""
 
 import asyncio
+import codecs
 import contextlib
 import re
 import tempfile
@@ -109,9 +110,9 @@ def _write_lines(body: IO[bytes], lines: IO[bytes], most_item_bytes: int) -> tup
             item = msgspec.json.decode(text, type=_Item)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise RequestError(400, f"requests.{index}: {error}") from None
-        if digest(item.custom_id) in ids:
+        if (id := digest(item.custom_id)) in ids:
             raise RequestError(400, f"requests.{index}: an earlier request has the custom_id {item.custom_id!r}")
-        ids.add(digest(item.custom_id))
+        ids.add(id)
         line = msgspec.json.encode({"custom_id": item.custom_id, "body": item.params})
         lines.write(line.replace(b"\n", b" ") + b"\n")
     size = lines.tell()
@@ -124,7 +125,7 @@ def _items(body: IO[bytes], most_item_bytes: int) -> Iterator[bytes]:
 
     It only counts brackets. A JSON library would hold the whole body, or build values that take many times their size.
     """
-    around, text = bytearray(), body.read(_READ_BYTES).removeprefix(b"\xef\xbb\xbf")
+    around, text = bytearray(), body.read(_READ_BYTES).removeprefix(codecs.BOM_UTF8)
     depth = start = end = 0  # `text` is passed on up to `start`, and its brackets are counted up to `end`
     while end - start <= most_item_bytes and len(around) <= 64 * MAX_LINES:
         if found := _NEXT_BRACKET.match(text, end):
