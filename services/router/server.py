@@ -16,7 +16,7 @@ from baton.common.network import is_loopback, listen, listen_unix
 from baton.common.rpc import RpcServer
 from baton.common.tasks import Tasks, wait_at_most, wait_until
 from baton.frontend.interface import GENERATING_PATHS, POOLING_PATHS
-from baton.router.batches.run import Shared
+from baton.router.batches.shared import Shared
 from baton.router.core import Router
 from baton.router.front.http.auth import Keys
 from baton.router.front.http.batch_lines import send_line

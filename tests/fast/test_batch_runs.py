@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from baton.router.batches import catalog, claims, run
+from baton.router.batches import catalog, claims, holder, run, sender
 from baton.router.batches.storage import FORMAT, Storage
 from baton.router.front.http import auth
 from harness.scripted import Script, expected_tokens
@@ -24,8 +24,10 @@ def quick_leases(monkeypatch):
     for module, name, seconds in (
         (claims, "LEASE_SECONDS", 0.25),
         (claims, "SCAN_SECONDS", 0.03),
+        (holder, "RENEW_SECONDS", 0.05),
         (run, "RENEW_SECONDS", 0.05),
-        (run, "STORE_SECONDS", 0.05),
+        (sender, "RENEW_SECONDS", 0.05),
+        (sender, "STORE_SECONDS", 0.05),
     ):
         monkeypatch.setattr(module, name, seconds)
 
@@ -244,7 +246,7 @@ async def test_files_that_have_expired_take_no_room_from_results(stack, tmp_path
 
 async def test_lines_of_an_adapter_that_is_away_wait_and_hold_up_no_others(stack, tmp_path, monkeypatch):
     away = {"adapter"}
-    monkeypatch.setattr(run.BatchRun, "_is_away", lambda _, model: model in away)
+    monkeypatch.setattr(sender.Sender, "_is_away", lambda _, model: model in away)
     client = openai_of((await stack.start(file_store=str(tmp_path))).router.url)
     lines = [*(line(f"waits {n}", model="adapter", prompt="Hi") for n in range(8)), line(1, model="typo", prompt="Hi")]
     batch = await batch_when(client, await submit(client, lines), lambda batch: batch.request_counts.failed, seconds=5)

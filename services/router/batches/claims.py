@@ -9,7 +9,9 @@ from baton.common.tasks import Tasks, wait_at_most
 from baton.router.batches.catalog import is_id
 from baton.router.batches.log import BatchLog, read_lease
 from baton.router.batches.records import Batch, Status
-from baton.router.batches.run import BatchRun, Shared, lines_due, why_stop
+from baton.router.batches.run import BatchRun
+from baton.router.batches.sender import lines_due, why_stop
+from baton.router.batches.shared import Shared
 from baton.router.batches.storage import Storage, StorageFailed
 
 LEASE_SECONDS = 10.0
