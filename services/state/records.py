@@ -11,7 +11,8 @@ import msgspec
 
 from baton.common.service_tier import ServiceTier
 from baton.state.quota import RECORD_LEDGER, Quota
-from baton.state.store import RedisAway, Store, digest
+from baton.state.store import Store, digest
+from baton.state.write_behind import flush_when_dirty
 
 State = Literal["queued", "prefilling", "transferring", "generating", "finished", "failed", "cancelled"]
 FINAL_STATES = ("finished", "failed", "cancelled")
@@ -21,7 +22,6 @@ MAX_BUFFERED = 10_000
 _BATCH = 200
 _LISTED = 1000  # of the latest requests, and as many of the failed ones
 _ANY_CALLER = "*"
-_FLUSH_SECONDS = 0.05
 
 # Recovery may take a request back to any earlier state, so the legal transitions are all those out of a live
 # state. Only a later epoch, which resuming starts, leaves a final one, and an earlier epoch changes nothing.
@@ -170,14 +170,7 @@ class Records:
         return await self._read([each.decode() for each in await self._store.run(_LIST, [self._lists[failed]])])
 
     async def keep_flushing(self) -> None:
-        while await self._dirty.wait():
-            await asyncio.sleep(_FLUSH_SECONDS)
-            self._dirty.clear()
-            try:
-                await self.flush()
-            except RedisAway:
-                await asyncio.sleep(0.5)
-                self._dirty.set()
+        await flush_when_dirty(self._dirty, self.flush)
 
     async def flush(self) -> None:
         quota = self._quota

@@ -10,14 +10,13 @@ from datetime import date
 import msgspec
 
 from baton.state.store import RedisAway, Store
+from baton.state.write_behind import flush_when_dirty
 
 logger = logging.getLogger(__name__)
 
 DIMENSIONS = ("day", "team", "model", "model_version", "service_tier")
 COUNTS = ("requests", "input_tokens", "cached_tokens", "output_tokens")
 
-_FLUSH_SECONDS = 0.05
-_RETRY_SECONDS = 0.5
 _WRITER_SECONDS = 30 * 86400  # for this long after a writer's last write, Redis knows a repeat of it
 
 # For a script that adds what `for_script` has encoded. Lua's own conversion to text would round above 14 digits.
@@ -118,14 +117,7 @@ class UsageLedger:
         return [Entry(day.isoformat(), *names, *counts) for names, counts in msgspec.json.decode(rows) if any(counts)]
 
     async def keep_flushing(self) -> None:
-        while await self._dirty.wait():
-            await asyncio.sleep(_FLUSH_SECONDS)
-            self._dirty.clear()
-            try:
-                await self.flush()
-            except RedisAway:
-                await asyncio.sleep(_RETRY_SECONDS)
-                self._dirty.set()
+        await flush_when_dirty(self._dirty, self.flush)
 
     async def flush(self) -> None:
         """Returns once all that was added before the call is on file."""
