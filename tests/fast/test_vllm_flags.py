@@ -80,7 +80,7 @@ async def test_version_load_and_docs(front, capsys):
     found = (await front.http.get("/version")).json()
     assert capsys.readouterr().out == f"baton {importlib.metadata.version('baton')}, vLLM {found['version']}\n"
     assert (found["version"][:4], found["baton"]) == ("0.32", importlib.metadata.version("baton"))
-    async with front.stream(completion(10**5)):
+    async with front.stream(completion(10**5)), front.stream(completion(10**5, service_tier="flex")):
         assert (await front.http.get("/load")).json() == {"server_load": 1}
     assert "/openapi.json" in (await front.http.get("/docs")).text
     assert {"/v1/chat/completions", "/v1/embeddings"} <= (await front.http.get("/openapi.json")).json()["paths"].keys()

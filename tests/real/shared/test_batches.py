@@ -22,6 +22,10 @@ def ask(text):
     return {"messages": [{"role": "user", "content": text}], "max_tokens": 8, "temperature": 0}
 
 
+def active_requests(router):
+    return next(each["active"] for each in router.get("/admin/cluster")["routers"] if each["url"] == router.url)
+
+
 def flex_requests(cluster):
     return sum(row["requests"] for row in cluster.get("/v1/usage")["data"] if row["service_tier"] == "flex")
 
@@ -52,7 +56,7 @@ async def test_a_batch_outlives_its_router(cluster):
     batch = await submit(client := openai_of(cluster.url), lines)
     batch = await batch_when(client, batch, lambda batch: batch.request_counts.completed)
     routers = {each["url"]: each for each in cluster.get("/admin/cluster")["routers"]}
-    running, other = sorted(cluster.routers, key=lambda router: -router.get("/load")["server_load"])
+    running, other = sorted(cluster.routers, key=active_requests, reverse=True)
     os.kill(routers[running.url]["pid"], signal.SIGKILL)
     client = openai_of(other.url)
     assert (await client.batches.retrieve(batch.id)).request_counts.completed < 8

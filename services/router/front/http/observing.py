@@ -39,7 +39,8 @@ def open_route(router: Router, path: str, identify: Callable[[], Caller | None])
         case "/version":
             return JSONResponse({"version": versions().vllm, "baton": versions().baton})
         case "/load":
-            return JSONResponse({"server_load": len(router.requests.live)})
+            tiers = (request.service_tier for request in router.requests.live.values())
+            return JSONResponse({"server_load": sum(tier is not ServiceTier.FLEX for tier in tiers)})
     return None
 
 
