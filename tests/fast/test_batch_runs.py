@@ -7,7 +7,7 @@ import time
 import pytest
 
 from baton.router.batches import catalog, claims, holder, run, sender
-from baton.router.batches.storage import FORMAT, Storage
+from baton.router.batches.storage import FORMAT, Storage, StorageFailed
 from baton.router.front.http import auth
 from harness.scripted import Script, expected_tokens
 from tests.fast.test_models import EMBEDDER, add_embedder, add_small
@@ -123,6 +123,91 @@ async def test_a_router_that_drains_hands_its_batch_over_at_once(stack, tmp_path
     assert not first.router.metrics.registry.get_sample_value(
         "baton_requests_total", {"outcome": "failed", "phase": "prefilling"}
     )
+
+
+DAMAGES = {
+    "garbled": lambda content: b"\xff{" + content,
+    "emptied": lambda content: b"",
+    "cut short": lambda content: content[:-20],
+}
+
+
+async def half_done(stack, folder, script):
+    """Returns a router, and a batch of four lines of which the last waits for `script`."""
+    await stack.add_worker("generation", script)
+    front = await stack.add_router(file_store=str(folder))
+    batch = await submit(client := openai_of(front.router.url), numbered(4))
+    return front, await batch_when(client, batch, lambda batch: batch.request_counts.completed == 3)
+
+
+def damage(folder, pattern, change, holding=b""):
+    paths = [path for path in (folder / FORMAT).glob(f"*/{pattern}") if holding in path.read_bytes()]
+    assert paths
+    for path in paths:
+        path.write_bytes(change(path.read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "holding", "how"),
+    [
+        *(("leases/*", b"", how) for how in ("garbled", "emptied")),
+        *(("work/*/log/*", b'"custom_id":"1"', how) for how in DAMAGES),
+        ("work/*/log/*", b'"claim":""', "garbled"),  # the first entry and the last
+        ("callers/*/records/*", b"", "garbled"),
+    ],
+)
+async def test_a_batch_with_a_damaged_file_still_answers_each_line_once(stack, tmp_path, pattern, holding, how):
+    first, batch = await half_done(stack, tmp_path, script := Script(ignored_prompts=(2003,)))
+    first.stop.set()
+    await first.life
+    damage(tmp_path, pattern, DAMAGES[how], holding)
+    script.ignored_prompts = ()
+    front = await stack.add_router(file_store=str(tmp_path))
+    await front.router.batches.sweep()
+    await (client := openai_of(front.router.url)).batches.list()
+    await until(lambda: not leftovers(tmp_path))
+    assert_answered((await results_of(client, await client.batches.retrieve(batch.id)))[0], numbered(4))
+
+
+async def test_answers_that_are_damaged_while_their_batch_runs_are_computed_again(stack, tmp_path):
+    front, batch = await half_done(stack, tmp_path, script := Script(ignored_prompts=(2003,)))
+    damage(tmp_path, "work/*/log/*", DAMAGES["cut short"], b'"custom_id":"1"')
+    script.ignored_prompts = ()
+    stack.workers[0].engine._has_commands.set()
+    client = openai_of(front.router.url)
+    assert_answered((await results_of(client, await batch_when(client, batch)))[0], numbered(4))
+    assert stack.workers[0].engine.submitted > 4
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [(DAMAGES["cut short"], "input_damaged"), (lambda content: bytes(len(content)), "invalid_json_line")],
+)
+async def test_a_batch_whose_input_is_damaged_fails_with_the_answers_that_it_has(stack, tmp_path, change, code):
+    first, batch = await half_done(stack, tmp_path, Script(ignored_prompts=(2003,)))
+    first.stop.set()
+    await first.life
+    damage(tmp_path, "work/*/input", change)
+    client = openai_of((await stack.add_router(file_store=str(tmp_path))).router.url)
+    batch = await batch_when(client, batch)
+    assert (batch.status, batch.errors.data[0].code, batch.error_file_id) == ("failed", code, None)
+    assert len((await client.files.content(batch.output_file_id)).content.splitlines()) == 3
+
+
+@pytest.mark.parametrize("part", ["leases/{}", "work/{}/log/"])
+async def test_a_batch_that_cannot_be_read_holds_up_no_other(stack, tmp_path, monkeypatch, part):
+    first, unreadable = await half_done(stack, tmp_path, Script(ignored_prompts=(2003,)))
+    first.stop.set()
+    await first.life
+
+    async def get(storage, path, get=Storage.get):
+        if path.startswith(part.format(unreadable.id)):
+            raise StorageFailed("an I/O error")
+        return await get(storage, path)
+
+    monkeypatch.setattr(Storage, "get", get)
+    client = openai_of((await stack.add_router(file_store=str(tmp_path))).router.url)
+    assert (await run_batch(client, numbered(2)))[0].status == "completed"
 
 
 async def test_lines_wait_while_their_model_has_no_worker(stack):

@@ -67,7 +67,8 @@ class Unstored:
 
     @property
     def answers(self) -> Answers:
-        return Answers(self._numbers, list(self._usage.values()), bytes(self._outputs), bytes(self._errors))
+        usage = list(self._usage.values())
+        return Answers(self._numbers, usage, bytes(self._outputs), bytes(self._errors), dict(self.counts))
 
     def add(self, number: int, custom_id: str | None, result: Reply | Unsent) -> None:
         if isinstance(result, Unsent):

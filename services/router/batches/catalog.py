@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from baton.router.batches.records import ID_DIGITS, Batch, File, age_of
-from baton.router.batches.storage import Content, Storage, in_order
+from baton.router.batches.storage import Content, Storage, decoded, in_order
 
 # Content is written before its record. If it still has none after this long, its router died between the two.
 ORPHAN_SECONDS = 86400
@@ -84,5 +84,5 @@ class Catalog:
                 await self.delete(owner, id)
 
     async def _read(self, owner: str, id: str) -> File | Batch | None:
-        found = await self._storage.get(_record_path(owner, id))
-        return _DECODER.decode(found) if found else None
+        found = await self._storage.get(path := _record_path(owner, id))
+        return None if found is None else decoded(_DECODER, found, path)

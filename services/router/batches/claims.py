@@ -53,9 +53,10 @@ class Claims:
                 with contextlib.suppress(StorageFailed):
                     await self._read_leases(shared.router_id)
                     for lease in sorted(self._leases.values(), key=lambda lease: lease.batch.expires_at):
-                        if lease.batch.id not in self._runs and (run := await self._claimable(shared, lease)):
-                            self._runs[lease.batch.id] = run
-                            tasks.spawn(self._run(run))
+                        with contextlib.suppress(StorageFailed):  # for this batch only
+                            if lease.batch.id not in self._runs and (run := await self._claimable(shared, lease)):
+                                self._runs[lease.batch.id] = run
+                                tasks.spawn(self._run(run))
                 await wait_at_most(self._should_scan, SCAN_SECONDS)
         finally:
             await tasks.close()
@@ -75,9 +76,10 @@ class Claims:
             id, version = each["path"].rpartition("/")[2], (each["e_tag"], each["last_modified"])
             known = self._leases.get(id)
             is_new = is_id(id) and not (known and known.version == version)
-            if is_new and (batch := await read_lease(self._storage, id)):
-                is_from_before_restart = not known and batch.router == router_id
-                self._leases[id] = _Lease(batch, version, time.monotonic() - LEASE_SECONDS * is_from_before_restart)
+            with contextlib.suppress(StorageFailed):  # for this batch only
+                if is_new and (batch := await read_lease(self._storage, id)):
+                    is_from_before_restart = not known and batch.router == router_id
+                    self._leases[id] = _Lease(batch, version, time.monotonic() - LEASE_SECONDS * is_from_before_restart)
             gone.discard(id)
         for id in gone:
             del self._leases[id]

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from baton.common.tasks import Tasks, wait_at_most
 from baton.router.batches.answers import Reply, Unsent, Unstored
 from baton.router.batches.input_file import Line
 from baton.router.batches.log import NO_ANSWERS, Answers, BatchLog, Lost
-from baton.router.batches.records import Batch
+from baton.router.batches.records import Batch, Outcome
 from baton.router.batches.shared import Shared
 from baton.router.batches.storage import StorageFailed
 from baton.state.store import RedisAway
@@ -32,6 +32,7 @@ class Holder:
         self._shared = shared
         self._claim = secrets.token_hex(8)
         self._uncounted: deque[tuple[int, Sequence[Entry]]] = deque()
+        self._damaged: set[int] = set()  # the numbers of entries
         self._should_renew = asyncio.Event()
 
     @property
@@ -47,9 +48,27 @@ class Holder:
         return self.batch.claim == self._claim
 
     async def read_answers(self) -> None:
+        """Takes the answers of damaged entries out of the batch's counts, so that their lines run again."""
+        counts = Counter[Outcome]()
         async for number, answers in self.log.answers():
+            if answers is None:
+                self._damaged.add(number)
+                continue
             self.answered.update(answers.numbers)
             self._uncounted.append((number, answers.usage))
+            counts.update(answers.counts)
+        if self._damaged and not self.batch.has_ended:
+            await self.append(lambda batch: replace(batch, counts=dict(counts)))
+
+    async def joined(self, part: Callable[[Answers], bytes]) -> AsyncIterator[bytes]:
+        """Yields this part of all stored answers."""
+        async for number, answers in self.log.answers():
+            if number in self._damaged:
+                continue
+            if answers is None:
+                raise StorageFailed("a batch has lost answers, so those lines will run again")
+            if chunk := part(answers):
+                yield chunk
 
     async def catch_up(self) -> None:
         self._require_claim(await self.log.catch_up())

@@ -4,18 +4,23 @@
 each N can succeed. So when a router claims a batch by writing the next entry, its former router can add no more.
 
 `leases/ID` is a recent state, which the batch's router writes again every few seconds. It says where to start reading
-the log, and whether that router is alive. If it is wrong, the only loss is time.
+the log, and whether that router is alive. If it is wrong or damaged, the only loss is time.
+
+A damaged entry counts as one that changed nothing, so the lines whose answers it had run again.
 """
 
-from collections.abc import AsyncIterator, Callable, Sequence
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from baton.router.batches.records import Batch
-from baton.router.batches.storage import Storage, StorageFailed, in_order
+from baton.router.batches.records import Batch, Outcome
+from baton.router.batches.storage import Storage, StorageFailed, decoded, in_order
 from baton.state.usage import Entry
+
+logger = logging.getLogger(__name__)
 
 
 class Lost(Exception):
@@ -29,6 +34,7 @@ class Answers(NamedTuple):
     usage: Sequence[Entry] = ()
     outputs: bytes = b""
     errors: bytes = b""
+    counts: Mapping[Outcome, int] = {}
 
 
 class _Head(msgspec.Struct):
@@ -38,18 +44,29 @@ class _Head(msgspec.Struct):
     numbers: Sequence[int]
     usage: Sequence[Entry]
     output_bytes: int
+    counts: Mapping[Outcome, int] = {}  # of this entry's answers
 
 
 NO_ANSWERS = Answers()
+_BATCH, _HEAD = msgspec.json.Decoder(Batch), msgspec.json.Decoder(_Head)
 
 
 def input_path(batch_id: str) -> str:
     return f"work/{batch_id}/input"
 
 
+def lease_path(batch_id: str) -> str:
+    return f"leases/{batch_id}"
+
+
 async def read_lease(storage: Storage, batch_id: str) -> Batch | None:
-    found = await storage.get(f"leases/{batch_id}")
-    return msgspec.json.decode(found, type=Batch) if found else None
+    """The batch's first state stands in for a lease that is damaged."""
+    if (found := await storage.get(path := lease_path(batch_id))) is None:
+        return None
+    if batch := decoded(_BATCH, found, path):
+        return batch
+    first = await storage.get(path := _entry_path(batch_id, 0))
+    return entry[0] if first and (entry := _decode(first, path)) else None
 
 
 class BatchLog:
@@ -66,8 +83,9 @@ class BatchLog:
         return await self._storage.size(self._path(0)) is not None
 
     async def catch_up(self) -> Batch:
-        while entry := await self._read(self.batch.number + 1):
-            self.batch = entry[0]
+        while (found := await self._storage.get(path := self._path(number := self.batch.number + 1))) is not None:
+            entry = _decode(found, path)
+            self.batch = entry[0] if entry else replace(self.batch, number=number)
         return self.batch
 
     async def append(self, change: Callable[[Batch], Batch | None], answers: Answers = NO_ANSWERS) -> None:
@@ -82,32 +100,44 @@ class BatchLog:
             if (await self.catch_up()).number < changed.number:  # a network volume may hide a new file for a time
                 raise StorageFailed("an entry of a batch's log exists, but cannot be read")
 
-    async def answers(self) -> AsyncIterator[tuple[int, Answers]]:
-        """Yields the number and the answers of each entry."""
-        async for entry in in_order(self._read, range(1, self.batch.number + 1)):
-            if entry is None:
+    async def answers(self) -> AsyncIterator[tuple[int, Answers | None]]:
+        """Yields the number of each entry, and its answers unless it is damaged."""
+
+        async def read(number: int) -> tuple[int, Answers | None]:
+            if (found := await self._storage.get(path := self._path(number))) is None:
                 raise Lost
-            yield entry[0].number, entry[1]
+            return number, entry[1] if (entry := _decode(found, path)) else None
+
+        async for each in in_order(read, range(1, self.batch.number + 1)):
+            yield each
 
     async def renew_lease(self) -> None:
-        await self._storage.put(f"leases/{self.batch.id}", msgspec.json.encode(self.batch))
+        await self._storage.put(lease_path(self.batch.id), msgspec.json.encode(self.batch))
 
     async def delete(self) -> None:
         await self._storage.delete(self._path(0))  # first, for `append`
         await self._storage.delete_folder(f"work/{self.batch.id}")
-        await self._storage.delete(f"leases/{self.batch.id}")
+        await self._storage.delete(lease_path(self.batch.id))
 
     def _path(self, number: int) -> str:
-        return f"work/{self.batch.id}/log/{number}"
+        return _entry_path(self.batch.id, number)
 
-    async def _read(self, number: int) -> tuple[Batch, Answers] | None:
-        if not (entry := await self._storage.get(self._path(number))):
-            return None
-        first, _, rest = entry.partition(b"\n")
-        head = msgspec.json.decode(first, type=_Head)
-        return head.batch, Answers(head.numbers, head.usage, rest[: head.output_bytes], rest[head.output_bytes :])
+
+def _entry_path(batch_id: str, number: int) -> str:
+    return f"work/{batch_id}/log/{number}"
 
 
 def _encode(batch: Batch, answers: Answers) -> bytes:
-    head = _Head(batch, answers.numbers, answers.usage, len(answers.outputs))
+    head = _Head(batch, answers.numbers, answers.usage, len(answers.outputs), answers.counts)
     return b"".join((msgspec.json.encode(head), b"\n", answers.outputs, answers.errors))
+
+
+def _decode(entry: bytes, path: str) -> tuple[Batch, Answers] | None:
+    first, _, rest = entry.partition(b"\n")
+    if not (head := decoded(_HEAD, first, path)):
+        return None
+    if rest.count(b"\n") < len(head.numbers):
+        logger.error("%s in the file store is damaged: it is cut short", path)
+        return None
+    outputs, errors = rest[: head.output_bytes], rest[head.output_bytes :]
+    return head.batch, Answers(head.numbers, head.usage, outputs, errors, head.counts)

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
 
 from msgspec.structs import replace
 
 from baton.router.batches.holder import RENEW_SECONDS, Holder
 from baton.router.batches.input_file import BadFile, InputFile
-from baton.router.batches.log import Answers, BatchLog, Lost, input_path
-from baton.router.batches.records import FILE_PREFIX, Batch, Outcome, Problem, Status, new_id
+from baton.router.batches.log import BatchLog, Lost, input_path
+from baton.router.batches.records import FILE_PREFIX, Batch, Outcome, Status, new_id
 from baton.router.batches.sender import Sender, why_stop
 from baton.router.batches.shared import Shared
 from baton.router.batches.storage import StorageFailed, in_turn
@@ -45,49 +44,52 @@ class BatchRun:
             await (holder.log.delete() if self.batch.has_ended else holder.release())
 
     async def _work(self) -> None:
-        shared = self._shared
-        await self._holder.read_answers()
-        if not self.batch.has_ended and (self.batch.unanswered or not self.batch.total):
-            async with shared.storage.opened(input_path(self.batch.id), self.batch.input_bytes) as file:
-                await self._answer_file(InputFile(file, self.batch.endpoint, shared.max_line_bytes))
-        await self._holder.count_usage()
+        holder = self._holder
+        await holder.read_answers()
+        can_end = self.batch.has_ended or await self._answer_input()
+        await holder.count_usage()
+        if not can_end:
+            return
         if not self.batch.has_ended:
-            if self.batch.unanswered:
-                return
             await self._finalize()
-        await shared.files.catalog.save(self.batch)
+        await self._shared.files.catalog.save(self.batch)
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self.batch.counts.items())
         logger.info("Batch %s %s: %s", self.batch.id, self.batch.status, counts or "its file is bad")
-        while not await self._holder.count_usage():  # the log is kept until the ledger has its usage  # noqa: ASYNC110
+        while not await holder.count_usage():  # the log is kept until the ledger has its usage  # noqa: ASYNC110
             await asyncio.sleep(RENEW_SECONDS)
 
-    async def _answer_file(self, file: InputFile) -> None:
+    async def _answer_input(self) -> bool:
+        """Returns whether the batch can end, because every line has its answer or because the file is bad."""
+        storage, batch, path = self._shared.storage, self.batch, input_path(self.batch.id)
+        if batch.total and not batch.unanswered:
+            return True
         try:
-            plan = await in_turn(lambda: file.plan(self._holder.answered))
+            if await storage.size(path) != batch.input_bytes:
+                raise BadFile("input_damaged", "The batch's copy of its input has been lost or damaged.")
+            async with storage.opened(path, batch.input_bytes) as file:
+                await self._answer_file(InputFile(file, batch.endpoint, self._shared.max_line_bytes))
         except BadFile as error:
             problem = error.problem
-            await self._holder.append(lambda batch: _refused(batch, problem))
-            return
-        sender = Sender(self._shared, self._holder, file)
+            await self._holder.append(lambda batch: replace(batch, problem=problem))
+            return True
+        return not self.batch.unanswered
+
+    async def _answer_file(self, file: InputFile) -> None:
+        holder, sender = self._holder, Sender(self._shared, self._holder, file)
+        plan = await in_turn(lambda: file.plan(holder.answered))
         if not self.batch.total or self.batch.status is Status.VALIDATING:
             known = tuple(name for name in plan.models if sender.pools_of(name))
             model = sender.pools_of(known[0])[0].name if known else None
-            await self._holder.append(lambda batch: _checked(batch, plan.total, model, known))
+            await holder.append(lambda batch: _checked(batch, plan.total, model, known))
         if self.may_send and not why_stop(self.batch):
             await sender.send(plan.lines)
         if why := why_stop(self.batch):
-            await sender.give_up([line for line in plan.lines if line.number not in self._holder.answered], why)
+            await sender.give_up([line for line in plan.lines if line.number not in holder.answered], why)
 
     async def _finalize(self) -> None:
         """Whichever router does this writes the same files, so it can be done again after a death."""
         await self._holder.append(_finalizing)
-        files, batch = self._shared.files, self.batch
-
-        async def joined(part: Callable[[Answers], bytes]) -> AsyncIterator[bytes]:
-            async for _, answers in self._holder.log.answers():
-                if chunk := part(answers):
-                    yield chunk
-
+        files, batch, joined = self._shared.files, self.batch, self._holder.joined
         outputs, errors = joined(lambda answers: answers.outputs), joined(lambda answers: answers.errors)
         if batch.is_of_messages:
             await files.catalog.save_content(batch.owner, batch.id, outputs)
@@ -98,12 +100,6 @@ class BatchRun:
         await self._holder.append(lambda batch: batch.entering(_last_status(batch)))
 
 
-def _refused(batch: Batch, problem: Problem) -> Batch:
-    return replace(batch, problem=problem).entering(
-        Status.FAILED if batch.may_enter(Status.FAILED) else Status.CANCELLED
-    )
-
-
 def _checked(batch: Batch, total: int, model: str | None, known_models: tuple[str, ...]) -> Batch:
     batch = replace(batch, total=total, model=model, known_models=known_models)
     return batch.entering(Status.IN_PROGRESS) if batch.may_enter(Status.IN_PROGRESS) else batch
@@ -111,9 +107,10 @@ def _checked(batch: Batch, total: int, model: str | None, known_models: tuple[st
 
 def _finalizing(batch: Batch) -> Batch:
     succeeded = batch.counts.get(Outcome.SUCCEEDED, 0)
-    if not (batch.is_of_messages or batch.output_file_id or batch.error_file_id):
-        output_id, error_id = (new_id(FILE_PREFIX) if lines else None for lines in (succeeded, batch.total - succeeded))
-        batch = replace(batch, output_file_id=output_id, error_file_id=error_id)
+    if succeeded and not (batch.is_of_messages or batch.output_file_id):
+        batch = replace(batch, output_file_id=new_id(FILE_PREFIX))
+    if sum(batch.counts.values()) > succeeded and not (batch.is_of_messages or batch.error_file_id):
+        batch = replace(batch, error_file_id=new_id(FILE_PREFIX))
     return batch.entering(Status.FINALIZING) if batch.may_enter(Status.FINALIZING) else batch
 
 

@@ -11,7 +11,7 @@ from baton.common.settings import RouterSettings
 from baton.router.batches.catalog import ORPHAN_SECONDS, content_path, is_id
 from baton.router.batches.claims import Claims
 from baton.router.batches.files import Files, no_such_file
-from baton.router.batches.log import BatchLog, Lost, input_path, read_lease
+from baton.router.batches.log import BatchLog, Lost, input_path, lease_path, read_lease
 from baton.router.batches.records import Batch, Status, age_of, new_id
 from baton.router.batches.storage import Storage, StorageFailed
 from baton.router.request.caller import Caller
@@ -92,9 +92,10 @@ class Batches:
     async def sweep(self) -> None:
         """Deletes what has expired, and what a router left behind when it died."""
         for owner in await self.storage.folders("callers"):
-            await self.files.catalog.delete_expired(owner)
+            with contextlib.suppress(StorageFailed):  # for this caller only
+                await self.files.catalog.delete_expired(owner)
         for id in filter(is_id, await self.storage.folders("work")):
-            if age_of(id) > ORPHAN_SECONDS and not await read_lease(self.storage, id):
+            if age_of(id) > ORPHAN_SECONDS and await self.storage.size(lease_path(id)) is None:
                 await self.storage.delete_folder(f"work/{id}")
         await self.storage.delete_drafts()
 

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeVar
 
+import msgspec
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, from_url
@@ -43,6 +44,15 @@ class StorageFailed(RequestError):
     def __init__(self, cause: BaseException | str) -> None:
         logger.error("The file store failed: %s", cause if isinstance(cause, str) else one_line(cause))
         super().__init__(503, "the file store failed; the router's log has the cause")
+
+
+def decoded(decoder: msgspec.json.Decoder[T], content: bytes, path: str) -> T | None:
+    """Returns None for a damaged file, which must stop nothing that can do without it."""
+    try:
+        return decoder.decode(content)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        logger.error("%s in the file store is damaged: %s", path, error)
+        return None
 
 
 async def in_thread(work: Callable[[], T]) -> T:
