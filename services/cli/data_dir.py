@@ -45,6 +45,19 @@ class DataDir:
     def files(self) -> Path:
         return self.path / "files"
 
+    def keep_compile_caches(self) -> None:
+        """Sets the variables that the user has not. Call it before the fork server starts, which must have them."""
+        caches = self.path / "compiled"
+        # With TRITON_CACHE_DIR, vLLM would no longer keep a model's kernels under that model's key.
+        folders = {"VLLM_CACHE_ROOT": "vllm", "TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_HOME": "triton"}
+        os.environ.update({name: str(caches / folder) for name, folder in folders.items() if not os.environ.get(name)})
+        # What vLLM learns of its model classes takes it seconds and depends only on its source, so clusters share it.
+        shared = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "vllm", "modelinfos")
+        with contextlib.suppress(OSError):
+            shared.mkdir(parents=True, exist_ok=True)
+            (caches / "vllm").mkdir(0o700, parents=True, exist_ok=True)
+            (caches / "vllm" / shared.name).symlink_to(shared)
+
     def admin_key(self) -> str:
         file = self.path / "admin-key"
         with naming_failures(self.path):

@@ -106,16 +106,23 @@ def run(args: argparse.Namespace) -> int:
         raise StartError("vLLM is not installed: install Baton with its `cpu` or `cuda` extra")
     join_fork_servers()
     os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(args.max_stop_strings))  # vLLM reads it when it is imported
-    with contextlib.closing(ForkServer(fork_environment(args.log_level))) as fork_server:
-        fork_server.ensure_running()  # early, since importing vLLM is the slowest part of a start
-        if args.dry_run:
+    if args.dry_run:
+        with _running_fork_server(args):
             _print_plan(args)
-            return 0
-        with open_data_dir(data_dir_path(args)) as data:
+        return 0
+    with open_data_dir(data_dir_path(args)) as data:
+        data.keep_compile_caches()
+        with _running_fork_server(args) as fork_server:  # early, since importing vLLM is the slowest part of a start
             layout = lay_out(args, data, inspect_model)
             fetch_once_checked(layout, list(layout.workers.services))
             asyncio.run(_run_cluster(args, layout, data, fork_server, began))  # uvloop lacks abstract sockets
     return 0
+
+
+def _running_fork_server(args: argparse.Namespace) -> contextlib.AbstractContextManager[ForkServer]:
+    fork_server = ForkServer(fork_environment(args.log_level))
+    fork_server.ensure_running()
+    return contextlib.closing(fork_server)
 
 
 def _print_plan(args: argparse.Namespace) -> None:

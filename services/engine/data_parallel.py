@@ -1,7 +1,6 @@
 """Makes the config of a whole data-parallel group that of one rank, as vLLM's own launcher does."""
 
 import argparse
-import os
 from collections.abc import Callable, Sequence
 
 from vllm.config import VllmConfig
@@ -41,7 +40,6 @@ def config_of_rank(
         parallel.reconfigure_for_independent_dp_rank()
     if parallel.world_size == 1 and (on_cpu or not has_experts) and not arguments.distributed_executor_backend:
         parallel.distributed_executor_backend = "uni"  # as for any other worker with one device
-    os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(settings.kv_port - place.rank)  # NIXL adds the rank
     return config
 
 

@@ -108,5 +108,4 @@ def engine_environment(settings: WorkerSettings, host: str) -> dict[str, str]:
         defaults["GLOO_SOCKET_IFNAME"] = interface  # or it takes the host name's address, which often is loopback
     if ":" in host:
         defaults["UCX_TCP_AF_PRIO"] = "inet6,inet"
-    side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": host, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(settings.kv_port)}
-    return defaults | fork_environment(settings.log_level) | side_channel
+    return defaults | fork_environment(settings.log_level) | {"VLLM_NIXL_SIDE_CHANNEL_HOST": host}

@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import redis
@@ -46,6 +47,17 @@ async def running_redis(folder):
             finally:
                 running.cancel()
                 await asyncio.wait([running])
+
+
+def test_compile_caches_lie_in_the_folder_unless_their_variables_are_set(tmp_path):
+    given = {"TRITON_HOME": "/mine", "VLLM_CACHE_ROOT": "", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    for _ in range(2):
+        with patch.dict(os.environ, given, clear=True), open_data_dir(tmp_path / "data") as data:
+            data.keep_compile_caches()
+            root, inductor = (Path(os.environ[name]) for name in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"))
+            assert (root.parent.parent, inductor.parent.parent) == (data.path, data.path)
+            assert os.environ["TRITON_HOME"] == "/mine"
+            assert (root / "modelinfos").resolve() == tmp_path / "cache/vllm/modelinfos"
 
 
 def test_the_default_is_one_folder_for_each_cluster_and_port(monkeypatch):

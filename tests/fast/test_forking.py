@@ -123,6 +123,16 @@ def test_a_router_and_any_engine_ask_for_the_server_that_baton_up_starts(host, l
         assert set(map(server_address, clients)) == {server_address(fork_environment(log_level))}
 
 
+def test_engines_with_other_addresses_share_a_compile_cache():
+    from vllm import envs
+
+    keys = []
+    for host, port in (("127.0.0.1", 1234), ("127.0.0.2", 5678)):
+        with patch.dict(os.environ, engine_environment(WorkerSettings(host=host, port=port + 1, kv_port=port), host)):
+            keys.append(envs.compile_factors())
+    assert keys[0] == keys[1]
+
+
 def test_a_client_starts_afresh_if_the_import_fails(environment, start, tmp_path):
     (tmp_path / "server.py").write_text("import select; select.select([0], [], []); import no_such_vllm")
     with contextlib.closing(ForkServer(environment)) as server:

@@ -32,6 +32,11 @@ class NixlConnector(NixlPullConnector):
         has_cpu_agent = role == KVConnectorRole.WORKER and current_platform.is_cpu()
         with nixl_agent_without_spinning() if has_cpu_agent else contextlib.nullcontext():
             super().__init__(vllm_config, role, kv_cache_config)
+        if role == KVConnectorRole.SCHEDULER:
+            # vLLM's variable for this port is part of its compile cache's key, so each port would compile anew.
+            self.connector_scheduler.side_channel_port = vllm_config.kv_transfer_config.kv_connector_extra_config[
+                "port"
+            ]
         self._clock = ReadClock()
         self.before_free: Callable[[Request, tuple[list[int], ...]], None] | None = None
         self._can_copy = keeps_every_token(kv_cache_config)

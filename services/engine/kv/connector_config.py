@@ -18,7 +18,8 @@ def transfer_config(settings: WorkerSettings, *, dynamic_cache: bool) -> KVTrans
     config: dict[str, Any] = {
         "kv_connector": "NixlConnector",
         "kv_connector_module_path": f"{_KV}.connector",
-        "kv_connector_extra_config": {"num_threads": 0} if current_platform.is_cpu() else {},
+        "kv_connector_extra_config": {"port": settings.kv_port}
+        | ({"num_threads": 0} if current_platform.is_cpu() else {}),
     }
     if settings.has_tiers:
         connectors = [each | common | {"kv_role": "kv_both"} for each in (config, _tiers(settings))]
