@@ -445,6 +445,8 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 900
+            terminationGracePeriodSeconds: 135
+          # Not /health: with every worker gone, a router should still queue requests and say why.
           readinessProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 5
@@ -454,6 +456,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+            terminationGracePeriodSeconds: 135
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -485,7 +488,7 @@ metadata:
     app.kubernetes.io/component: context
 spec:
   replicas: 1
-  # Keeps the old worker until the routers have found its successor, and have loaded and tested a new version.
+  # Keeps the old worker until the other routers have caught up with the first that accepted its successor.
   minReadySeconds: 30
   progressDeadlineSeconds: 2400
   strategy:
@@ -531,7 +534,8 @@ spec:
         maxSkew: 1
         topologyKey: kubernetes.io/hostname
         whenUnsatisfiable: ScheduleAnyway
-      terminationGracePeriodSeconds: 35
+      # A worker exits within drainSeconds, unless it finishes the streams of a version that is being replaced.
+      terminationGracePeriodSeconds: 1810
       containers:
         - name: context
           image: baton:0.1.0-cpu
@@ -598,8 +602,10 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 900
+            terminationGracePeriodSeconds: 35
+          # Passes once a router gives the worker requests, so a version that fails its test stops the rollout.
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
@@ -607,6 +613,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+            terminationGracePeriodSeconds: 35
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -638,7 +645,7 @@ metadata:
     app.kubernetes.io/component: generation
 spec:
   replicas: 1
-  # Keeps the old worker until the routers have found its successor, and have loaded and tested a new version.
+  # Keeps the old worker until the other routers have caught up with the first that accepted its successor.
   minReadySeconds: 30
   progressDeadlineSeconds: 2400
   strategy:
@@ -684,7 +691,8 @@ spec:
         maxSkew: 1
         topologyKey: kubernetes.io/hostname
         whenUnsatisfiable: ScheduleAnyway
-      terminationGracePeriodSeconds: 35
+      # A worker exits within drainSeconds, unless it finishes the streams of a version that is being replaced.
+      terminationGracePeriodSeconds: 1810
       containers:
         - name: generation
           image: baton:0.1.0-cpu
@@ -751,8 +759,10 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 900
+            terminationGracePeriodSeconds: 35
+          # Passes once a router gives the worker requests, so a version that fails its test stops the rollout.
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
@@ -760,6 +770,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+            terminationGracePeriodSeconds: 35
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -16,10 +16,10 @@ from baton.cli.scaling import Scaling
 from baton.cli.worker_spec import WorkerSpec
 from baton.common.errors import NoRoom, StartError
 from baton.common.tasks import in_daemon_thread
+from baton.common.updates import FINISH_SECONDS
 
 _POLL_SECONDS = 0.1
 _TEST_SECONDS = 600
-_STREAM_SECONDS = 1800  # for a version's last requests, after which its workers drain as at any stop
 
 Tell = Callable[[str], None]
 Slot = WorkerSpec  # one of the model's workers before the change. Each version has at most one worker for it
@@ -99,7 +99,7 @@ class Replacement:
         shares = {side: len(side.workers), (other := self._other(side)): 0}
         self.share(shares[self.old], shares[self.new])
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_STREAM_SECONDS):
+            async with asyncio.timeout(FINISH_SECONDS):
                 if active := await self._active(other):
                     self.tell(f"Waiting for {active} running request{'s' * (active > 1)} to finish")
                 while await self._active(other):  # noqa: ASYNC110

@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+# How long a version that is being replaced may go on with its requests. The chart's grace period has this number too.
+FINISH_SECONDS = 1800
+
 
 class UpdateRequest(msgspec.Struct, tag=True, forbid_unknown_fields=True):
     name: str

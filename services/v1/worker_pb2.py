@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from baton.v1 import types_pb2 as baton_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/worker.proto\x12\x08\x62\x61ton.v1\x1a\x14\x62\x61ton/v1/types.proto\"8\n\x0cWatchRequest\x12\x11\n\trouter_id\x18\x01 \x01(\t\x12\x15\n\rquiet_seconds\x18\x02 \x01(\x01\"\x88\x05\n\rWatchResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\"\n\x04info\x18\x05 \x01(\x0b\x32\x14.baton.v1.EngineInfo\x12$\n\x05stats\x18\x06 \x01(\x0b\x32\x15.baton.v1.EngineStats\x12\x1c\n\x04\x63ost\x18\x07 \x01(\x0b\x32\x0e.baton.v1.Cost\x12\x14\n\x0cheld_handles\x18\x08 \x01(\r\x12\"\n\nother_load\x18\t \x01(\x0b\x32\x0e.baton.v1.Load\x12\x18\n\x10prefilled_tokens\x18\n \x01(\x04\x12+\n\x0c\x63\x61\x63he_events\x18\x0b \x01(\x0b\x32\x15.baton.v1.CacheEvents\x12\x14\n\x0cgrown_tokens\x18\x0c \x01(\x04\x12\r\n\x05phase\x18\r \x01(\t\x12\x17\n\x0floading_seconds\x18\x0e \x01(\x01\x12*\n\x0btier_events\x18\x0f \x01(\x0b\x32\x15.baton.v1.CacheEvents\x12\r\n\x05model\x18\x10 \x01(\t\x12\x11\n\thttp_port\x18\x11 \x01(\r\x12\x13\n\x0bmodel_names\x18\x12 \x03(\t\x12\x15\n\radapter_names\x18\x13 \x03(\t\x12\x1e\n\x05group\x18\x19 \x01(\x0b\x32\x0f.baton.v1.Group\x12\x0f\n\x07version\x18\x1e \x01(\t\x12\x0f\n\x07rollout\x18\x1f \x01(\t\x12\x0f\n\x07lineage\x18  \x01(\t\x12\'\n\x0fother_flex_load\x18! \x01(\x0b\x32\x0e.baton.v1.Load\x12\x1d\n\x15\x66lex_prefilled_tokens\x18\" \x01(\x04\"/\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\"=\n\x0e\x43onnectRequest\x12\x16\n\x0eworker_address\x18\x01 \x01(\t\x12\x13\n\x0bkv_endpoint\x18\x02 \x01(\x0c\"\x11\n\x0f\x43onnectResponse\"\r\n\x0bWakeRequest\"\x0e\n\x0cWakeResponse\"\x0e\n\x0c\x44rainRequest\"\x0f\n\rDrainResponse\"8\n\x12LoadAdapterRequest\x12\"\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x11.baton.v1.Adapter\"\x15\n\x13LoadAdapterResponse\":\n\x14UnloadAdapterRequest\x12\"\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x11.baton.v1.Adapter\"\x17\n\x15UnloadAdapterResponse\"<\n\x16\x44\x65scribeAdapterRequest\x12\"\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x11.baton.v1.Adapter\"\'\n\x17\x44\x65scribeAdapterResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r2\xf2\x03\n\rWorkerService\x12:\n\x05Watch\x12\x16.baton.v1.WatchRequest\x1a\x17.baton.v1.WatchResponse0\x01\x12>\n\x07\x43onnect\x12\x18.baton.v1.ConnectRequest\x1a\x19.baton.v1.ConnectResponse\x12\x35\n\x04Wake\x12\x15.baton.v1.WakeRequest\x1a\x16.baton.v1.WakeResponse\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12J\n\x0bLoadAdapter\x12\x1c.baton.v1.LoadAdapterRequest\x1a\x1d.baton.v1.LoadAdapterResponse\x12P\n\rUnloadAdapter\x12\x1e.baton.v1.UnloadAdapterRequest\x1a\x1f.baton.v1.UnloadAdapterResponse\x12V\n\x0f\x44\x65scribeAdapter\x12 .baton.v1.DescribeAdapterRequest\x1a!.baton.v1.DescribeAdapterResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x61ton/v1/worker.proto\x12\x08\x62\x61ton.v1\x1a\x14\x62\x61ton/v1/types.proto\"8\n\x0cWatchRequest\x12\x11\n\trouter_id\x18\x01 \x01(\t\x12\x15\n\rquiet_seconds\x18\x02 \x01(\x01\"\xb9\x05\n\rWatchResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\"\n\x04info\x18\x05 \x01(\x0b\x32\x14.baton.v1.EngineInfo\x12$\n\x05stats\x18\x06 \x01(\x0b\x32\x15.baton.v1.EngineStats\x12\x1c\n\x04\x63ost\x18\x07 \x01(\x0b\x32\x0e.baton.v1.Cost\x12\x14\n\x0cheld_handles\x18\x08 \x01(\r\x12\"\n\nother_load\x18\t \x01(\x0b\x32\x0e.baton.v1.Load\x12\x18\n\x10prefilled_tokens\x18\n \x01(\x04\x12+\n\x0c\x63\x61\x63he_events\x18\x0b \x01(\x0b\x32\x15.baton.v1.CacheEvents\x12\x14\n\x0cgrown_tokens\x18\x0c \x01(\x04\x12\r\n\x05phase\x18\r \x01(\t\x12\x17\n\x0floading_seconds\x18\x0e \x01(\x01\x12*\n\x0btier_events\x18\x0f \x01(\x0b\x32\x15.baton.v1.CacheEvents\x12\r\n\x05model\x18\x10 \x01(\t\x12\x11\n\thttp_port\x18\x11 \x01(\r\x12\x13\n\x0bmodel_names\x18\x12 \x03(\t\x12\x15\n\radapter_names\x18\x13 \x03(\t\x12\x1e\n\x05group\x18\x19 \x01(\x0b\x32\x0f.baton.v1.Group\x12\x0f\n\x07version\x18\x1e \x01(\t\x12\x0f\n\x07rollout\x18\x1f \x01(\t\x12\x0f\n\x07lineage\x18  \x01(\t\x12\'\n\x0fother_flex_load\x18! \x01(\x0b\x32\x0e.baton.v1.Load\x12\x1d\n\x15\x66lex_prefilled_tokens\x18\" \x01(\x04\x12\x19\n\x11\x61waits_acceptance\x18# \x01(\x08\x12\x14\n\x0cis_finishing\x18$ \x01(\x08\"/\n\x05Group\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x0c\n\x04size\x18\x03 \x01(\r\"=\n\x0e\x43onnectRequest\x12\x16\n\x0eworker_address\x18\x01 \x01(\t\x12\x13\n\x0bkv_endpoint\x18\x02 \x01(\x0c\"\x11\n\x0f\x43onnectResponse\"\r\n\x0bWakeRequest\"\x0e\n\x0cWakeResponse\"\x0e\n\x0c\x44rainRequest\"\x0f\n\rDrainResponse\"\x0f\n\rAcceptRequest\"\x10\n\x0e\x41\x63\x63\x65ptResponse\"\x0f\n\rFinishRequest\"\x10\n\x0e\x46inishResponse\"8\n\x12LoadAdapterRequest\x12\"\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x11.baton.v1.Adapter\"\x15\n\x13LoadAdapterResponse\":\n\x14UnloadAdapterRequest\x12\"\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x11.baton.v1.Adapter\"\x17\n\x15UnloadAdapterResponse\"<\n\x16\x44\x65scribeAdapterRequest\x12\"\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x11.baton.v1.Adapter\"\'\n\x17\x44\x65scribeAdapterResponse\x12\x0c\n\x04rank\x18\x01 \x01(\r2\xec\x04\n\rWorkerService\x12:\n\x05Watch\x12\x16.baton.v1.WatchRequest\x1a\x17.baton.v1.WatchResponse0\x01\x12>\n\x07\x43onnect\x12\x18.baton.v1.ConnectRequest\x1a\x19.baton.v1.ConnectResponse\x12\x35\n\x04Wake\x12\x15.baton.v1.WakeRequest\x1a\x16.baton.v1.WakeResponse\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.DrainResponse\x12;\n\x06\x41\x63\x63\x65pt\x12\x17.baton.v1.AcceptRequest\x1a\x18.baton.v1.AcceptResponse\x12;\n\x06\x46inish\x12\x17.baton.v1.FinishRequest\x1a\x18.baton.v1.FinishResponse\x12J\n\x0bLoadAdapter\x12\x1c.baton.v1.LoadAdapterRequest\x1a\x1d.baton.v1.LoadAdapterResponse\x12P\n\rUnloadAdapter\x12\x1e.baton.v1.UnloadAdapterRequest\x1a\x1f.baton.v1.UnloadAdapterResponse\x12V\n\x0f\x44\x65scribeAdapter\x12 .baton.v1.DescribeAdapterRequest\x1a!.baton.v1.DescribeAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,33 +35,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHREQUEST']._serialized_start=57
   _globals['_WATCHREQUEST']._serialized_end=113
   _globals['_WATCHRESPONSE']._serialized_start=116
-  _globals['_WATCHRESPONSE']._serialized_end=764
-  _globals['_GROUP']._serialized_start=766
-  _globals['_GROUP']._serialized_end=813
-  _globals['_CONNECTREQUEST']._serialized_start=815
-  _globals['_CONNECTREQUEST']._serialized_end=876
-  _globals['_CONNECTRESPONSE']._serialized_start=878
-  _globals['_CONNECTRESPONSE']._serialized_end=895
-  _globals['_WAKEREQUEST']._serialized_start=897
-  _globals['_WAKEREQUEST']._serialized_end=910
-  _globals['_WAKERESPONSE']._serialized_start=912
-  _globals['_WAKERESPONSE']._serialized_end=926
-  _globals['_DRAINREQUEST']._serialized_start=928
-  _globals['_DRAINREQUEST']._serialized_end=942
-  _globals['_DRAINRESPONSE']._serialized_start=944
-  _globals['_DRAINRESPONSE']._serialized_end=959
-  _globals['_LOADADAPTERREQUEST']._serialized_start=961
-  _globals['_LOADADAPTERREQUEST']._serialized_end=1017
-  _globals['_LOADADAPTERRESPONSE']._serialized_start=1019
-  _globals['_LOADADAPTERRESPONSE']._serialized_end=1040
-  _globals['_UNLOADADAPTERREQUEST']._serialized_start=1042
-  _globals['_UNLOADADAPTERREQUEST']._serialized_end=1100
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=1102
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=1125
-  _globals['_DESCRIBEADAPTERREQUEST']._serialized_start=1127
-  _globals['_DESCRIBEADAPTERREQUEST']._serialized_end=1187
-  _globals['_DESCRIBEADAPTERRESPONSE']._serialized_start=1189
-  _globals['_DESCRIBEADAPTERRESPONSE']._serialized_end=1228
-  _globals['_WORKERSERVICE']._serialized_start=1231
-  _globals['_WORKERSERVICE']._serialized_end=1729
+  _globals['_WATCHRESPONSE']._serialized_end=813
+  _globals['_GROUP']._serialized_start=815
+  _globals['_GROUP']._serialized_end=862
+  _globals['_CONNECTREQUEST']._serialized_start=864
+  _globals['_CONNECTREQUEST']._serialized_end=925
+  _globals['_CONNECTRESPONSE']._serialized_start=927
+  _globals['_CONNECTRESPONSE']._serialized_end=944
+  _globals['_WAKEREQUEST']._serialized_start=946
+  _globals['_WAKEREQUEST']._serialized_end=959
+  _globals['_WAKERESPONSE']._serialized_start=961
+  _globals['_WAKERESPONSE']._serialized_end=975
+  _globals['_DRAINREQUEST']._serialized_start=977
+  _globals['_DRAINREQUEST']._serialized_end=991
+  _globals['_DRAINRESPONSE']._serialized_start=993
+  _globals['_DRAINRESPONSE']._serialized_end=1008
+  _globals['_ACCEPTREQUEST']._serialized_start=1010
+  _globals['_ACCEPTREQUEST']._serialized_end=1025
+  _globals['_ACCEPTRESPONSE']._serialized_start=1027
+  _globals['_ACCEPTRESPONSE']._serialized_end=1043
+  _globals['_FINISHREQUEST']._serialized_start=1045
+  _globals['_FINISHREQUEST']._serialized_end=1060
+  _globals['_FINISHRESPONSE']._serialized_start=1062
+  _globals['_FINISHRESPONSE']._serialized_end=1078
+  _globals['_LOADADAPTERREQUEST']._serialized_start=1080
+  _globals['_LOADADAPTERREQUEST']._serialized_end=1136
+  _globals['_LOADADAPTERRESPONSE']._serialized_start=1138
+  _globals['_LOADADAPTERRESPONSE']._serialized_end=1159
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=1161
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=1219
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=1221
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=1244
+  _globals['_DESCRIBEADAPTERREQUEST']._serialized_start=1246
+  _globals['_DESCRIBEADAPTERREQUEST']._serialized_end=1306
+  _globals['_DESCRIBEADAPTERRESPONSE']._serialized_start=1308
+  _globals['_DESCRIBEADAPTERRESPONSE']._serialized_end=1347
+  _globals['_WORKERSERVICE']._serialized_start=1350
+  _globals['_WORKERSERVICE']._serialized_end=1970
 # @@protoc_insertion_point(module_scope)

@@ -71,6 +71,8 @@ class WatchResponse(_message.Message):
     LINEAGE_FIELD_NUMBER: _builtins.int
     OTHER_FLEX_LOAD_FIELD_NUMBER: _builtins.int
     FLEX_PREFILLED_TOKENS_FIELD_NUMBER: _builtins.int
+    AWAITS_ACCEPTANCE_FIELD_NUMBER: _builtins.int
+    IS_FINISHING_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     role: _builtins.str
     """"context" or "generation"."""
@@ -95,6 +97,10 @@ class WatchResponse(_message.Message):
     """Its `--rollout` and `--lineage`."""
     lineage: _builtins.str
     flex_prefilled_tokens: _builtins.int
+    awaits_acceptance: _builtins.bool
+    """True until its first `Accept`."""
+    is_finishing: _builtins.bool
+    """True from its first `Finish`."""
     @_builtins.property
     def info(self) -> _types_pb2.EngineInfo:
         """Absent until the engine has loaded once."""
@@ -155,10 +161,12 @@ class WatchResponse(_message.Message):
         lineage: _builtins.str = ...,
         other_flex_load: _types_pb2.Load | None = ...,
         flex_prefilled_tokens: _builtins.int = ...,
+        awaits_acceptance: _builtins.bool = ...,
+        is_finishing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache_events", b"cache_events", "cost", b"cost", "group", b"group", "info", b"info", "other_flex_load", b"other_flex_load", "other_load", b"other_load", "stats", b"stats", "tier_events", b"tier_events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "cache_events", b"cache_events", "cost", b"cost", "flex_prefilled_tokens", b"flex_prefilled_tokens", "group", b"group", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "lineage", b"lineage", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_flex_load", b"other_flex_load", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "rollout", b"rollout", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "version", b"version", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_names", b"adapter_names", "awaits_acceptance", b"awaits_acceptance", "cache_events", b"cache_events", "cost", b"cost", "flex_prefilled_tokens", b"flex_prefilled_tokens", "group", b"group", "grown_tokens", b"grown_tokens", "held_handles", b"held_handles", "http_port", b"http_port", "info", b"info", "is_finishing", b"is_finishing", "lineage", b"lineage", "loading_seconds", b"loading_seconds", "model", b"model", "model_names", b"model_names", "other_flex_load", b"other_flex_load", "other_load", b"other_load", "phase", b"phase", "pid", b"pid", "prefilled_tokens", b"prefilled_tokens", "role", b"role", "rollout", b"rollout", "state", b"state", "stats", b"stats", "tier_events", b"tier_events", "version", b"version", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -287,6 +295,66 @@ class DrainResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
+class AcceptRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AcceptRequest: _TypeAlias = AcceptRequest  # noqa: Y015
+
+@_typing.final
+class AcceptResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AcceptResponse: _TypeAlias = AcceptResponse  # noqa: Y015
+
+@_typing.final
+class FinishRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FinishRequest: _TypeAlias = FinishRequest  # noqa: Y015
+
+@_typing.final
+class FinishResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FinishResponse: _TypeAlias = FinishResponse  # noqa: Y015
 
 @_typing.final
 class LoadAdapterRequest(_message.Message):

@@ -55,6 +55,16 @@ class WorkerServiceStub:
                 request_serializer=baton_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
                 response_deserializer=baton_dot_v1_dot_worker__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.Accept = channel.unary_unary(
+                '/baton.v1.WorkerService/Accept',
+                request_serializer=baton_dot_v1_dot_worker__pb2.AcceptRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_worker__pb2.AcceptResponse.FromString,
+                _registered_method=True)
+        self.Finish = channel.unary_unary(
+                '/baton.v1.WorkerService/Finish',
+                request_serializer=baton_dot_v1_dot_worker__pb2.FinishRequest.SerializeToString,
+                response_deserializer=baton_dot_v1_dot_worker__pb2.FinishResponse.FromString,
+                _registered_method=True)
         self.LoadAdapter = channel.unary_unary(
                 '/baton.v1.WorkerService/LoadAdapter',
                 request_serializer=baton_dot_v1_dot_worker__pb2.LoadAdapterRequest.SerializeToString,
@@ -103,6 +113,21 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Accept(self, request, context):
+        """Says that a router gives this worker requests. Its /ready waits for that, and so a rolling update does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Finish(self, request, context):
+        """Tells a draining worker that another version is taking over. Its version's requests have nowhere else to go, so
+        the worker takes jobs again, and stays until they have ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def LoadAdapter(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -144,6 +169,16 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=baton_dot_v1_dot_worker__pb2.DrainRequest.FromString,
                     response_serializer=baton_dot_v1_dot_worker__pb2.DrainResponse.SerializeToString,
+            ),
+            'Accept': grpc.unary_unary_rpc_method_handler(
+                    servicer.Accept,
+                    request_deserializer=baton_dot_v1_dot_worker__pb2.AcceptRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_worker__pb2.AcceptResponse.SerializeToString,
+            ),
+            'Finish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Finish,
+                    request_deserializer=baton_dot_v1_dot_worker__pb2.FinishRequest.FromString,
+                    response_serializer=baton_dot_v1_dot_worker__pb2.FinishResponse.SerializeToString,
             ),
             'LoadAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.LoadAdapter,
@@ -270,6 +305,60 @@ class WorkerService:
             '/baton.v1.WorkerService/Drain',
             baton_dot_v1_dot_worker__pb2.DrainRequest.SerializeToString,
             baton_dot_v1_dot_worker__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Accept(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.WorkerService/Accept',
+            baton_dot_v1_dot_worker__pb2.AcceptRequest.SerializeToString,
+            baton_dot_v1_dot_worker__pb2.AcceptResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Finish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.WorkerService/Finish',
+            baton_dot_v1_dot_worker__pb2.FinishRequest.SerializeToString,
+            baton_dot_v1_dot_worker__pb2.FinishResponse.FromString,
             options,
             channel_credentials,
             insecure,

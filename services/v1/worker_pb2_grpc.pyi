@@ -40,6 +40,12 @@ class WorkerServiceStub:
     Wake: _grpc.UnaryUnaryMultiCallable[_worker_pb2.WakeRequest, _worker_pb2.WakeResponse]
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
     """Does what SIGTERM does."""
+    Accept: _grpc.UnaryUnaryMultiCallable[_worker_pb2.AcceptRequest, _worker_pb2.AcceptResponse]
+    """Says that a router gives this worker requests. Its /ready waits for that, and so a rolling update does."""
+    Finish: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FinishRequest, _worker_pb2.FinishResponse]
+    """Tells a draining worker that another version is taking over. Its version's requests have nowhere else to go, so
+    the worker takes jobs again, and stays until they have ended.
+    """
     LoadAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.LoadAdapterRequest, _worker_pb2.LoadAdapterResponse]
     UnloadAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.UnloadAdapterRequest, _worker_pb2.UnloadAdapterResponse]
     DescribeAdapter: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.DescribeAdapterResponse]
@@ -57,6 +63,12 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     Wake: _aio.UnaryUnaryMultiCallable[_worker_pb2.WakeRequest, _worker_pb2.WakeResponse]  # type: ignore[assignment]
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
     """Does what SIGTERM does."""
+    Accept: _aio.UnaryUnaryMultiCallable[_worker_pb2.AcceptRequest, _worker_pb2.AcceptResponse]  # type: ignore[assignment]
+    """Says that a router gives this worker requests. Its /ready waits for that, and so a rolling update does."""
+    Finish: _aio.UnaryUnaryMultiCallable[_worker_pb2.FinishRequest, _worker_pb2.FinishResponse]  # type: ignore[assignment]
+    """Tells a draining worker that another version is taking over. Its version's requests have nowhere else to go, so
+    the worker takes jobs again, and stays until they have ended.
+    """
     LoadAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.LoadAdapterRequest, _worker_pb2.LoadAdapterResponse]  # type: ignore[assignment]
     UnloadAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.UnloadAdapterRequest, _worker_pb2.UnloadAdapterResponse]  # type: ignore[assignment]
     DescribeAdapter: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeAdapterRequest, _worker_pb2.DescribeAdapterResponse]  # type: ignore[assignment]
@@ -95,6 +107,24 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DrainResponse, _abc.Awaitable[_worker_pb2.DrainResponse]]:
         """Does what SIGTERM does."""
+
+    @_abc_1.abstractmethod
+    def Accept(
+        self,
+        request: _worker_pb2.AcceptRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.AcceptResponse, _abc.Awaitable[_worker_pb2.AcceptResponse]]:
+        """Says that a router gives this worker requests. Its /ready waits for that, and so a rolling update does."""
+
+    @_abc_1.abstractmethod
+    def Finish(
+        self,
+        request: _worker_pb2.FinishRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.FinishResponse, _abc.Awaitable[_worker_pb2.FinishResponse]]:
+        """Tells a draining worker that another version is taking over. Its version's requests have nowhere else to go, so
+        the worker takes jobs again, and stays until they have ended.
+        """
 
     @_abc_1.abstractmethod
     def LoadAdapter(

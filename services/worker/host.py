@@ -46,6 +46,8 @@ class EngineHost:
         self.held: set[str] = set()  # the ids of the jobs whose blocks the engine has pinned
         self.listeners: set[asyncio.Event] = set()  # set whenever a router should hear news
         self.draining = asyncio.Event()
+        self.is_accepted = False  # by a router
+        self.is_finishing = False  # it drains, but takes jobs, as another version is taking over
         self.other_ranks = OtherRanks(settings.worker_token, Certificates.of_cluster(settings.cluster_tls))
         self.loading_phase = ""
         self.failed_start: tuple[float, str] | None = None  # when, and why
@@ -86,7 +88,7 @@ class EngineHost:
     def accept(self, job: pb.Job, phase: str, on_output: Callable[[pb.Output], None]) -> ActiveJob | None:
         """Registers the job, before its `submit`. A job that is refused gets its failure as an output."""
         code, why = pb.FAILURE_CODE_REFUSED, None
-        if self.state != "ready":
+        if self.state != "ready" and not (self.is_finishing and self._engine):
             code, why = pb.FAILURE_CODE_DRAINED if self.state == "draining" else code, f"the worker is {self.state}"
         elif len(self.jobs.active) >= _MAX_JOBS or job.job_id in self.jobs.active:
             why = "the worker is full, or has this job already"
@@ -152,6 +154,12 @@ class EngineHost:
         self.draining.set()
         self._last_busy = time.monotonic()
         self._announce()
+
+    def finish(self) -> None:
+        if self.draining.is_set() and self._engine and not self.is_finishing:
+            logger.info("Another version is taking over, so finishing this version's requests")
+            self.is_finishing = True
+            self.drain()
 
     async def run(self) -> None:
         """Never returns. Raises StartError or EngineFailed."""

@@ -24,8 +24,8 @@ class Observer:
         self._host = host
         self._metrics = metrics
         self._vllm_series = b""
-        routes = [Route("/health", self._health), Route("/live", self._live), Route("/metrics", self._render_metrics)]
-        self.app = Starlette(routes=routes)
+        routes = {"/health": self._health, "/ready": self._ready, "/live": self._live, "/metrics": self._render_metrics}
+        self.app = Starlette(routes=[Route(path, handler) for path, handler in routes.items()])
 
     @property
     def is_serving(self) -> bool:
@@ -40,6 +40,10 @@ class Observer:
 
     async def _health(self, request: Request) -> Response:
         return JSONResponse({"state": self._host.state}, 200 if self.is_serving else 503)
+
+    async def _ready(self, request: Request) -> Response:
+        status = 200 if self.is_serving and self._host.is_accepted else 503
+        return JSONResponse({"state": self._host.state, "accepted": self._host.is_accepted}, status)
 
     async def _live(self, request: Request) -> Response:
         return JSONResponse({"state": self._host.state}, 503 if self._host.state == "dead" else 200)

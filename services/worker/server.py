@@ -16,9 +16,10 @@ from baton.common.http import serving_http
 from baton.common.network import is_loopback, join_address, listen, reachable_host
 from baton.common.rpc import RpcServer
 from baton.common.settings import Role, WorkerSettings
-from baton.common.tasks import Tasks, wait_until
+from baton.common.tasks import Tasks
 from baton.common.tls import Certificates
 from baton.common.tracing import Tracer
+from baton.common.updates import FINISH_SECONDS
 from baton.state.members import HEARTBEAT_SECONDS, Member, Members
 from baton.state.store import RedisAway, Store
 from baton.v1.engine_pb2 import Submit
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 # A worker that drains stays this long after its last work, so that every router hears that it leaves as planned.
 _LINGER_SECONDS = 0.7
+_POLL_SECONDS = 0.05
 
 
 class Service(Protocol):
@@ -117,13 +119,17 @@ class Worker:
         """The routers see the state, and move the streams to other workers if there are any."""
         await self.host.draining.wait()
         logger.info("Draining")
-        other_ranks, deadline = self.host.other_ranks, time.monotonic() + self.settings.drain_seconds
-        await other_ranks.tell(INTENT_DRAIN)
-        await wait_until(lambda: self.host.idle_seconds > _LINGER_SECONDS, self.settings.drain_seconds)
-        while time.monotonic() < deadline and await other_ranks.need_engines(INTENT_DRAIN):  # noqa: ASYNC110
-            await asyncio.sleep(_LINGER_SECONDS)
-        if self.host.jobs.active:
-            logger.warning("The drain's time is up, with %d jobs left", len(self.host.jobs.active))
+        host, began = self.host, time.monotonic()
+        await host.other_ranks.tell(INTENT_DRAIN)
+        while time.monotonic() - began < max(self.settings.drain_seconds, FINISH_SECONDS * host.is_finishing):
+            if host.idle_seconds <= _LINGER_SECONDS:
+                await asyncio.sleep(_POLL_SECONDS)
+            elif await host.other_ranks.need_engines(INTENT_DRAIN):
+                await asyncio.sleep(_LINGER_SECONDS)
+            elif host.is_idle:
+                return
+        if host.jobs.active:
+            logger.warning("The drain's time is up, with %d jobs left", len(host.jobs.active))
 
     async def _leave(self) -> None:
         with contextlib.suppress(RedisAway):

@@ -10,6 +10,7 @@ import yaml
 from baton.common.environment import flag_name
 from baton.common.network import free_ports
 from baton.common.sizes import parse_size
+from baton.common.updates import FINISH_SECONDS
 from baton.engine.kv.identity_settings import ANSWER_FLAGS
 from harness.programs import DEPLOY, ROOT, ProgramFailed, run
 from tests.deploy.chart import (
@@ -183,6 +184,7 @@ def test_compile_caches_lie_on_the_claim(role):
     (mount,) = (mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == home)
     (volume,) = (volume for volume in release.pod(role)["spec"]["volumes"] if volume["name"] == mount)
     assert "persistentVolumeClaim" in volume
+    assert release.variables(role)["TORCHINDUCTOR_CACHE_DIR"]["value"].startswith("$(HOME)/")
 
 
 def test_a_router_gets_the_models_flags_as_they_were_written():
@@ -243,6 +245,14 @@ def test_the_grace_period_outlasts_the_drain(service):
     pause = int(hook["preStop"]["exec"]["command"][-1]) if hook else 0
     assert release.flag(service, "--drain-seconds") == "600"
     assert release.pod(service)["spec"]["terminationGracePeriodSeconds"] > pause + 600
+
+
+@pytest.mark.parametrize("role", ["context", "generation"])
+def test_a_rollout_waits_for_the_routers_and_for_the_old_versions_streams(release, role):
+    container = release.container(role)
+    assert container["readinessProbe"]["httpGet"]["path"] == "/ready"
+    assert release.pod(role)["spec"]["terminationGracePeriodSeconds"] > FINISH_SECONDS
+    assert container["livenessProbe"]["terminationGracePeriodSeconds"] < 60  # a hung worker finishes nothing
 
 
 def test_secrets_stay_in_the_secret_and_client_keys_in_the_router(release):

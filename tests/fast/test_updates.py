@@ -20,7 +20,8 @@ from baton.common.errors import StartError
 from baton.common.network import free_ports
 from baton.common.updates import UpdateRequest
 from baton.router.fleet import connections
-from harness.scripted import MODEL, Script
+from harness.scripted import MODEL, Script, expected_tokens
+from tests.support.batches import batch_when, line, openai_of, results_of, submit
 from tests.support.stack import completion, until
 
 pytestmark = pytest.mark.thorough
@@ -66,9 +67,8 @@ class ScriptedSupervisor:
 
 
 class Cluster:
-    def __init__(self, front, layout, supervisor, data):
-        self.front, self.layout, self.supervisor, self.data = front, layout, supervisor, data
-        self.replies = []
+    def __init__(self, stack, front, layout, supervisor, data):
+        self.stack, self.front, self.layout, self.supervisor, self.data = stack, front, layout, supervisor, data
 
     async def update(self, *arguments):
         args = parse(["update", MODEL, *arguments, f"--url={self.front.router.url}"])
@@ -127,7 +127,7 @@ async def up(stack, tmp_path, monkeypatch):
         front = await stack.add_router(port=port, **settings, **router)
         await stack.enter_async_context((control := ControlServer(layout, supervisor)).listening())
         control.on_started()
-        return Cluster(front, layout, supervisor, data)
+        return Cluster(stack, front, layout, supervisor, data)
 
     return up
 
@@ -143,6 +143,38 @@ async def test_no_request_fails_whatever_room_there_is(up, gpus, workers):
     assert (cluster.flags(), cluster.supervisor.most_workers) == ([True] * workers, gpus)
     assert cluster.after_a_restart() and NEW in cluster.layout.routers[0].environment["BATON_MODEL_ARGS"]
     assert len({worker.devices[0] for worker in cluster.layout.workers.services}) == workers
+
+
+async def test_requests_outwait_queue_seconds_while_the_only_worker_is_replaced(up):
+    cluster = await up(1, 1, queue_seconds=0.3)
+    before = await cluster.ask()
+    cluster.supervisor.may_load[True].clear()
+    change = asyncio.create_task(cluster.update(NEW))
+    await until(lambda: cluster.front.router.pools.is_held(cluster.front.router.pool))
+    waiting = asyncio.create_task(cluster.ask())
+    await until(lambda: cluster.flags() == [True])
+    cluster.supervisor.may_load[True].set()
+    assert (await change, await waiting != before) == (0, True)
+
+
+@pytest.mark.parametrize("gpus", [2, 1], ids=["spare", "in place"])
+async def test_a_batch_goes_on_through_an_update(up, gpus, tmp_path_factory):
+    cluster = await up(gpus, 1, file_store=str(tmp_path_factory.mktemp("files")))
+    old = cluster.stack.workers[0].engine
+    old.script.step_seconds = 0.2
+    before = await cluster.ask(max_tokens=1)
+    lines = [line(n, prompt=[2000 + n], max_tokens=5, return_token_ids=True) for n in range(200)]
+    async with openai_of(cluster.front.router.url) as client:
+        batch = await submit(client, lines)
+        await until(lambda: old.jobs)
+        change = asyncio.create_task(cluster.update(NEW))
+        await until(lambda: not cluster.front.router.pools.may_serve(cluster.front.router.pool))
+        old.script.step_seconds = 0.002
+        outputs, errors = await results_of(client, await batch_when(client, batch))
+    assert (await change, errors) == (0, {})
+    bodies = [outputs[str(n)]["response"]["body"] for n in range(200)]
+    assert [body["choices"][0]["token_ids"] for body in bodies] == [expected_tokens([2000 + n], 5) for n in range(200)]
+    assert {body["system_fingerprint"][-8:] for body in bodies} == {before, await cluster.ask()}
 
 
 @pytest.mark.parametrize("gpus", [2, 1])
@@ -161,8 +193,8 @@ async def test_the_admin_route_streams_its_progress_and_closing_it_changes_nothi
     http, path, before = cluster.front.http, f"/admin/models/{MODEL}/update", await cluster.ask()
     cluster.supervisor.may_load[True].clear()
     async with http.stream("POST", path, json={"flags": [NEW]}, headers=ADMIN) as reply:
-        async for line in reply.aiter_lines():
-            if json.loads(line)["message"].startswith("Starting"):
+        async for text in reply.aiter_lines():
+            if json.loads(text)["message"].startswith("Starting"):
                 waiting = asyncio.create_task(cluster.ask())
                 await until(lambda: cluster.front.router.queued)
                 break
@@ -193,8 +225,8 @@ async def test_a_cancel_does_not_keep_the_old_version_from_coming_back(up):
     cluster.supervisor.may_load[False].clear()
     async with http.stream("POST", path, json={"flags": [NEW, BROKEN]}, headers=ADMIN) as reply:
         starts = 0
-        async for line in reply.aiter_lines():
-            if (starts := starts + json.loads(line)["message"].startswith("Starting")) == 2:
+        async for text in reply.aiter_lines():
+            if (starts := starts + json.loads(text)["message"].startswith("Starting")) == 2:
                 break
     await asyncio.sleep(0.3)  # for the cancel to arrive
     cluster.supervisor.may_load[False].set()

@@ -7,9 +7,10 @@ import pytest
 
 from baton.common.traffic import Traffic
 from baton.router.fleet import connections
-from harness.scripted import MODEL, Script
-from tests.fast.test_models import SMALL, add_small, script_of
-from tests.support.stack import completion, until
+from baton.router.front import version_test
+from harness.scripted import MODEL, Script, expected_tokens
+from tests.fast.test_models import EMBEDDER, SMALL, add_embedder, add_small, script_of
+from tests.support.stack import PROMPT, completion, until
 
 pytestmark = pytest.mark.thorough
 
@@ -29,10 +30,10 @@ def retrained(**fields) -> Script:
     return script
 
 
-async def add_successor(stack, flags=(*SAME_NAME, "--chat-template={{ messages[0].content }}"), **settings):
+async def add_successor(stack, flags=(*SAME_NAME, "--chat-template={{ messages[0].content }}"), rollout="new"):
     """Another model with another tokenizer."""
     script = script_of(SMALL, 1024, flags=flags)
-    return await stack.add_worker("generation", script, model=SMALL, rollout="new", vllm_args=flags, **settings)
+    return await stack.add_worker("generation", script, model=SMALL, rollout=rollout, vllm_args=flags)
 
 
 async def versions(front) -> list[dict]:
@@ -51,6 +52,11 @@ async def record_of(front, reply) -> dict:
 async def worker_for(front, body, path="/v1/completions") -> str:
     (worker,) = (await record_of(front, await front.http.post(path, json=body)))["generation_workers"]
     return worker
+
+
+async def is_ready(front, running) -> bool:
+    """As the chart's readiness probe asks."""
+    return (await front.http.get(f"http://127.0.0.1:{running.worker.settings.http_port}/ready")).is_success
 
 
 class Director:
@@ -227,14 +233,87 @@ async def test_requests_wait_while_no_version_may_take_them(stack, director):
     assert await waiting == "generation-1"
 
 
-async def test_a_version_that_fails_its_test_request_gets_no_other(stack):
-    await stack.add_worker("generation")
+async def test_a_version_that_fails_its_test_request_gets_no_other_and_is_never_ready(stack):
+    old = await stack.add_worker("generation")
     front = await stack.add_router()
-    await add_successor(stack, SAME_NAME)  # it has no chat template
+    broken = await add_successor(stack, SAME_NAME)  # it has no chat template
     await until(lambda: any(pool.problem for pool in front.router.pools))
     (_, refused) = (await front.http.get("/admin/cluster")).json()["workers"]
     assert "failed its test request" in refused["refused"] and "chat template" in refused["refused"]
     assert {await worker_for(front, completion()) for _ in range(10)} == {"generation-0"}
+    assert [await is_ready(front, each) for each in (old, broken)] == [True, False]
+
+    front.stop.set()
+    await front.life
+    mended = await add_successor(stack, rollout="mended")
+    assert [await is_ready(front, each) for each in (old, mended)] == [True, False]  # without a router
+    front = await stack.add_router(min_workers=1)
+    await until(lambda: mended.worker.host.is_accepted)
+    assert [await is_ready(front, each) for each in (old, broken, mended)] == [True, False, True]
+
+
+async def test_a_router_that_starts_during_a_rollout_tests_its_own_model_too(stack, monkeypatch):
+    monkeypatch.setattr(version_test, "RETRY_SECONDS", 0.2)
+    old = await stack.add_worker("generation", retrained(flags=SEEDED), rollout="old", vllm_args=SEEDED)
+    old.worker.host.is_accepted = True  # by a router that has gone
+    new = await stack.add_worker("generation", Script(refuses=True))
+    front = await stack.add_router(min_workers=1, max_retries=0)
+    await until(lambda: front.router.pool.problem)
+    assert {await worker_for(front, completion()) for _ in range(10)} == {"generation-0"}
+    assert not await is_ready(front, new)
+    new.engine.script.refuses = False
+    await until(lambda: new.worker.host.is_accepted)
+
+
+async def test_the_last_workers_of_a_version_outstay_the_drain_and_finish_a_hand_off(stack):
+    """Both roles get SIGTERM together, as their Deployments roll at the same time."""
+    slow = Script(step_seconds=0.05, prefill_tokens_per_step=1)
+    old = [await stack.add_worker(role, slow, drain_seconds=1) for role in ("context", "generation")]
+    front = await stack.add_router(disaggregate="always")
+    prompt = list(range(2000, 2400))
+
+    async def read(body):
+        async with front.stream(body) as (_, events):
+            return [token async for event in events if event.data for token in event.data["choices"][0]["token_ids"]]
+
+    decoding = asyncio.create_task(read(completion(600)))
+    await until(lambda: old[1].engine.jobs)
+    prefilling = asyncio.create_task(read(completion(prompt=prompt)))
+    await until(lambda: old[0].engine.jobs)
+    await add_successor(stack)
+    await until_serving(front, 2)
+    for each in old:
+        each.worker.host.drain()
+    await asyncio.sleep(1.2)
+    assert {await worker_for(front, completion()) for _ in range(4)} == {"generation-2"}
+    assert not (decoding.done() or prefilling.done())
+    slow.step_seconds = 0.001
+    assert [await decoding, await prefilling] == [expected_tokens(PROMPT, 600), expected_tokens(prompt, 8)]
+    await until(lambda: all(each.life.done() for each in old), 3)
+
+
+async def test_an_embedder_is_replaced_without_a_failed_request(stack):
+    await stack.add_worker("generation")
+    old = await add_embedder(stack)
+    front = await stack.add_router()
+    script = script_of(EMBEDDER, 512, pooling_tasks=("embed", "token_embed"), can_pin=False)
+    script.fingerprint.revision = "other weights"
+    seen = []
+
+    async def keep_asking():
+        while not old.life.done():
+            reply = await front.http.post("/v1/embeddings", json={"model": EMBEDDER, "input": [PROMPT] * 3})
+            seen.append(await record_of(front, reply))
+
+    asking = asyncio.create_task(keep_asking())
+    await until(lambda: seen)
+    new = await stack.add_worker("generation", script, model=EMBEDDER)
+    await until(lambda: new.worker.host.is_accepted)
+    old.worker.host.drain()
+    await asking
+    served = {(record["model_version"], *record["generation_workers"]) for record in seen}
+    assert sorted(workers for _, *workers in served) == [["generation-1"], ["generation-2"]]
+    assert len({version for version, _ in served}) == 2
 
 
 async def test_a_lineage_carries_the_routers_flags_its_adapters_and_the_default_to_another_name(stack):

@@ -79,7 +79,7 @@ context:
   nodes: 1
   args: []
   env: []
-  # A stopping worker's streams move to other workers within this time.
+  # A stopping worker's streams move to other workers within this time. Those of a replaced model get 30 minutes.
   drainSeconds: 25
   # The size of /dev/shm, besides kvCache.ram.
   sharedMemory: 2Gi

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import grpc
+from google.protobuf.message import Message
 
 from baton.common.fingerprint import log_difference
 from baton.common.tasks import Tasks, wait_at_most
@@ -15,7 +16,7 @@ from baton.router.fleet.connection import Connection
 from baton.scheduling.holdings import Directory, Holdings
 from baton.scheduling.views import Snapshot
 from baton.v1 import types_pb2 as pb
-from baton.v1.worker_pb2 import ConnectRequest, LoadAdapterRequest, WakeRequest
+from baton.v1.worker_pb2 import AcceptRequest, ConnectRequest, FinishRequest, LoadAdapterRequest, WakeRequest
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,10 @@ class Model(Protocol):
 
     @property
     def loaded_adapters(self) -> Collection[pb.Adapter]: ...
+
+    @property
+    def has_other_version(self) -> bool:
+        """Whether another version of the model takes requests."""
 
     def on_report(self) -> None: ...
 
@@ -52,7 +57,7 @@ class Fleet:
         self._introduced: dict[Connection, str] = {}  # the incarnation that each worker's peers have been told of
         self._introducing: set[Connection] = set()
         self._arriving: dict[str, tuple[set[Connection], asyncio.Event]] = {}  # by `lock_step_id`
-        self._waking: set[Connection] = set()
+        self._telling: set[tuple[Connection, str]] = set()  # the calls of `_tell` that are on their way
 
     @property
     def resting(self) -> list[Connection]:
@@ -61,6 +66,11 @@ class Fleet:
         return [
             worker for worker in workers if worker.state in ("sleeping", "loading") and worker.report.HasField("info")
         ]
+
+    @property
+    def available(self) -> list[Connection]:
+        """Workers for new requests. One that drains is usable only for those that its version has already."""
+        return [worker for worker in self.usable.values() if worker.state != "draining"] + self.resting
 
     def look_up(self, hashes: Sequence[int], tokens: int, *, is_flex: bool = False) -> Holdings:
         """Returns how much of a prompt each worker has cached. The last token is left out, as it is always computed."""
@@ -78,9 +88,13 @@ class Fleet:
 
     def wake(self) -> None:
         for worker in self.workers.values():
-            if worker.state == "sleeping" and worker not in self._waking:
-                self._waking.add(worker)
-                self._tasks.spawn(self._wake(worker))
+            if worker.state == "sleeping":
+                self._tell(worker, "Wake", WakeRequest())
+
+    def accept_workers(self) -> None:
+        for worker in self.available:
+            if worker.report.awaits_acceptance:
+                self._tell(worker, "Accept", AcceptRequest())
 
     def pause(self, worker: Connection) -> None:
         """Gives the worker no work until its next report."""
@@ -124,15 +138,25 @@ class Fleet:
             self._tasks.spawn(self._introduce(worker))
         ranks = self._ranks_with(worker)
         if any(rank.state == "draining" for rank in ranks):
-            # They drain together. A stream that moved to one whose report is still on its way would be refused there.
-            for rank in ranks:
-                is_known = self._introduced.get(rank) == rank.report.info.incarnation
-                self._file(rank, self.leaving if is_known and rank.state in ("ready", "draining") else None)
-            worker.move_all_jobs()
+            self._follow_drain(worker, ranks)
         else:
             self._file(worker, self.usable if acceptable and introduced else None)
             if worker.load.is_crowded:
                 worker.move_newest_stream()
+
+    def _follow_drain(self, worker: Connection, ranks: Sequence[Connection]) -> None:
+        """Streams move to the workers that stay. If none does, a version that is being replaced ends on these."""
+        is_replaced = worker.report.is_finishing or self._model.has_other_version
+        if is_replaced and worker.state == "draining" and not worker.report.is_finishing:
+            self._tell(worker, "Finish", FinishRequest())
+        are_last = is_replaced and all(each in ranks for each in self.available)
+        # They drain together. A stream that moved to one whose report is still on its way would be refused there.
+        for rank in ranks:
+            is_known = self._introduced.get(rank) == rank.report.info.incarnation
+            group = self.usable if are_last and rank.report.is_finishing else self.leaving
+            self._file(rank, group if is_known and rank.state in ("ready", "draining") else None)
+        if not are_last:
+            worker.move_all_jobs()
 
     def _ranks_with(self, worker: Connection) -> list[Connection]:
         """The worker, and those that step with it."""
@@ -208,7 +232,14 @@ class Fleet:
         await wait_at_most(is_whole, _RANKS_SECONDS)
         self._arriving.pop(name, None)
 
-    async def _wake(self, worker: Connection) -> None:
-        with contextlib.suppress(grpc.aio.AioRpcError):
-            await worker.control.Wake(WakeRequest(), timeout=_CALL_SECONDS, metadata=worker.metadata)
-        self._waking.discard(worker)
+    def _tell(self, worker: Connection, method: str, request: Message) -> None:
+        """The worker's reports show whether it has heard, so callers repeat a call that fails."""
+
+        async def call() -> None:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                await getattr(worker.control, method)(request, timeout=_CALL_SECONDS, metadata=worker.metadata)
+            self._telling.discard((worker, method))
+
+        if (worker, method) not in self._telling:
+            self._telling.add((worker, method))
+            self._tasks.spawn(call())

@@ -15,6 +15,7 @@ from baton.router.front.http.relay import Relay
 from baton.router.front.http.reply import Reply
 from baton.router.pool.outcomes import Outcomes
 from baton.router.pool.pool import Pool
+from baton.router.pool.pools import RETRY_SECONDS
 from baton.router.request.caller import Caller
 from baton.router.request.request import Call
 from baton.scheduling.shares import Tenant
@@ -40,11 +41,17 @@ async def keep_testing_versions(router: Router, tasks: Tasks) -> None:
     running: dict[Pool, asyncio.Task[None]] = {}
     while True:
         running = {pool: task for pool, task in running.items() if not task.done()}
+        router.pools.accept_workers()
         for pool in router.pools:
-            is_due = pool.api and not (pool.is_proven or pool.problem or pool.api.needs_tasks)
-            if is_due and pool not in running and (pool.fleet.usable or pool.fleet.resting):
+            if pool not in running and _is_due(pool):
                 running[pool] = tasks.spawn(_test(router, pool))
         await asyncio.sleep(_POLL_SECONDS)
+
+
+def _is_due(pool: Pool) -> bool:
+    if pool.is_proven or pool.problem or not pool.api or pool.api.needs_tasks:
+        return False
+    return bool(pool.fleet.available) and all(each.api or each.problem for each in pool.predecessors)
 
 
 async def _test(router: Router, pool: Pool) -> None:
@@ -52,7 +59,7 @@ async def _test(router: Router, pool: Pool) -> None:
     in_use = [
         each for each in pool.siblings if each.is_proven and (each.fleet.workers or router.pools.is_updating(each))
     ]
-    model = in_use[0] if in_use else pool
+    model = pool if pool.is_accepted else next((each for each in (*in_use, *pool.predecessors) if each.api), pool)
     try:
         path = next(path for path in _TESTS if model.api and model.api.serves(path))
         if not (pool.api and pool.api.serves(path)):
@@ -64,9 +71,12 @@ async def _test(router: Router, pool: Pool) -> None:
     except _Failed as failure:
         pool.problem = f"version failed its test request: {failure}"
         logger.error("Version %s of %s failed its test request: %s", pool.version, pool.name, failure)
+        if pool is router.pools.first:  # any other is loaded again, which clears its problem
+            await asyncio.sleep(RETRY_SECONDS)
+            pool.problem = None
     else:
         logger.info("Version %s of %s has answered its test request", pool.version, pool.name)
-        pool.is_proven = True
+        pool.is_proven = pool.is_accepted = True
         for each in (pool, *pool.siblings):  # so that the versions are compared over the same time
             each.outcomes = Outcomes()
 
@@ -84,6 +94,8 @@ def _has_nan(reply: dict[str, Any]) -> bool:
     match reply:
         case {"choices": [{"logprobs": {"token_logprobs": values}}]} | {"data": [{"embedding": values}]}:
             return None in values
+        case {"results": [{"relevance_score": score}]}:
+            return score is None
     return False
 
 

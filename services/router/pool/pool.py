@@ -51,6 +51,7 @@ class Pool:
         self.last_report = -math.inf  # when a live worker last reported
         self.siblings: list[Pool] = []  # the model's other versions
         self.is_proven = is_first  # it has answered a test request, or needs none
+        self.is_accepted = False  # this router or another has put its workers to use
         self.calls: set[Callable[[], None]] = set()  # one for each open call, to say that the version was replaced
         self.held_calls = Counter[ServiceTier]()  # they wait until this pool, or another version, may take them
         self.outcomes = Outcomes()
@@ -105,7 +106,16 @@ class Pool:
 
     @property
     def available_workers(self) -> int:
-        return len(self.fleet.usable) + len(self.fleet.resting) if self.served and self.is_proven else 0
+        return len(self.fleet.available) if self.served and self.is_proven else 0
+
+    @property
+    def has_other_version(self) -> bool:
+        return any(each.available_workers for each in self.siblings)
+
+    @property
+    def predecessors(self) -> list["Pool"]:
+        """The versions that the cluster has in use, as long as this one is not."""
+        return [] if self.is_accepted else [each for each in self.siblings if each.is_accepted and each.engines]
 
     @property
     def fingerprint(self) -> Fingerprint | None:
@@ -143,6 +153,13 @@ class Pool:
                 self.served.adapters.take_from(sibling.served.adapters)
 
     def on_report(self) -> None:
+        if not self.is_accepted:
+            reports = (worker.report for worker in self.fleet.workers.values())
+            self.is_accepted = any(each.HasField("info") and not each.awaits_acceptance for each in reports)
+            # A router that starts during an update has the new version as its own model, and must test it all the same.
+            for pool in (self, *self.siblings):
+                if pool.predecessors and pool.engines:
+                    pool.is_proven = False
         api = self.api
         if (
             api

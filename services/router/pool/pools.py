@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 LoadApi = Callable[[str, WorkerFlags | None], ApiLayer]
 
 _MOST_POOLS = 256  # the workers of any more join the first pool's fleet, which refuses them
-_RETRY_SECONDS = 30.0
+RETRY_SECONDS = 30.0
 
 
 class Pools:
@@ -55,6 +55,20 @@ class Pools:
     def is_updating(self, pool: Pool) -> bool:
         """Whether `baton up` gives the shares of the model's versions."""
         return pool.lineage in self.traffic.shares
+
+    def is_held(self, pool: Pool) -> bool:
+        """Whether `baton up` keeps requests from every version, while it replaces the model's only worker."""
+        return self.is_updating(pool) and not any(self.traffic.shares[pool.lineage].values())
+
+    def accept_workers(self) -> None:
+        """Waits for workers that have not answered yet, as they may have a version against which to test the others."""
+        since = time.monotonic() - self.settings.hang_seconds
+        if any(not worker.report.model and worker.lost_at > since for worker in self.first.fleet.workers.values()):
+            return
+        for pool in self:
+            if pool.available_workers and not pool.predecessors:
+                pool.is_accepted = True
+                pool.fleet.accept_workers()
 
     def may_serve(self, pool: Pool) -> bool:
         return not self.is_updating(pool) or bool(self.traffic.shares[pool.lineage].get(pool.rollout))
@@ -174,7 +188,7 @@ class Pools:
             if not (theirs or pool.served or awaited_flags is None):
                 theirs = [awaited_flags]
             is_outdated = flags not in theirs and (are_all_known or not pool.served)
-            if theirs and (is_outdated or (pool.problem and time.monotonic() - tried > _RETRY_SECONDS)):
+            if theirs and (is_outdated or (pool.problem and time.monotonic() - tried > RETRY_SECONDS)):
                 await self._load(pool, flags := theirs[0])
                 tried = time.monotonic()
             await asyncio.sleep(0.1 if pool.fleet.workers and not pool.served else 0.5)

@@ -52,6 +52,7 @@ class HeadlessNode:
         """Returns once the worker has drained. Raises StartError or EngineFailed."""
         settings = self._settings
         routes = [Route("/health", self._health), Route("/live", self._live), Route("/metrics", Response())]
+        routes.append(Route("/ready", self._health))  # the first node's /ready holds the whole replica back
         async with (
             serving_http(Starlette(routes=routes), listen(settings.host, settings.http_port)),
             self._connected() as channel,

@@ -71,6 +71,8 @@ class WorkerService(WorkerServiceServicer):
                         model_names=self._names.model,
                         group=self._group,
                         adapter_names=self._names.adapters,
+                        awaits_acceptance=not host.is_accepted,
+                        is_finishing=host.is_finishing,
                     )
                     await asyncio.sleep(_BUSY_REPORT_SECONDS)
                     await wait_at_most(news, max(_QUIET_REPORT_SECONDS, request.quiet_seconds))
@@ -94,6 +96,14 @@ class WorkerService(WorkerServiceServicer):
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
         self._host.drain()
         return pb.DrainResponse()
+
+    async def Accept(self, request: pb.AcceptRequest, context: Context) -> pb.AcceptResponse:
+        self._host.is_accepted = True
+        return pb.AcceptResponse()
+
+    async def Finish(self, request: pb.FinishRequest, context: Context) -> pb.FinishResponse:
+        self._host.finish()
+        return pb.FinishResponse()
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
         await self._call(Call(load_adapter=request.adapter), _ADAPTER_SECONDS, context)

@@ -18,6 +18,7 @@
 {{- $keys := $isRouter | ternary $.Values.secrets.keysSecret "" -}}
 {{- $modelArgs := and $isRouter (include "baton.inlineModelArgs" $ | empty) | ternary list $group.modelArgs -}}
 {{- $preStopSeconds := $isRouter | ternary 5 0 -}}
+{{- $stopSeconds := add $preStopSeconds $service.drainSeconds 10 -}}
 metadata:
   labels:
     {{- $ours := merge (include "baton.labels" $ | fromYaml) $identity }}
@@ -33,7 +34,10 @@ metadata:
   {{- end }}
 spec:
   {{- include "baton.podSpec" (list $ $group) | nindent 2 }}
-  terminationGracePeriodSeconds: {{ add $preStopSeconds $service.drainSeconds 10 }}
+  {{- if not $isRouter }}
+  # A worker exits within drainSeconds, unless it finishes the streams of a version that is being replaced.
+  {{- end }}
+  terminationGracePeriodSeconds: {{ max $stopSeconds ($isRouter | ternary 0 1810) }}
   containers:
     - name: {{ $role }}
       image: {{ include "baton.image" $ }}
@@ -78,8 +82,14 @@ spec:
         periodSeconds: 2
         timeoutSeconds: 2
         failureThreshold: {{ div (add1 $.Values.startupSeconds) 2 }}
+        terminationGracePeriodSeconds: {{ $stopSeconds }}
+      {{- if $isRouter }}
+      # Not /health: with every worker gone, a router should still queue requests and say why.
+      {{- else }}
+      # Passes once a router gives the worker requests, so a version that fails its test stops the rollout.
+      {{- end }}
       readinessProbe:
-        httpGet: {path: {{ $own.readinessPath }}, port: http}
+        httpGet: {path: /ready, port: http}
         periodSeconds: 5
         timeoutSeconds: 5
         {{- if gt (int $group.nodes) 1 }}
@@ -91,6 +101,7 @@ spec:
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 6
+        terminationGracePeriodSeconds: {{ $stopSeconds }}
       securityContext:
         {{- include "baton.containerSecurity" $ | nindent 8 }}
       volumeMounts:

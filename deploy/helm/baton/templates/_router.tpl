@@ -45,8 +45,6 @@ ports:
   - {name: metrics-{{ . }}, containerPort: {{ add 9100 . }}}
   {{- end }}
 resources: {{ toJson .Values.router.resources }}
-# Not /health: with every worker gone, a router should still queue requests and say why.
-readinessPath: /ready
 sharedMemory: 64Mi
 {{- end -}}
 

@@ -34,7 +34,9 @@ env:
     valueFrom:
       resourceFieldRef: {resource: requests.cpu}
 {{- else }}
-env: []
+env:
+  # The other compilers keep their caches under HOME by themselves.
+  - {name: TORCHINDUCTOR_CACHE_DIR, value: $(HOME)/.cache/torchinductor}
 {{- end }}
 ports:
   {{- range until (int $group.podWorkers) }}
@@ -45,7 +47,6 @@ ports:
   {{- end }}
 kvClaim: {{ $tiers.existingClaim | default "" | quote }}
 resources: {{ empty $devices | ternary dict (dict "limits" $devices) | merge (deepCopy $worker.resources) | toJson }}
-readinessPath: /health
 sharedMemory: {{ include "baton.sharedMemory" . | quote }}
 {{- end -}}
 

@@ -15,7 +15,7 @@ spec:
   replicas: {{ int $service.replicas }}
   {{- end }}
   {{- if ne $group.role "router" }}
-  # Keeps the old worker until the routers have found its successor, and have loaded and tested a new version.
+  # Keeps the old worker until the other routers have caught up with the first that accepted its successor.
   minReadySeconds: 30
   {{- end }}
   progressDeadlineSeconds: {{ add $.Values.startupSeconds 600 }}

@@ -26,7 +26,9 @@ async def choose_version(
     try:
         deadline = time.monotonic() + settings.queue_seconds
         while (pool := await _choose(pools, versions(), point)) is None:
-            if time.monotonic() > deadline:
+            if pools.is_held(held_for):  # each step of the update has its own deadline, and it may take longer
+                deadline = time.monotonic() + settings.queue_seconds
+            elif time.monotonic() > deadline:
                 raise RequestError(503, f"no version of the model was ready in {settings.queue_seconds:g} s")
             await asyncio.sleep(_POLL_SECONDS)
         return pool
