@@ -24,7 +24,9 @@ def choose_matmul(layer: Any, remove_weight: bool) -> None:
     fbgemm = torch.ops.quantized.linear_dynamic_fp16.op
 
     def multiply(x: Any, weight: Any, bias: Any) -> Any:
-        product = fbgemm(x, packed) if x.ndim > 1 else fbgemm(x[None], packed)[0]
+        # Otherwise torch asks `packed` for an override, and a C++ exception says no, in every call.
+        with torch._C.DisableTorchFunction():
+            product = fbgemm(x, packed) if x.ndim > 1 else fbgemm(x[None], packed)[0]
         return product if bias is None else product.add_(bias)
 
     layer.cpu_linear = multiply
