@@ -19,7 +19,7 @@ from vllm.model_executor.model_loader.utils import process_weights_after_loading
 from vllm.platforms import current_platform
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from baton.engine.platform import cpu_collectives, cpu_kernels
+from baton.engine.platform import cpu_attention, cpu_collectives, cpu_kernels
 from baton.vllm_forms.patching import patch, patched, refuse_this_vllm
 
 _NIXL_PROGRESS_DELAY_MICROSECONDS = 100_000
@@ -127,6 +127,7 @@ def use_faster_cpu_kernels() -> None:
     user = linear.UnquantizedLinearMethod.process_weights_after_loading
     patch(utils, "dispatch_cpu_unquantized_gemm", cpu_kernels.choose_matmul, used_by=user)
     cpu_kernels.use_norm_kernel()
+    cpu_attention.use_on_avx2()
 
 
 def pack_embeddings_at_first_use() -> None:
