@@ -21,6 +21,7 @@ from baton.bench.goodput import Targets
 from baton.bench.load import run_load, warm_up
 from baton.bench.outcome import Outcome
 from baton.bench.schedule import Schedule
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from benchmarks.agents.systems import AGENT_SYSTEMS
 from benchmarks.agents.workload import BLOCK, WINDOW, conversations, schedule_of, unbounded
 from benchmarks.goodput.candidates import candidates
@@ -83,7 +84,7 @@ async def offer(url: str, setup: Setup, schedule: Schedule, targets: Targets) ->
 
 
 def cells(outcomes: list[Outcome], seconds: float, schedule: Schedule, targets: Targets) -> list[str]:
-    verdicts, least = [targets.judge(each) for each in outcomes], sum(unbounded(schedule)[0])
+    verdicts, least = [targets.judge(each) for each in outcomes], sum(unbounded(schedule, CPU_BLOCK_SIZE)[0])
     computed = sum((each.server_prompt_tokens or 0) - (each.cached_tokens or 0) for each in outcomes)
     is_whole = len(outcomes) == len(schedule.arrivals)
     return [
@@ -109,11 +110,12 @@ def main() -> None:
     args = parser.parse_args()
 
     trace, setup = conversations(args.trace, args.conversations, args.turns), setup_from(args)
-    least, working_set = unbounded(schedule_of(trace, 1))
+    least, working_set = unbounded(schedule_of(trace, 1), BLOCK)
     blocks = max(working_set // 3 // len(setup.cores), setup.max_model_len) // BLOCK + 1  # one is vLLM's null block
     setup = setup.with_cache(blocks * BLOCK)
     targets = targets_of(args.calibration, setup)
-    print(f"{len(trace)} requests have {working_set:,} distinct tokens; an unbounded cache computes {sum(least):,}.")
+    print(f"{len(trace)} requests have {working_set:,} distinct tokens.")
+    print(f"An unbounded cache computes {sum(least):,} with the peers' blocks. The ratios are to one with Baton's.")
     print(f"Each core's engine caches {(blocks - 1) * BLOCK:,} tokens.\n")
     print(f"| {' | '.join(HEADERS)} |\n{'| --- ' * len(HEADERS)}|", flush=True)
     for name, rates in args.systems:

@@ -11,7 +11,7 @@ from baton.bench.schedule import Schedule, trace_schedule
 from baton.common.trace import TraceRequest, read_trace, shrunk_blocks
 
 SHRINK = 64  # one token for each of the trace's blocks
-BLOCK = 128
+BLOCK = 128  # vLLM's default on CPUs, which the peers have
 WINDOW = 2176
 # Conversations start one after another over this share of a run, and each lasts for the rest.
 _STARTING_SHARE = 0.25
@@ -41,17 +41,17 @@ def schedule_of(trace: Sequence[TraceRequest], rate: float) -> Schedule:
     return replace(trace_schedule(trace, rate, SHRINK), workload="agents")
 
 
-def unbounded(schedule: Schedule) -> tuple[list[int], int]:
+def unbounded(schedule: Schedule, block: int) -> tuple[list[int], int]:
     """The prompt tokens that one unbounded cache computes of each request, and the tokens that it ends up with."""
     seen: set[int] = set()
     computed = []
     for arrival in schedule.arrivals:
         tokens = [(each.key, index) for each in arrival.request.passages for index in range(each.tokens)]
-        blocks = [hash(tuple(tokens[:end])) for end in range(BLOCK, len(tokens) + 1, BLOCK)]
-        hits = len(list(itertools.takewhile(seen.__contains__, blocks[: (len(tokens) - 1) // BLOCK])))
-        computed.append(len(tokens) - hits * BLOCK)
+        blocks = [hash(tuple(tokens[:end])) for end in range(block, len(tokens) + 1, block)]
+        hits = len(list(itertools.takewhile(seen.__contains__, blocks[: (len(tokens) - 1) // block])))
+        computed.append(len(tokens) - hits * block)
         seen.update(blocks)
-    return computed, len(seen) * BLOCK
+    return computed, len(seen) * block
 
 
 def _fits(turn: TraceRequest) -> bool:
