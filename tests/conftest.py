@@ -7,7 +7,10 @@ import pytest
 # Whatever a test starts keeps its files out of the user's home, and shares only the libraries' caches.
 _HOME = tempfile.TemporaryDirectory(prefix="baton-tests-")
 _CACHE = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-for _variable, _folder in (("HF_HOME", "huggingface"), ("UV_CACHE_DIR", "uv"), ("VLLM_CACHE_ROOT", "vllm")):
+_DOWNLOADS = {"HF_HOME": "huggingface", "UV_CACHE_DIR": "uv"}
+# Without these, `baton up` would name its own data folder, and so could not use the tests' fork server.
+_COMPILED = {"VLLM_CACHE_ROOT": "vllm", "TORCHINDUCTOR_CACHE_DIR": "torchinductor", "TRITON_HOME": "triton"}
+for _variable, _folder in (_DOWNLOADS | _COMPILED).items():
     os.environ.setdefault(_variable, f"{_CACHE}/{_folder}")
 os.environ |= {"XDG_STATE_HOME": f"{_HOME.name}/state", "XDG_CACHE_HOME": f"{_HOME.name}/cache"}
 os.environ.pop("BATON_DATA_DIR", None)
