@@ -1,13 +1,14 @@
 """Flags from the settings' fields, and settings from the flags."""
 
 import argparse
+import contextlib
 import dataclasses
 import math
 import os
 import shlex
 import types
 import typing
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, TypeVar
 
 from baton.cli.config_file import ROLE_FLAGS, with_config_file
@@ -91,6 +92,18 @@ def worker_flags(text: str) -> list[str]:
         return flags
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {str(error).lower()}") from None
+
+
+@contextlib.contextmanager
+def name_and_flags(text: str) -> Iterator[tuple[str, list[str]]]:
+    """Splits "NAME [FLAGS]". A mistake that the block finds in the flags is reported with the text too."""
+    try:
+        name, *flags = shlex.split(text) or [""]
+        if not name or name.startswith("-"):
+            raise ValueError("it must begin with the model's name")
+        yield name, flags
+    except (ValueError, argparse.ArgumentError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
 
 
 def not_blank(text: str) -> str:

@@ -1,25 +1,19 @@
 """A model of `baton up`: its flags, and how many workers of each role are asked for."""
 
 import argparse
-import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from baton.cli.flags import flags_of, join_role_flags, number, worker_flags
-from baton.common.environment import variable_name, whole_number
+from baton.cli.flags import flags_of, join_role_flags, name_and_flags, number, worker_flags
+from baton.common.environment import variable_name
 from baton.common.errors import StartError
 from baton.common.model_names import names_in_flags
+from baton.common.parallel_flags import ParallelFlags
 from baton.common.settings import ROLES, Role, RouterSettings, WorkerSettings
 
-_PARALLEL_SIZES = {
-    "--data-parallel-size": "-dp",
-    "--tensor-parallel-size": "-tp",
-    "--pipeline-parallel-size": "-pp",
-    "--prefill-context-parallel-size": "-pcp",
-}
-_SHORT_FLAGS = {**_PARALLEL_SIZES, "--quantization": "-q", "--nnodes": "-n"}
+_SHORT_FLAGS = {"--quantization": "-q"}
 OF_THE_ROUTER = {
     *(set(flags_of(RouterSettings)) - set(flags_of(WorkerSettings))),
     *("--middleware", "--allowed-origins", "--allowed-methods", "--allowed-headers", "--allow-credentials"),
@@ -58,17 +52,18 @@ class Model:
 
     def ranks(self, role: Role) -> int:
         """How many devices one worker needs, or one group with --data-parallel-size."""
-        if (self.option("--nnodes", role) or "1") != "1":
+        given = self._parallel_flags(role)
+        if (given.text("--nnodes") or "1") != "1":
             raise StartError(f"`baton up` runs on one node: with --nnodes, run `baton {role}` on each node")
-        if self.option("--data-parallel-size-local", role) not in (None, str(self.group_size(role))):
+        if given.text("--data-parallel-size-local") not in (None, str(given.workers)):
             raise StartError(f"`baton up` runs all ranks: with --data-parallel-size-local, run `baton {role}`")
-        return math.prod(self._size(flag, role) for flag in _PARALLEL_SIZES)
+        return given.devices
 
     def group_size(self, role: Role) -> int:
-        return self._size("--data-parallel-size", role)
+        return self._parallel_flags(role).workers
 
-    def _size(self, flag: str, role: Role) -> int:
-        return whole_number(flag, self.option(flag, role) or "1", 1)
+    def _parallel_flags(self, role: Role) -> ParallelFlags:
+        return ParallelFlags([*self.flags, *self.role_flags[role]], reads_variables=self.is_first)
 
 
 def served_names(model: Model) -> Sequence[str]:
@@ -102,13 +97,8 @@ def added_model(text: str) -> Model:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     add_role_arguments(parser)
     parser.set_defaults(context=0, generation=1)
-    try:
-        name, *flags = shlex.split(text) or [""]
-        if not name or name.startswith("-"):
-            raise ValueError("it must begin with the model's name")
+    with name_and_flags(text) as (name, flags):
         args, flags = parser.parse_known_args(join_role_flags(flags))
         for flag in OF_THE_ROUTER.intersection(flag.partition("=")[0].replace("_", "-") for flag in flags):
             raise ValueError(f"{flag} is for the whole router, so give it outside --add-model")
-    except (ValueError, argparse.ArgumentError) as error:
-        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
     return Model.of(name, worker_flags(shlex.join(flags)), args, is_first=False)

@@ -12,7 +12,7 @@ import sys
 
 import uvloop
 
-from baton.cli.flags import add_settings, read_settings, start_logging, worker_flags
+from baton.cli.flags import add_settings, name_and_flags, read_settings, start_logging, worker_flags
 from baton.cli.supervisor import Service, Supervisor
 from baton.common.fork_proxy import SERVER_VARIABLE
 from baton.common.forking import fork_environment, forked_command
@@ -41,13 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _awaited_model(text: str) -> AwaitedModel:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     add_settings(parser, WorkerSettings)
-    try:
-        name, *flags = shlex.split(text) or [""]
-        if not name or name.startswith("-"):
-            raise ValueError("it must begin with the model's name")
+    with name_and_flags(text) as (name, flags):
         own, of_vllm = parser.parse_known_args(worker_flags(shlex.join(flags)))
-    except (ValueError, argparse.ArgumentError) as error:
-        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
     return AwaitedModel(name, own.rollout or "", tuple(of_vllm))
 
 

@@ -1,5 +1,6 @@
 """Addresses and listening sockets."""
 
+import asyncio
 import contextlib
 import errno
 import ipaddress
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from baton.common.errors import StartError
+from baton.common.fork_proxy import is_own_user
 
 # Below the ports that Linux gives out by default, so that no connection takes one while its service is loading.
 _SPARE_PORTS = range(10_000, 30_000)
@@ -82,6 +84,16 @@ def listen_unix(path: str) -> socket.socket:
         raise StartError(f"cannot listen on {path.lstrip(chr(0))}: {error.strerror or error}") from None
     listener.listen(8192)
     return listener
+
+
+async def connect_to_own_process(address: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Raises OSError unless a process of this user listens on the abstract socket. uvloop cannot open one itself."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        connection.connect(address)
+        if not is_own_user(connection):
+            raise PermissionError
+        return await asyncio.open_unix_connection(sock=connection.dup())
 
 
 def free_ports(count: int, reserved: Container[int] = ()) -> list[int]:

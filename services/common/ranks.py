@@ -1,20 +1,18 @@
 """Which ranks of a data-parallel group run on this node, and the settings of each one's worker."""
 
-import argparse
 import dataclasses
 import socket
 from collections.abc import Sequence
 
-from baton.common.environment import flags_from_environment, whole_number
 from baton.common.errors import StartError
 from baton.common.network import is_ip_address
 from baton.common.nodes import NodeLayout, require_reachable
+from baton.common.parallel_flags import ParallelFlags
 from baton.common.processes import share
 from baton.common.settings import DataParallelRank, Role, WorkerSettings
 
 PORT_SETTINGS = ("port", "http_port", "kv_port")
 _VLLM_RPC_PORT = 29550
-_FLAGS = {"size-local": "-dpl", "start-rank": "-dpr", "address": "-dpa", "rpc-port": "-dpp"}
 
 
 def rank_id(group: str, rank: int) -> str:
@@ -27,18 +25,19 @@ def rank_port(first_port: int, local_rank: int) -> int:
 
 def local_ranks(role: Role, settings: WorkerSettings, host: str, cores: Sequence[str]) -> list[WorkerSettings]:
     """`host` is this node's address. The ranks divide `cores`, if there are any."""
-    layout, given = NodeLayout.of(settings.vllm_args), _read(settings.vllm_args)
+    layout, given = NodeLayout.of(settings.vllm_args), ParallelFlags(settings.vllm_args)
     size = layout.workers
-    count = _number(given, "size-local", size // layout.count, 1, size)
-    first = _number(given, "start-rank", layout.rank * count, 0, size - count)
+    count = given.number("--data-parallel-size-local", size // layout.count, 1, size)
+    first = given.number("--data-parallel-start-rank", layout.rank * count, 0, size - count)
     if rank_port(max(getattr(settings, name) for name in PORT_SETTINGS), count) > 65535:
         raise StartError(f"the ports of {count} data-parallel ranks would pass 65535: each rank adds 3")
-    address, is_whole = given["address"] or layout.master_addr, count == size
+    address, is_whole = given.text("--data-parallel-address") or layout.master_addr, count == size
     if is_whole:
         address = "127.0.0.1"
     else:
         require_reachable(dataclasses.replace(layout, count=size, master_addr=address), host)
-    port = _number(given, "rpc-port", rank_port(settings.kv_port, count) if is_whole else _VLLM_RPC_PORT, 1, 65535)
+    usual_port = rank_port(settings.kv_port, count) if is_whole else _VLLM_RPC_PORT
+    port = given.number("--data-parallel-rpc-port", usual_port, 1, 65535)
     name = settings.id or f"{role}-{socket.gethostname()}-{settings.port}"
     group = name if is_whole else f"{role}-{address}-{port}"
     if first == 0 and not is_ip_address(address):
@@ -53,15 +52,3 @@ def local_ranks(role: Role, settings: WorkerSettings, host: str, cores: Sequence
         )
         for local in range(count)
     ]
-
-
-def _read(flags: Sequence[str]) -> dict[str, str | None]:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name, short in _FLAGS.items():
-        parser.add_argument(f"--data-parallel-{name}", f"--data_parallel_{name.replace('-', '_')}", short, dest=name)
-    parser.add_argument("-dp")  # or it would be taken for the start of the short flags above
-    return vars(parser.parse_known_args([*flags_from_environment(parser), *flags])[0])
-
-
-def _number(given: dict[str, str | None], name: str, default: int, least: int, most: int) -> int:
-    return whole_number(f"--data-parallel-{name}", given[name] or str(default), least, most)

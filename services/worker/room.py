@@ -1,10 +1,10 @@
 """A worker's claim to the room that it shares with other models. `cli/room.py` is the other end."""
 
 import asyncio
-import socket
 import time
 
 from baton.common.errors import StartError
+from baton.common.network import connect_to_own_process
 from baton.common.settings import WorkerSettings
 from baton.scheduling.room import QUIET_SECONDS
 
@@ -29,10 +29,10 @@ class RoomClaim:
         """Returns once the engine may load. Always call `give_back` afterwards."""
         if not self._settings.room_socket:
             return
-        with socket.socket(socket.AF_UNIX) as connection:  # uvloop lacks abstract sockets
-            if connection.connect_ex(f"\0{self._settings.room_socket}"):
-                raise StartError("no `baton up` listens on --room-socket")
-            reader, self._writer = await asyncio.open_connection(sock=connection.dup())
+        try:
+            reader, self._writer = await connect_to_own_process(f"\0{self._settings.room_socket}")
+        except OSError:
+            raise StartError("no `baton up` listens on --room-socket") from None
         self._writer.write(f"{self._settings.id}\n".encode())
         if not await reader.readline():
             raise StartError("`baton up` does not know this worker")

@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import socket
 from collections.abc import AsyncIterator
 
 import msgspec
 from starlette.responses import StreamingResponse
 
 from baton.common.errors import RequestError
-from baton.common.fork_proxy import is_own_user
+from baton.common.network import connect_to_own_process
 from baton.common.updates import UpdateEvent, UpdateRequest, control_address
 from baton.router.front.http.routes.call import RouteCall, checked
 
@@ -29,12 +28,7 @@ async def update(call: RouteCall) -> None:
     with contextlib.ExitStack() as stack:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                connection = stack.enter_context(socket.socket(socket.AF_UNIX))  # uvloop cannot open an abstract one
-                connection.setblocking(False)
-                connection.connect(control_address(call.router.settings.port))
-                if not is_own_user(connection):
-                    raise PermissionError
-                reader, writer = await asyncio.open_unix_connection(sock=connection.dup())
+                reader, writer = await connect_to_own_process(control_address(call.router.settings.port))
                 stack.callback(writer.close)
                 await reader.readline()  # its description of the cluster
                 writer.write(msgspec.json.encode(request) + b"\n")
