@@ -27,6 +27,7 @@ from baton.v1.group_pb2 import INTENT_DRAIN
 from baton.v1.types_pb2 import DisaggregatedParams, Output
 from baton.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
 from baton.worker.engine import Engine
+from baton.worker.engine_life import EngineLife
 from baton.worker.host import EngineHost
 from baton.worker.jobs import ActiveJob
 from baton.worker.kv.fetch import fetch_and_run
@@ -56,7 +57,8 @@ class Worker:
         self._tls = Certificates.of_cluster(settings.cluster_tls)
         self.peers = Peers(settings.worker_token, self._tls, self.tasks)
         self._tracer = Tracer(role, settings.otlp_traces_endpoint)
-        self.host = EngineHost(settings, new_engine, self.metrics, self._tracer)
+        self.host = EngineHost(settings, self.metrics, self._tracer)
+        self.engine_life = EngineLife(self.host, settings, new_engine)
         address = join_address(reachable_host(settings.host, settings.advertise_host), settings.port)
         worker_id = settings.id or f"{role}-{socket.gethostname()}-{settings.port}"
         self._member = Member(worker_id, role, address, os.getpid())
@@ -96,7 +98,7 @@ class Worker:
             await rpc.start(settings.host, settings.port, names, credentials)
             stack.push_async_callback(rpc.server.stop, 0.2)  # long enough for last outputs to leave
             self.tasks.supervise(lambda: self._observer.log_status(settings.status_seconds))
-            lives = [asyncio.create_task(each) for each in (self.host.run(), self._beat(rpc), self._drain())]
+            lives = [asyncio.create_task(each) for each in (self.engine_life.run(), self._beat(rpc), self._drain())]
             try:
                 (await asyncio.wait(lives, return_when=asyncio.FIRST_COMPLETED))[0].pop().result()
             finally:

@@ -307,7 +307,7 @@ async def test_a_dense_models_rank_restarts_alone(start_group):
 
 
 async def test_a_rank_that_misses_the_call_to_wake_is_called_again(start_group, monkeypatch):
-    monkeypatch.setattr("baton.worker.host._PROGRESS_SECONDS", 0.1)
+    monkeypatch.setattr("baton.worker.engine_life._PROGRESS_SECONDS", 0.1)
     group = await start_group(sleep_idle_seconds=0.4)
     await until(lambda: group.are("sleeping") and all(each._is_dead for each in group.runs[-1][1].values()))
     first, second = group.hosts

@@ -18,7 +18,7 @@ from baton.common.errors import NoRoom
 from baton.scheduling import room as policy
 from baton.scheduling.room import Claim, Room, Status
 from baton.v1.types_pb2 import Job
-from baton.worker import host
+from baton.worker import engine_life
 from harness.scripted import MODEL, Script, expected_tokens
 from tests.fast.test_models import SMALL, script_of
 from tests.support.stack import PROMPT, Stack, completion, until
@@ -156,7 +156,7 @@ def test_a_model_that_is_added_later_may_take_turns(plan, monkeypatch, gpus):
 
 
 async def test_a_job_counts_as_use_at_once(plan, monkeypatch):
-    monkeypatch.setattr(host, "TICK_SECONDS", 60)
+    monkeypatch.setattr(engine_life, "TICK_SECONDS", 60)
     workers = plan(MODEL, "--context=0")
     async with (server := RoomServer(workers, longest_wait=30)).listening(), Stack(None) as stack:
         running = await stack.add_worker("generation", room_socket=workers.room_socket)

@@ -72,7 +72,7 @@ class Node:
     async def _live(self) -> None:
         try:
             with contextlib.suppress(EngineFailed):
-                await self.host.run()
+                await self.worker.engine_life.run()
             await asyncio.sleep(0.2)
         finally:
             self._vanish()
