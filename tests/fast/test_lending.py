@@ -81,6 +81,16 @@ def test_a_step_that_encodes_an_image_keeps_to_its_own_cores(engines, clock, tmp
     assert steps.end()[0] is None  # its time says nothing about the cost of tokens
 
 
+@pytest.mark.parametrize(("work", "cores"), [(PREFILL, []), (DECODE, [{0, 1}])])
+def test_flex_work_borrows_cores_only_to_decode(engines, tmp_path, monkeypatch, work, cores):
+    placements, steps = [], StepClock()
+    monkeypatch.setattr(lending, "_run_on", lambda cores, threads: placements.append(cores))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    steps.lending = lending.CoreLending(str(tmp_path / "cores"), CostFit(CostModel(step=0.01, prefill_token=0.001)))
+    steps.begin(steps.now(), work, has_flex=True)
+    assert placements == cores
+
+
 def share_borrowed(gain, work, ratio, rng, steps=1000):
     count = 0
     for _ in range(steps):

@@ -33,11 +33,11 @@ class StepClock:
     ) -> None:
         """The cost model cannot predict a step that encodes media, so such a step borrows no cores.
 
-        Nor does one with flex work, as a request for the cores' owner would have to wait for it.
+        Nor does one with flex work and a prefill, as a request for the cores' owner would have to wait long for it.
         """
         if self.lending and work:
             planned = self._now()
-            self.lending.begin_step(work, may_borrow=not (encodes_media or has_flex))
+            self.lending.begin_step(work, may_borrow=not (encodes_media or (has_flex and work.prefill_tokens)))
             began += self._now() - planned  # a wait for its cores is no cost of the step
         self._under_way.append((began, work, encodes_media))
 
