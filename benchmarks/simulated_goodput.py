@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from statistics import mean
 
-from baton.bench.schedule import Arrival, poisson_schedule
+from baton.bench.schedule import poisson_schedule
 from baton.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from baton.scheduling.cost import CostModel
@@ -14,6 +14,7 @@ from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile, WorkerProfile
 from baton.simulate.request import Job, Request
 from baton.simulate.targets import Targets
+from benchmarks.simulated_load import offer
 
 # Fitted to SmolLM2-135M on one AMD EPYC core: steps of 37 ms for one stream and 64 ms for sixteen, and prefills of
 # 0.23 s, 2.6 s and 4.7 s for 100, 1,200 and 2,000 tokens.
@@ -39,19 +40,9 @@ def cluster(fleet: str, seed: int) -> Cluster:
     return Cluster(PROFILE, context, generation, Policy(always), block_size=CORE.block_size, seed=seed)
 
 
-def as_request(arrival: Arrival, block_size: int = CORE.block_size) -> Request:
-    sent, blocks = arrival.request, []
-    if sent.conversation is not None:
-        # A conversation's turns extend one text, which begins with the system prompt that all share.
-        shared = sent.passages[0].tokens // block_size
-        count = (sent.prompt_tokens + sent.output_tokens) // block_size
-        blocks = [hash((-1 if block < shared else sent.conversation, block)) for block in range(count)]
-    return Request(arrival.seconds, sent.prompt_tokens, sent.output_tokens, tuple(blocks), sent.choices)
-
-
 def serve(fleet: str, workload: str, rate: float, requests: int, seeds: Sequence[int]) -> list[Job]:
     schedules = (poisson_schedule(workload, requests, rate, seed) for seed in seeds)
-    return [job for run in schedules for job in cluster(fleet, run.seed).replay(map(as_request, run.arrivals))]
+    return [job for run in schedules for job in offer(cluster(fleet, run.seed), run)]
 
 
 def goodput(fleet: str, workload: str, requests: int, seeds: Sequence[int]) -> float:

@@ -31,6 +31,10 @@ class Batch:
         dues = ((job.first_token_at or now) + (self._step + 1 - first) * pace for _, _, first, job in self._endings)
         return min(dues, default=now) - now
 
+    def output_tokens(self, job: Job) -> int | None:
+        """How many tokens the job has, or None if it is not in the batch."""
+        return next((self._step - first + 2 for _, _, first, each in self._endings if each is job), None)
+
     def steps_until_one_ends(self) -> int:
         return self._endings[0][0] - self._step
 

@@ -81,6 +81,14 @@ class Cluster:
         self.clock.call_at(request.arrival_seconds, partial(self._arrive, job))
         return job
 
+    def quote(self, job: Job) -> int:
+        """How many tokens of the reply its client has now. As in an engine, a prompt that quotes them finds them."""
+        if job.first_token_at is None:
+            return 0
+        if job.finished_at is not None:
+            return job.request.output_tokens
+        return self.workers[_plan(job).generation.slot].cache_reply(job)
+
     def submit_flex(self, demands: Iterable[Demand]) -> None:
         self.flex.waiting.extend(demands)
         self._admit_flex()

@@ -38,6 +38,13 @@ class Group:
         self._run: Run | None = None
         self._awake = False
 
+    @property
+    def steps_done(self) -> int:
+        """How many steps of the run under way have ended. The ranks hear of them only when the last one has."""
+        if not (run := self._run):
+            return 0
+        return max(0, int((self._clock.now - run.began_at - run.pause) / run.step_seconds))
+
     def wake(self) -> None:
         if not self._awake:
             self._awake = True

@@ -115,6 +115,14 @@ class Worker:
         if self._tier:
             self._tier.use(blocks)
 
+    def cache_reply(self, job: Job) -> int:
+        """Puts a running stream's blocks in the cache, and returns how many tokens it has generated."""
+        if (tokens := self._batch.output_tokens(job)) is None:
+            return 1
+        tokens += self._group.steps_done
+        self.release(job, job.request.prompt_tokens + tokens - 1)
+        return tokens
+
     def cached_tokens(self, job: Job) -> int:
         return self._leading_tokens(self._cache, job)
 

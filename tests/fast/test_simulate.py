@@ -77,6 +77,17 @@ def test_cached_blocks_are_neither_computed_nor_sent_again_until_evicted() -> No
     assert [(job.cached_tokens, job.transferred_tokens) for job in jobs] == [(0, 300), (256, 44), (0, 3968), (128, 172)]
 
 
+def test_a_turn_finds_the_part_of_a_running_reply_that_it_quotes() -> None:
+    fleet, quoted = cluster(0, 1), []
+    first = fleet.submit(Request(0, 100, 200, blocks=(1, 2)))
+    for seconds in (0.1, 0.24, 0.24 + 50 * 0.032):  # its first token comes at 0.23 s
+        fleet.clock.call_at(seconds, lambda: quoted.append(fleet.quote(first)))
+    second = fleet.submit(Request(2, 300, 1, blocks=(1, 3)))
+    fleet.clock.run()
+
+    assert (quoted, fleet.quote(first), second.cached_tokens) == ([0, 1, 51], 200, 128)
+
+
 def test_a_flood_of_short_prompts_delays_a_long_one_but_does_not_starve_it() -> None:
     flood = [Request(0.2 * position, 100, 1) for position in range(400)]
 
