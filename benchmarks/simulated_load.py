@@ -1,6 +1,5 @@
 """Offers a schedule of `baton bench` to a simulated cluster, as the load generator would."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -15,10 +14,10 @@ Piece = tuple[str, int]  # a name for some text, and how many of its first token
 
 
 def offer(cluster: Cluster, schedule: Schedule) -> list[Job]:
-    """Returns a job for each arrival. A chat's prompt is made when it is due, from its replies as far as they are."""
+    """Returns a job for each arrival. A chat's turn is made when it is due, with the last reply as far as it is."""
     block_size = cluster.fleet.usual_cache.block_size
     jobs: list[Job] = []
-    turns: defaultdict[int, list[Job]] = defaultdict(list)
+    last_turns: dict[int, tuple[Job, list[Piece]]] = {}
 
     def send(arrival: Arrival) -> None:
         sent = arrival.request
@@ -27,15 +26,16 @@ def offer(cluster: Cluster, schedule: Schedule) -> list[Job]:
                 cluster.submit(Request(arrival.seconds, sent.prompt_tokens, sent.output_tokens, (), sent.choices))
             )
             return
-        system, *messages = sent.passages
-        replies = [*map(cluster.quote, turns[sent.conversation]), sent.output_tokens]
+        system, message = sent.passages[0], sent.passages[-1]
         pieces = [(system.key, system.tokens + TEMPLATE_TOKENS)]
-        for message, reply_tokens in zip(messages, replies, strict=True):
-            pieces += [(message.key, message.tokens + TURN_TEMPLATE_TOKENS), (f"reply to {message.key}", reply_tokens)]
-        prompt_tokens = sum(tokens for _, tokens in pieces[:-1])
-        blocks = tuple(_block_hashes(pieces, block_size))
+        if sent.conversation in last_turns:
+            job, pieces = last_turns[sent.conversation]
+            pieces = [*pieces, ("reply", cluster.quote(job))]
+        pieces.append((message.key, message.tokens + TURN_TEMPLATE_TOKENS))
+        prompt_tokens = sum(tokens for _, tokens in pieces)
+        blocks = tuple(_block_hashes([*pieces, ("reply", sent.output_tokens)], block_size))
         jobs.append(cluster.submit(Request(arrival.seconds, prompt_tokens, sent.output_tokens, blocks)))
-        turns[sent.conversation].append(jobs[-1])
+        last_turns[sent.conversation] = jobs[-1], pieces
 
     for arrival in schedule.arrivals:
         cluster.clock.call_at(arrival.seconds, partial(send, arrival))

@@ -13,6 +13,7 @@ class Prompts:
     def __init__(self) -> None:
         self._salt = os.urandom(16)
         self._replies: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
+        self._quotes: dict[tuple[int, int], str] = {}
 
     def reply_to(self, request: Request) -> list[str]:
         """Where the reply's text goes as it streams, for the conversation's later turns to quote."""
@@ -25,8 +26,14 @@ class Prompts:
         if request.conversation is None:
             return {"prompt": "".join(texts)}
         messages = [{"role": "system", "content": texts[0]}]
-        for turn, text in enumerate(texts[1:], start=1):
-            # Waiting for an unfinished reply would close the loop, so it is quoted as far as it has come.
-            reply = "".join(self._replies[request.conversation, turn])
+        for turn, text in enumerate(texts[1:-1], start=1):
+            reply = self._quote(request.conversation, turn)
             messages += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
-        return {"messages": messages[:-1]}
+        return {"messages": [*messages, {"role": "user", "content": texts[-1]}]}
+
+    def _quote(self, conversation: int, turn: int) -> str:
+        """Waiting for an unfinished reply would close the loop, so it is quoted as far as it has come.
+
+        It then stays so, since a chat client never changes the history that it has sent.
+        """
+        return self._quotes.setdefault((conversation, turn), "".join(self._replies[conversation, turn]))

@@ -129,6 +129,18 @@ async def test_a_later_turn_extends_the_conversation_with_the_real_reply(server:
     assert [ours == theirs for ours, theirs in zip(first, other_user, strict=True)] == [True, False]
 
 
+def test_a_reply_that_was_quoted_unfinished_stays_so_in_later_turns() -> None:
+    prompts, (first, second, third) = Prompts(), map(WORKLOADS["chat"], (0, 6, 12))
+    prompts.body(first)
+    prompts.reply_to(first).append("Half")
+    history = prompts.body(second)["messages"]
+    prompts.reply_to(first).append(" and the rest")
+    prompts.reply_to(second).append("Another")
+
+    assert history[2]["content"] == "Half"
+    assert prompts.body(third)["messages"][:-1] == [*history, {"role": "assistant", "content": "Another"}]
+
+
 async def test_the_command_reuses_a_calibration_and_writes_results(server: MockServer, tmp_path: Path) -> None:
     calibration, output = tmp_path / "unloaded.json", tmp_path / "out" / "run.json"
     common = ("--api-key", KEY, "--calibration", calibration, "--requests", 3)
