@@ -199,6 +199,15 @@ def test_a_late_prompt_gets_longer_steps_unless_any_stream_is_behind_its_pace(le
     assert bench.model.steps[-1][f"{late}/0"] == chunk
 
 
+@pytest.mark.parametrize(("earlier", "is_first"), [(None, False), ([[7]], True)])
+def test_a_patient_request_lets_others_pass_only_before_its_first_token(earlier, is_first):
+    bench, fields = Bench(), {"first_token_target_seconds": 100}
+    patient = bench.submit(log_of(prompt_of(300), 2, earlier=earlier), own_first_token_seconds=1000, **fields)
+    bench.submit(log_of(prompt_of(300, 1), 1), **fields)
+    bench.finish()
+    assert (next(iter(bench.outputs)) == patient) == is_first
+
+
 def test_time_in_the_routers_queue_counts_towards_a_deadline():
     bench = Bench()
     fields = {"first_token_target_seconds": 100}

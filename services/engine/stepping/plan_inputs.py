@@ -12,6 +12,7 @@ from baton.scheduling.step_plan import Prefill, Streams
 
 
 def as_prefill(request: Request, known_tokens: int, cost: CostModel, now: float) -> Prefill[Request]:
+    """A stream that is computed again has had its first token, so its own target for that no longer counts."""
     state = request.baton
     return Prefill(
         request,
@@ -19,7 +20,7 @@ def as_prefill(request: Request, known_tokens: int, cost: CostModel, now: float)
         remaining_tokens=request.num_tokens - known_tokens,
         waited_seconds=now - state.waiting_since,
         target_seconds=state.first_token_target or default_first_token_target(cost, request.num_tokens),
-        own_target_seconds=state.own_first_token_target,
+        own_target_seconds=None if request.num_output_tokens else state.own_first_token_target,
         caller=state.caller,
         priority=request.priority,
     )
