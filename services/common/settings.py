@@ -94,7 +94,7 @@ class WorkerSettings(ServiceSettings):
     gap_target: float | None = setting(
         None,
         "target for the longest gap between tokens, in seconds "
-        "(default: 16 times the gap on an idle worker, and at least 0.2; gaps then average half of that at most)",
+        "(default: 12 times the gap on an idle worker, and at least 0.15; gaps then average at most 2/3 of that)",
         minimum=0.001,
     )
     lease_seconds: float = setting(10.0, "how long to keep KV for a worker that has stopped asking for it", minimum=1.0)
@@ -197,7 +197,7 @@ class RouterSettings(ServiceSettings, Limits):
     first_token_target: float | None = setting(
         None,
         "target for the time to the first token, in seconds "
-        "(default: 5 times what the prompt takes on an idle worker, and at least the default --gap-target)",
+        "(default: 5 times what the prompt takes on an idle worker, and at least 16 of its gaps and 0.2)",
         minimum=0.001,
     )
     max_queued: int = setting(1024, "most requests that wait for room; more get 429")

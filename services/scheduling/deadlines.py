@@ -7,8 +7,8 @@ from baton.scheduling.cost import MAX_SLICE_SECONDS, CostModel
 # The default targets, as multiples of the times that a request takes alone.
 FIRST_TOKEN_FACTOR = 5.0
 GAP_FACTOR = 8.0
-# The default gap target, in paces.
-_LONGEST_GAP_PACES = 2.0
+# The default gap target, in paces. Longer steps than that save almost no more first tokens, and stall more streams.
+_LONGEST_GAP_PACES = 1.5
 # No reader notices a shorter gap, and on a GPU a shorter one would leave prefill too little of each step.
 _LEAST_GAP_SECONDS = 0.1
 # One overrun stalls every stream of its worker, so a step stays this many standard errors below its deadline.

@@ -203,7 +203,7 @@ async def test_a_profile_is_read_from_a_router_with_its_key() -> None:
             await asyncio.to_thread(load_profile, url)
 
     assert profile.context == replace(WORKER, max_streams=3, gap_target=0.5, pace=0.5)
-    assert profile.generation == replace(WORKER, gap_target=2 * default_pace(COST), pace=default_pace(COST))
+    assert profile.generation == replace(WORKER, gap_target=1.5 * default_pace(COST), pace=default_pace(COST))
 
 
 def run_command(folder: Path, *flags: str, trace: str | None = None, workers: list[Any] | None = None) -> int:
