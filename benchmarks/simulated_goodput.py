@@ -1,6 +1,7 @@
 """`baton bench`'s workloads on two simulated one-core workers: a quick check of a change to placement."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from statistics import mean
 
@@ -33,6 +34,8 @@ CORE = WorkerProfile(
 PROFILE = Profile("one CPU core", CORE, CORE)
 FLEETS = {"auto": (1, 1, False), "always": (1, 1, True), "no context worker": (0, 2, False)}
 GOOD_SHARE = 0.9
+# The second is the limit of `baton bench`, on a machine whose idle gap is a little longer than an engine's bare step.
+RULES = {"default targets": Targets(COST), "no gap over 1.1 paces": Targets(COST, gap=1.1 * PACE)}
 
 
 def cluster(fleet: str, seed: int) -> Cluster:
@@ -45,11 +48,11 @@ def serve(fleet: str, workload: str, rate: float, requests: int, seeds: Sequence
     return [job for run in schedules for job in offer(cluster(fleet, run.seed), run)]
 
 
-def goodput(fleet: str, workload: str, requests: int, seeds: Sequence[int]) -> float:
+def goodput(fleet: str, workload: str, targets: Targets, requests: int, seeds: Sequence[int]) -> float:
     held, failed = 0.1, 10.0
     while failed / held > 1.02:
         rate = (held * failed) ** 0.5
-        share = mean(map(Targets(COST).is_good, serve(fleet, workload, rate, requests, seeds)))
+        share = mean(map(targets.is_good, serve(fleet, workload, rate, requests, seeds)))
         held, failed = (rate, failed) if share >= GOOD_SHARE else (held, rate)
     return held
 
@@ -75,9 +78,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=4, help="runs for one rate (default: %(default)s)")
     args = parser.parse_args()
     print(f"| | {' | '.join(FLEETS)} |\n|{' --- |' * (len(FLEETS) + 1)}")
-    for workload in WORKLOADS:
-        rates = (f"{goodput(fleet, workload, args.requests, range(args.seeds)):.2f}" for fleet in FLEETS)
-        print(f"| {workload}, goodput in requests/s | {' | '.join(rates)} |")
+    for workload, (rule, targets) in itertools.product(WORKLOADS, RULES.items()):
+        rates = (f"{goodput(fleet, workload, targets, args.requests, range(args.seeds)):.2f}" for fleet in FLEETS)
+        print(f"| {workload}, {rule}, goodput in requests/s | {' | '.join(rates)} |")
     for clients in (16, 32, 64):
         rates = (f"{saturated_tokens_per_second(fleet, clients):.0f}" for fleet in FLEETS)
         print(f"| {clients} clients in a closed loop, tokens/s | {' | '.join(rates)} |")
