@@ -220,6 +220,10 @@ async def test_requests_wait_while_no_version_may_take_them(stack, director):
     old = await stack.add_worker("generation", lineage="chat")
     front = await stack.add_router(lineage="chat", traffic_file=str(director.file), max_queued=1)
     await director.tell(front, shares={"chat": {"": 0}})
+    leaving = asyncio.create_task(worker_for(front, completion()))
+    await until(lambda: front.router.queued)
+    leaving.cancel()
+    await until(lambda: not front.router.queued, 5)
     waiting = asyncio.create_task(worker_for(front, completion()))
     await until(lambda: front.router.queued)
     assert (await front.http.post("/v1/completions", json=completion())).status_code == 429
@@ -290,6 +294,11 @@ async def test_the_last_workers_of_a_version_outstay_the_drain_and_finish_a_hand
     slow.step_seconds = 0.001
     assert [await decoding, await prefilling] == [expected_tokens(PROMPT, 600), expected_tokens(prompt, 8)]
     await until(lambda: all(each.life.done() for each in old), 3)
+
+
+@pytest.mark.parametrize(("score", "is_nan"), [(0.5, False), (None, True)])
+def test_a_rerankers_score_must_be_a_number(score, is_nan):
+    assert version_test._has_nan({"results": [{"index": 0, "relevance_score": score}]}) is is_nan
 
 
 async def test_an_embedder_is_replaced_without_a_failed_request(stack):

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
+from starlette.types import Receive
+
 from baton.common.errors import RequestError
 from baton.common.service_tier import ServiceTier
 from baton.router.pool.pool import Pool
@@ -13,7 +15,11 @@ _POLL_SECONDS = 0.05
 
 
 async def choose_version(
-    pools: Pools, versions: Callable[[], Sequence[Pool]], point: Callable[[], Awaitable[float]], tier: ServiceTier
+    pools: Pools,
+    versions: Callable[[], Sequence[Pool]],
+    point: Callable[[], Awaitable[float]],
+    tier: ServiceTier,
+    receive: Receive,
 ) -> Pool:
     """Waits while none of the `versions` may take the call. Calls with the same `point` get the same version."""
     if (pool := await _choose(pools, versions(), point)) is not None:
@@ -23,6 +29,7 @@ async def choose_version(
         raise RequestError(429, f"the queue is full: --max-queued is {settings.max_queued}", retry_after=1.0)
     held_for = versions()[0]
     held_for.held_calls[tier] += 1
+    disconnect = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
     try:
         deadline = time.monotonic() + settings.queue_seconds
         while (pool := await _choose(pools, versions(), point)) is None:
@@ -30,9 +37,11 @@ async def choose_version(
                 deadline = time.monotonic() + settings.queue_seconds
             elif time.monotonic() > deadline:
                 raise RequestError(503, f"no version of the model was ready in {settings.queue_seconds:g} s")
-            await asyncio.sleep(_POLL_SECONDS)
+            if (await asyncio.wait([disconnect], timeout=_POLL_SECONDS))[0]:
+                raise RequestError(499, "the client went away")
         return pool
     finally:
+        disconnect.cancel()
         held_for.held_calls[tier] -= 1
 
 

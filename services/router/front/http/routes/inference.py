@@ -79,6 +79,7 @@ async def _open(
         functools.partial(find_versions, router.pools, model, path, caller, must_exist=path in POOLING_PATHS),
         functools.partial(conversation_point, router, caller, body.fields),
         tier,
+        call.receive,
     )
     served, adapters = served_for(pool, path), NO_ADAPTERS
     if path in GENERATING_PATHS or path in POOLING_PATHS:
