@@ -1,5 +1,6 @@
 """`baton update` on one real cluster of a tiny model, while clients keep asking."""
 
+import asyncio
 import contextlib
 import shutil
 import signal
@@ -14,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from harness.cluster import baton_up
 from harness.programs import ENVIRONMENT, ProgramFailed, find, run
+from tests.support.batches import batch_when, line, openai_of, results_of, submit
 from tests.support.tiny_models import build_model
 
 FLAGS = ("--served-model-name=chat", "--context=0", "--generation=1", "--dtype=float32", "--max-model-len=512")
@@ -29,27 +31,56 @@ sys.exit(main.main())
 """
 
 
-def write_version(folder, base, prefix, change=lambda weights: weights):
+def write_version(folder, base, prefix, change=lambda weights: weights, name="lm_head.weight"):
     """Each version has other weights, and a chat template whose length shows in the reply."""
     shutil.copytree(base, folder, dirs_exist_ok=True)
     weights = load_file(base / "model.safetensors")
-    weights["lm_head.weight"] = np.ascontiguousarray(change(weights["lm_head.weight"]))
+    weights[name] = np.ascontiguousarray(change(weights[name]))
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     (folder / "chat_template.jinja").write_text(prefix + "{{ messages[-1].content }}")
     return folder
 
 
-def ask(cluster, opening="Hello") -> tuple[str, int, tuple[int, ...]]:
-    """The version, the length of its template's prefix, and its answer."""
+def chat(opening: str) -> dict:
     messages = [{"role": "user", "content": opening}, {"role": "user", "content": "Go on"}]
     body = {"model": "chat", "messages": messages, "max_tokens": 24, "temperature": 0, "ignore_eos": True}
-    events = [each.data for each in cluster.events(body | {"return_token_ids": True}) if each.data]
+    return body | {"return_token_ids": True}
+
+
+def ask(cluster, opening="Hello") -> tuple[str, int, tuple[int, ...]]:
+    """The version, the length of its template's prefix, and its answer."""
+    events = [each.data for each in cluster.events(chat(opening)) if each.data]
     tokens = tuple(token for event in events for token in event["choices"][0].get("token_ids") or ())
     return events[-1]["system_fingerprint"][-8:], len(events[0]["prompt_token_ids"]) - len("Go on"), tokens
 
 
+def embed(cluster, _="") -> float:
+    """The first number of an embedding."""
+    reply = cluster.http.post("/v1/embeddings", json={"model": "embedder", "input": "Hello"})
+    return round(reply.raise_for_status().json()["data"][0]["embedding"][0], 4)
+
+
+async def batch_through(cluster, change) -> set:
+    """Makes the change once a batch is under way, and returns its distinct answers in the form of `ask`."""
+    path = "/v1/chat/completions"
+    async with openai_of(cluster.url, "admin") as client:
+        batch = await submit(client, [line(n, path, **chat(str(n))) for n in range(200)], path)
+        await batch_when(client, batch, lambda batch: batch.request_counts.completed >= 20, 120)
+        await asyncio.to_thread(change)
+        outputs, errors = await results_of(client, await batch_when(client, batch, seconds=120))
+    assert not errors
+    return {
+        (
+            each["system_fingerprint"][-8:],
+            len(each["prompt_token_ids"]) - len("Go on"),
+            (*each["choices"][0]["token_ids"],),
+        )
+        for each in (output["response"]["body"] for output in outputs.values())
+    }
+
+
 @contextlib.contextmanager
-def under_load(cluster):
+def under_load(cluster, ask=ask):
     """Yields every distinct answer. A request that fails fails the block."""
     answers, stop = set(), threading.Event()
 
@@ -108,7 +139,7 @@ def test_a_model_changes_while_it_serves(tmp_path):
             assert (old[1], new[1], old[2] != new[2]) == (1, 2, True)
             status = baton("status")
             assert old[0] in status and new[0] in status and "50%" in status
-            baton("update", "chat", "--promote")
+            assert asyncio.run(batch_through(cluster, lambda: baton("update", "chat", "--promote"))) == {old, new}
             assert ask(cluster) == new
 
             no_room.touch()
@@ -128,5 +159,12 @@ def test_a_model_changes_while_it_serves(tmp_path):
         assert interrupt_update(first, lambda update: cluster.server.process.kill()) == 1
 
     shutil.rmtree(first)
-    with baton_up(tmp_path, first, *FLAGS, data_dir=data) as cluster:
+    negated = write_version(tmp_path / "negated", base, "A", np.negative, "model.norm.weight")
+    embedder = f"{base} --served-model-name=embedder --runner=pooling --dtype=float32 --max-model-len=512"
+    with baton_up(tmp_path, first, *FLAGS, "--add-model", embedder, data_dir=data) as cluster:
         assert ask(cluster) == found
+        before = embed(cluster)
+        with under_load(cluster, embed) as answers:
+            run("baton", "update", "embedder", negated, f"--url={cluster.url}")
+        assert embed(cluster) == -before != before
+        assert answers <= {before, -before}
