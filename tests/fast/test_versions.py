@@ -256,6 +256,18 @@ async def test_a_version_that_fails_its_test_request_gets_no_other_and_is_never_
     assert [await is_ready(front, each) for each in (old, broken, mended)] == [True, False, True]
 
 
+async def test_a_refused_worker_does_not_become_ready_by_falling_asleep(stack):
+    await stack.add_worker("generation")
+    front = await stack.add_router()
+    refused = await stack.add_worker("generation", Script(log_version=0))
+    await until(lambda: front.router.pool.fleet.refusals)
+    refused.worker.host.sleep()
+    await until(lambda: front.router.pool.fleet.resting)
+    fitting = await stack.add_worker("generation")
+    await until(lambda: fitting.worker.host.is_accepted)
+    assert not await is_ready(front, refused)
+
+
 async def test_a_router_that_starts_during_a_rollout_tests_its_own_model_too(stack, monkeypatch):
     monkeypatch.setattr(version_test, "RETRY_SECONDS", 0.2)
     old = await stack.add_worker("generation", retrained(flags=SEEDED), rollout="old", vllm_args=SEEDED)

@@ -93,7 +93,7 @@ class Fleet:
 
     def accept_workers(self) -> None:
         for worker in self.available:
-            if worker.report.awaits_acceptance:
+            if worker.report.awaits_acceptance and self._is_compatible(worker):  # one that rests may be unchecked
                 self._tell(worker, "Accept", AcceptRequest())
 
     def pause(self, worker: Connection) -> None:
