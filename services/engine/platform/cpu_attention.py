@@ -43,7 +43,8 @@ class SplitBuilder(cpu_attn.CPUAttentionMetadataBuilder):
     @override(cpu_attn.CPUAttentionMetadataBuilder)
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
         whole = super().build(common_prefix_len, common_attn_metadata, fast_build)
-        if whole.max_query_len < _LEAST_CHUNK_TOKENS or whole.causal is not True or self.isa != "vec":
+        suits_torch = self.dtype == torch.float32 and self.isa == "vec" and self.window_size == -1
+        if not suits_torch or whole.causal is not True or whole.max_query_len < _LEAST_CHUNK_TOKENS:
             return whole
         starts = whole.query_start_loc.tolist()
         chunks, rest = [], {}
