@@ -42,6 +42,10 @@ class Installation(contextlib.ExitStack):
         """Pods that start from now on are those of this release."""
         self._kubelet = dataclasses.replace(self._kubelet, release=release)
 
+    def lose_vllm_cache(self) -> None:
+        """Pods that start from now on are like the first on a new volume."""
+        self._kubelet = dataclasses.replace(self._kubelet, has_vllm_cache=False)
+
     def start_successor(self, service: str, age: str = "new") -> Pod:
         successor = self._start(service, age)
         successor.wait_until_ready()

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import signal
+import ssl
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ _ENTER_POD = """
 hostname "$1" && mount --bind "$2" /etc/hosts && mount -t tmpfs -o "size=$3" shm /dev/shm && shift 3 &&
 exec setpriv --no-new-privs --bounding-set=-all --inh-caps=-all "$@"
 """
+_NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # httpx would load every root certificate for each probe
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,13 @@ class Pod:
         (port,) = (port for port in self.spec["containers"][0]["ports"] if port["name"] == port_name)
         return f"http://{f'[{self.ip}]' if ':' in self.ip else self.ip}:{port['containerPort']}"
 
+    def get(self, port_name: str, path: str, seconds: float) -> httpx.Response:
+        return httpx.get(self.url(port_name) + path, timeout=seconds, trust_env=False, verify=_NO_ROOTS)
+
     def passes(self, probe: str) -> bool:
         target = self.spec["containers"][0][probe]["httpGet"]
         try:
-            return httpx.get(self.url(target["port"]) + target["path"], timeout=5, trust_env=False).is_success
+            return self.get(target["port"], target["path"], 5).is_success
         except httpx.TransportError:
             return False
 
@@ -54,7 +59,12 @@ class Pod:
         if hooks := self.spec["containers"][0].get("lifecycle"):
             run(*hooks["preStop"]["exec"]["command"])
         self.server.process.send_signal(signal.SIGTERM)
-        return self.server.process.wait(self.spec["terminationGracePeriodSeconds"])
+        return self.exit_code()
+
+    def exit_code(self) -> int:
+        """Waits as long as for a pod that has failed its liveness probe. A worker's own limit is half an hour."""
+        limits = self.spec | self.spec["containers"][0].get("livenessProbe", {})
+        return self.server.process.wait(limits["terminationGracePeriodSeconds"])
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,7 @@ class Kubelet:
     release: Release
     service_addresses: dict[str, str]
     logs: Path
+    has_vllm_cache: bool = True  # without it, a start imports vLLM once more, to inspect the model's class
 
     @contextlib.contextmanager
     def running(
@@ -80,6 +91,8 @@ class Kubelet:
             isolate = ["netns", "exec", host.namespace, find("unshare"), "--mount", "--uts", "--ipc"]
             enter = ["sh", "-c", _ENTER_POD, "sh", name, hosts, _shared_memory(spec), find(command[0]), *command[1:]]
             environment = variables | _stand_ins(scratch)
+            if self.has_vllm_cache:
+                environment["VLLM_CACHE_ROOT"] = os.environ["VLLM_CACHE_ROOT"]
             folder = self._claimed_folder(spec, container) or scratch
             with serving(self.logs / f"{name}.log", "ip", *isolate, *enter, env=environment, cwd=folder) as server:
                 yield Pod(name, host, ip, spec, server)

@@ -35,6 +35,7 @@ VALUES = {
 }
 PROMPT_TOKENS = 140  # more than a block
 ENDLESS = 8000
+PAUSE_SECONDS = 4
 
 
 @contextlib.contextmanager
@@ -52,7 +53,13 @@ def installed(logs: Path, family: str) -> Iterator[Installation]:
 
 
 @pytest.fixture(scope="module")
-def installation(tmp_path_factory) -> Iterator[Installation]:
+def other_model(tmp_path_factory) -> Path:
+    return build_chat_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def installation(tmp_path_factory, other_model) -> Iterator[Installation]:
+    """The other model is built first, since transformers would retry the hub for long from one of these hosts."""
     with installed(tmp_path_factory.mktemp("pods"), "ipv4") as installation:
         yield installation
 
@@ -108,11 +115,23 @@ class Load:
         self._installation = installation
         self._pool = pool
         self._finished: list[Completion] = []
+        self._without_pauses = threading.Event()
+        self._without_pauses.set()
         self._clients = [pool.submit(self._send_requests) for _ in range(2)]
 
     def begin(self, completion: Completion, leave: threading.Event | None = None) -> None:
         self._clients.append(self._pool.submit(completion.read, leave))
         self.wait_until(lambda: completion.tokens, "the stream has begun")
+
+    def start_successor(self, service: str, age: str = "new") -> Pod:
+        """Meanwhile the clients pause between requests, or they would leave the pod no core to start on."""
+        self._without_pauses.clear()
+        try:
+            successor = self._installation.start_successor(service, age)
+        finally:
+            self._without_pauses.set()
+        self.wait_for_more_requests()
+        return successor
 
     def wait_until(self, condition: Callable[[], object], what: str) -> None:
         def check() -> object:
@@ -135,6 +154,7 @@ class Load:
     def _send_requests(self) -> None:
         while not self.stop.is_set():
             self._finished.append(Completion(self._installation, 8).read())
+            self._without_pauses.wait(PAUSE_SECONDS)
 
 
 @contextlib.contextmanager
@@ -151,7 +171,7 @@ def under_load(installation: Installation) -> Iterator[Load]:
 
 
 def metric(pod: Pod, port: str, name: str) -> float:
-    text = httpx.get(f"{pod.url(port)}/metrics", timeout=30, trust_env=False).raise_for_status().text
+    text = pod.get(port, "/metrics", 30).raise_for_status().text
     (value,) = (
         sample.value
         for family in text_string_to_metric_families(text)
@@ -179,6 +199,7 @@ def test_kv_crosses_over_ipv6_and_a_worker_whose_transfers_fail_is_set_aside(tmp
     with installed(tmp_path, "ipv6") as installation:
         assert_kv_crosses_the_network(installation)
         installation.family = "ipv4"
+        installation.lose_vllm_cache()
         installation.retire("context", installation.start_successor("context"))
         records = [Completion(installation, 8).read().record() for _ in range(3)]
         assert records[0]["recomputed_tokens"] > 0
@@ -211,8 +232,8 @@ def test_redis_is_replaced_under_load_and_keeps_what_it_stored(installation):
 
 
 def test_the_context_worker_is_replaced_under_load(installation):
-    with under_load(installation):
-        installation.retire("context", installation.start_successor("context"))
+    with under_load(installation) as load:
+        installation.retire("context", load.start_successor("context"))
     assert_kv_crosses_the_network(installation)
 
 
@@ -220,7 +241,7 @@ def test_the_generation_worker_is_replaced_in_the_middle_of_a_stream(installatio
     stream = Completion(installation, ENDLESS)
     with under_load(installation) as load:
         load.begin(stream, leave=load.stop)
-        installation.retire("generation", installation.start_successor("generation"))
+        installation.retire("generation", load.start_successor("generation"))
         tokens_at_exit = stream.tokens
         load.wait_until(lambda: stream.tokens > tokens_at_exit + 10, "the stream goes on")
     assert stream.record()["generation_workers"] == ["generation-old", "generation-new"]
@@ -230,20 +251,20 @@ def test_the_generation_worker_is_replaced_in_the_middle_of_a_stream(installatio
 def test_the_router_is_replaced_in_the_middle_of_a_stream(installation):
     stream = Completion(installation, 250)  # longer than the preStop hook
     with under_load(installation) as load:
-        successor = installation.start_successor("router")
+        successor = load.start_successor("router")
         load.begin(stream)
         installation.retire("router", successor)
     assert stream.record()["state"] == "finished"
     assert_kv_crosses_the_network(installation)
 
 
-def test_another_model_takes_over_behind_the_same_router(installation, tmp_path):
+def test_another_model_takes_over_behind_the_same_router(installation, other_model):
     """It comes last, as it leaves the other model."""
     flags = [*VALUES["modelArgs"], f"--served-model-name={installation.model}"]
-    installation.upgrade(render(CPU_TRIAL, **VALUES | {"model": str(build_chat_model(tmp_path)), "modelArgs": flags}))
+    installation.upgrade(render(CPU_TRIAL, **VALUES | {"model": str(other_model), "modelArgs": flags}))
     before = Completion(installation, 8).read().record()["model_version"]
-    with under_load(installation):
+    with under_load(installation) as load:
         for role in ("context", "generation"):
-            installation.retire(role, installation.start_successor(role, "updated"))
+            installation.retire(role, load.start_successor(role, "updated"))
     assert Completion(installation, 8).read().record()["model_version"] not in (before, "")
     assert_kv_crosses_the_network(installation)

@@ -117,7 +117,7 @@ def has_ranks(pod: Pod) -> bool:
 
 
 def exit_codes(pods: list[Pod]) -> list[int]:
-    return [pod.server.process.wait(pod.spec["terminationGracePeriodSeconds"]) for pod in pods]
+    return [pod.exit_code() for pod in pods]
 
 
 def test_a_tensor_parallel_worker_hands_off_to_each_node_of_a_group(nodes):
