@@ -3,12 +3,19 @@ import contextlib
 import pytest
 
 from harness.programs import fork_server
+from tests.support.gpu_environments import AS_ON_GPUS, ON_V2
 
 
 @pytest.fixture(scope="session", autouse=True)
 def one_import_of_vllm(request):
-    """Variants and root tests start their programs in other environments, where they could not use it."""
+    """Root tests start their programs in pods, which could not use it, and untimed tests start no engine."""
     tests = request.session.items
-    is_useful = not all(test.get_closest_marker("variant") or test.get_closest_marker("root") for test in tests)
+    is_useful = not all(test.get_closest_marker("root") or test.get_closest_marker("untimed") for test in tests)
     with fork_server() if is_useful else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(scope="session")
+def one_import_for_each_gpu_environment():
+    with fork_server(AS_ON_GPUS), fork_server(ON_V2):
         yield

@@ -73,7 +73,7 @@ def test_a_hook_counts_as_called_if_any_process_has_called_it():
 
 _RENAMING_VLLM = """
 import sys
-if "baton.engine.main" in sys.orig_argv:
+if "baton.engine.fork_server" in sys.orig_argv:
     import inspect, textwrap
     from vllm.v1.core.sched import scheduler as module
     Scheduler, scope = module.Scheduler, {}

@@ -12,15 +12,15 @@ from safetensors.torch import load, save_file
 
 from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from harness.cluster import baton_up
-from harness.programs import ENVIRONMENT, ROOT, fork_server
 from harness.requests import SEEDED
 from tests.device import answers, cache
 from tests.device.answers import long_requests, prompt, request
 from tests.device.verdicts import Judge, not_handed_off, not_moved
+from tests.support.gpu_environments import AS_ON_GPUS, ON_V2
 from tests.support.reference import vllm_serve
 from tests.support.tiny_models import build_model
 
-pytestmark = pytest.mark.variant
+pytestmark = [pytest.mark.variant, pytest.mark.usefixtures("one_import_for_each_gpu_environment")]
 
 ASYNC = "--async-scheduling"
 NGRAM = '--speculative-config={"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}'
@@ -31,17 +31,17 @@ BLOCK = 128  # the unit of the prompts' lengths, which is a whole number of bloc
 class Model:
     kind: str
     reference_flags: tuple[str, ...] = ()
-    environment: tuple[tuple[str, str], ...] = ()
+    is_on_v2: bool = False
     cache_room: int = 45 * CPU_BLOCK_SIZE  # of a stream of 1,410 tokens
     hits: tuple[int, ...] = (0, 640, 512, 256)  # of `cache.hits`
 
     @property
     def variables(self):
-        return ENVIRONMENT | dict(self.environment) | {"PYTHONPATH": str(ROOT / "tests/support/gpu_defaults")}
+        return ON_V2 if self.is_on_v2 else AS_ON_GPUS
 
 
 EXPERTS = Model("experts")
-V2 = Model("dense", environment=(("VLLM_USE_V2_MODEL_RUNNER", "1"), ("TRITON_INTERPRET", "1")))
+V2 = Model("dense", is_on_v2=True)
 WINDOW = Model("window", cache_room=(45 + 2 * 8) * CPU_BLOCK_SIZE, hits=(0, 640, 0, 0))
 # These two flags take `vllm serve` round its faults on CPUs. There it also keeps no prefix cache for MLA.
 MLA = Model("mla", ('-cc={"custom_ops": ["none"]}',), cache_room=89 * 16, hits=(0, 0, 0, 0))
@@ -59,12 +59,6 @@ VARIANTS = {
 }
 WITH_TIERS = ("tensor parallel 2", "sliding window", "Mamba hybrid")
 COMMON = ("--dtype=float32", "--max-model-len=2048", "--max-num-seqs=16")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_import_for_each_environment():
-    with fork_server(EXPERTS.variables), fork_server(V2.variables):
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -11,27 +11,19 @@ import pytest
 
 from baton.scheduling.cache_shape import CPU_BLOCK_SIZE as BLOCK
 from harness.cluster import baton_up
-from harness.programs import ENVIRONMENT, ROOT, fork_server, run
+from harness.programs import run
 from tests.device.answers import Answer, ask, prompt, request, together
 from tests.device.verdicts import not_handed_off, not_moved
 from tests.support.adapters import make_adapter, merged_model
 from tests.support.answers import joined
+from tests.support.gpu_environments import AS_ON_GPUS, ON_V2
 from tests.support.tiny_models import build_model
 
-pytestmark = pytest.mark.variant
+pytestmark = [pytest.mark.variant, pytest.mark.usefixtures("one_import_for_each_gpu_environment")]
 
-PATHS = str(ROOT / "tests/support/gpu_defaults"), ENVIRONMENT.get("PYTHONPATH")
-AS_ON_GPUS = ENVIRONMENT | {"PYTHONPATH": ":".join(filter(None, PATHS))}
-ON_V2 = AS_ON_GPUS | {"VLLM_USE_V2_MODEL_RUNNER": "1", "TRITON_INTERPRET": "1"}
 COMMON = ("--dtype=float32", "--max-model-len=2048", "--max-num-seqs=16", "--kv-cache-cap=256MB")
 RANKS = ("generation-0-dp0", "generation-0-dp1")
 SEVERAL = {size: request(prompt(size), 12 + size % 7) for size in (1, 9, BLOCK, BLOCK + 1, 150, 700)}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_import_of_vllm():
-    with fork_server(AS_ON_GPUS):
-        yield
 
 
 @contextlib.contextmanager
@@ -183,6 +175,7 @@ def test_mla_across_a_hand_off_between_groups_and_a_killed_rank(tmp_path):
 def test_the_v2_runner(tmp_path):
     with serving("experts", tmp_path, "-dp=2", "--enable-expert-parallel", "--async-scheduling", env=ON_V2) as cluster:
         answers = [ask(cluster, "alone", SEVERAL[9]), *together(cluster, {size: SEVERAL[size] for size in (1, 9, 150)})]
+        assert cluster.engine(RANKS[0]).parent().parent() == psutil.Process(), "it should use the tests' fork server"
     assert unlike_transformers(cluster, answers) == []
 
 
