@@ -7,7 +7,8 @@ PROTOC = python -m grpc_tools.protoc -Iproto proto/baton/v1/*.proto \
 PINS_cpu = --constraints constraints.txt --overrides overrides.txt
 PINS_cuda = --constraints constraints-cuda.txt
 
-.PHONY: up install test test-fast test-variants test-root test-tools lint proto pins check-pins check-gpu check-vllm
+.PHONY: up install test test-fast test-variants test-root test-timed test-untimed test-tools
+.PHONY: lint proto pins check-pins check-gpu check-vllm
 
 up: install
 	@baton up $(ARGS)
@@ -49,6 +50,14 @@ test-variants: test-tools
 
 test-root: test-tools
 	pytest tests/real -m root $(ARGS)
+
+# Together these two are every test. CI runs them side by side.
+test-timed: test-tools
+	pytest $(IN_PARALLEL) tests/fast tests/deploy -m "not untimed"
+	pytest tests/real -m "not untimed"
+
+test-untimed: test-tools
+	pytest tests -m untimed
 
 test-tools: install
 	@scripts/install-tools redis-server redis-sentinel grpcurl prometheus promtool helm kubectl kube-apiserver etcd ip \

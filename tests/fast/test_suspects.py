@@ -9,7 +9,7 @@ from baton.common.errors import RequestError
 from harness.scripted import POISON
 from tests.support.world import Call, simulate
 
-pytestmark = pytest.mark.thorough
+pytestmark = [pytest.mark.thorough, pytest.mark.untimed]
 
 FLEET = [f"{role}-{index}" for role in ("context", "generation") for index in range(5)]
 LATE = 103
