@@ -7,7 +7,7 @@ PROTOC = python -m grpc_tools.protoc -Iproto proto/baton/v1/*.proto \
 PINS_cpu = --constraints constraints.txt --overrides overrides.txt
 PINS_cuda = --constraints constraints-cuda.txt
 
-.PHONY: up install test test-fast test-variants test-root test-timed test-untimed test-tools
+.PHONY: up install test test-fast test-variants test-root test-untimed test-tools
 .PHONY: lint proto pins check-pins check-gpu check-vllm
 
 up: install
@@ -34,12 +34,13 @@ check-vllm: install
 IN_PARALLEL = --numprocesses=logical --maxprocesses=8 --dist=loadfile
 
 # `make test ARGS=tests/real/test_sleep.py` runs a part.
+MARKS = not (variant or root)
 test: test-tools
 ifdef ARGS
-	pytest -m "not (variant or root)" $(ARGS)
+	pytest -m "$(MARKS)" $(ARGS)
 else
-	pytest $(IN_PARALLEL) tests/fast tests/deploy
-	pytest tests/real -m "not (variant or root)"
+	pytest $(IN_PARALLEL) tests/fast tests/deploy -m "$(MARKS)"
+	pytest tests/real -m "$(MARKS)"
 endif
 
 test-fast: install
@@ -50,11 +51,6 @@ test-variants: test-tools
 
 test-root: test-tools
 	pytest tests/real -m root $(ARGS)
-
-# Together these two are every test. CI runs them side by side.
-test-timed: test-tools
-	pytest $(IN_PARALLEL) tests/fast tests/deploy -m "not untimed"
-	pytest tests/real -m "not untimed"
 
 test-untimed: test-tools
 	pytest tests -m untimed
