@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import select
 import signal
 import socket
 import struct
@@ -65,6 +66,7 @@ def _fork(server: socket.socket, address: str, secret: str, arguments: list[str]
         "cores": list(os.sched_getaffinity(0)),
     }
     lifeline, _ = os.pipe()  # its other end stays open for as long as this process lives
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED_SIGNALS)  # until it is known which process they are for
     socket.send_fds(server, [json.dumps(request).encode()], [0, 1, 2, lifeline])
     kind, _, pid = server.recv(64).partition(b" ")
     server.settimeout(None)
@@ -78,7 +80,13 @@ def _stand_in(server: socket.socket, pid: int) -> None:
 
     for number in _FORWARDED_SIGNALS:
         signal.signal(number, forward)
+    # Without this pipe, a signal that came just before the wait would not be handled until after it.
+    signals, signalled = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(signalled)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED_SIGNALS)
     Path("/proc/self/comm").write_text(f"{TITLE_PREFIX}{pid}")
+    while signals in select.select([server.fileno(), signals], [], [])[0]:
+        os.read(signals, 64)
     # The forked process holds the connection too, so it ends only with both. A server that has died tells no status.
     status = int(server.recv(64).removeprefix(b"exited ") or -signal.SIGKILL)
     if status < 0:
@@ -98,6 +106,7 @@ def main() -> None:
                 pid = _fork(server, address, secret, sys.argv[1:])
             if pid:
                 _stand_in(server, pid)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED_SIGNALS)
     os.execv(sys.executable, [sys.executable, "-m", *sys.argv[1:]])
 
 

@@ -35,14 +35,17 @@ serve(lambda: os.environ.get("BATON_KIND_OF_GPU"))
 PROGRAM = """
 import json, os, signal, subprocess, sys
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+signal.signal(signal.SIGALRM, lambda *_: None)  # ends a read that began just after a signal had come
+signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
 rank = subprocess.Popen(["sleep", "60"], stdout=subprocess.DEVNULL)
 facts = {"server": getattr(sys, "server_pid", None), "pid": os.getpid(), "rank": rank.pid, "arguments": sys.argv[1:]}
 facts |= {"folder": os.getcwd(), "variables": dict(os.environ)}
-print(json.dumps(facts), flush=True)
 try:
+    print(json.dumps(facts), flush=True)
     for line in sys.stdin:
         print(line, end="", flush=True)
 finally:
+    signal.setitimer(signal.ITIMER_REAL, 0)
     rank.kill()
 """
 ENGINE = """
