@@ -158,7 +158,8 @@ async def test_requests_outwait_queue_seconds_while_the_only_worker_is_replaced(
 
 
 @pytest.mark.parametrize("gpus", [2, 1], ids=["spare", "in place"])
-async def test_a_batch_goes_on_through_an_update(up, gpus, tmp_path_factory):
+async def test_a_batch_goes_on_through_an_update(up, gpus, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("baton.router.batches.feeder._MOST_LINES", 8)  # or all lines may begin on the old version
     cluster = await up(gpus, 1, file_store=str(tmp_path_factory.mktemp("files")))
     old = cluster.stack.workers[0].engine
     old.script.step_seconds = 0.2
