@@ -29,7 +29,7 @@ class _Chunk(NamedTuple):
     context_tokens: int  # with those of the chunk
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class SplitMetadata(cpu_attn.CPUAttentionMetadata):
     """A whole step, and its division into the chunks for torch's kernel and the rest for vLLM's."""
 
