@@ -24,7 +24,9 @@ def test_a_long_prompt_is_handed_off_once_it_would_stall_a_groups_streams(tmp_pa
 
         assert placed(2) == ("local", "generation-0")
         with contextlib.ExitStack() as stack:
+            streams = []  # a stream that is dropped closes its connection
             for index in range(4):
                 body = request(prompt(20 + index), 2000, n=12, temperature=1)
-                next(stack.enter_context(cluster.stream(body))[1])
+                streams.append(stack.enter_context(cluster.stream(body))[1])
+                next(streams[-1])
             assert placed(1900) == ("disaggregated", "generation-0")
