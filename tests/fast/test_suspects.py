@@ -2,10 +2,12 @@
 
 import asyncio
 import collections
+from unittest.mock import Mock
 
 import pytest
 
 from baton.common.errors import RequestError
+from baton.scheduling.placement import place
 from harness.scripted import POISON
 from tests.support.world import Call, simulate
 
@@ -105,6 +107,28 @@ def test_old_and_new_requests_beside_poison_are_served(mode, seed):
         assert dead(world) == 2
 
     simulate(scenario, seed, disaggregate=mode)
+
+
+@MODES
+def test_the_work_of_restarting_suspects_grows_only_with_their_number(mode, monkeypatch):
+    def placements(suspects):
+        counted = Mock(wraps=place)
+        monkeypatch.setattr("baton.router.pool.queue.place", counted)
+
+        async def scenario(world):
+            await world.start("generation-0")
+            calls = [world.call([2000 + index], max_tokens=12) for index in range(suspects)]
+            await asyncio.sleep(0.01)
+            world.nodes["generation-0"].kill()
+            await world.start("context-0", "generation-1")
+            for call in calls:
+                await call.succeeds()
+
+        simulate(scenario, disaggregate=mode)
+        assert counted.call_count >= 2 * suspects
+        return counted.call_count
+
+    assert placements(80) < 6 * placements(20)
 
 
 def test_workers_that_go_silent_together_count_once():

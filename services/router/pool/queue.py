@@ -29,6 +29,7 @@ K = TypeVar("K")
 _RECOVERING = ""  # the queue of requests that had been admitted before; it goes first
 _MOST_RETRY_SECONDS = 60
 _RANK = operator.attrgetter("rank")
+_Group = tuple[str, Body | None]  # a queue, and the body whose tickets it holds back; None for all that need a trial
 
 
 @dataclass(eq=False, slots=True)
@@ -43,7 +44,7 @@ class Ticket:
     on_decided: Callable[[], None] = lambda: None
     entered_at: float | None = None
     rank: tuple[int, int] = (0, 0)  # in its queue, the lowest first
-    is_held_back: bool = False
+    held_in: _Group | None = None
     outcome: Reservation | RequestError | None = None
 
     @property
@@ -51,8 +52,9 @@ class Ticket:
         return _RECOVERING if self.recovering else self.tenant.name
 
     @property
-    def group(self) -> tuple[str, Body]:
-        return self.queue, self.suspicion.body
+    def group(self) -> _Group:
+        """A death can leave hundreds of bodies in need of a trial. As one group, they cost one placement at a time."""
+        return self.queue, None if self.suspicion.needs_trial else self.suspicion.body
 
 
 class Queue:
@@ -70,7 +72,7 @@ class Queue:
         self._queues: dict[str, list[Ticket]] = {}
         self._turn: str | None = None  # the queue whose first ticket waits for room
         # Tickets that `suspects` does not let start yet. Others may pass them, since they do not wait for room.
-        self._held_back: dict[tuple[str, Body], list[Ticket]] = {}
+        self._held_back: dict[_Group, list[Ticket]] = {}
         self._arrivals = itertools.count()
         self.queued = 0
         self.last_entered_at = -math.inf
@@ -131,18 +133,18 @@ class Queue:
                 self._turn = None
             if ticket.outcome is None:
                 self._unqueue(ticket)
-                ticket.is_held_back = True
-                bisect.insort(self._held_back.setdefault(ticket.group, []), ticket, key=_RANK)
+                ticket.held_in = ticket.group
+                bisect.insort(self._held_back.setdefault(ticket.held_in, []), ticket, key=_RANK)
             else:
                 self._bring_back_first(ticket.group)
         if not self.queued:
             self.on_empty()
 
-    def _bring_back_first(self, group: tuple[str, Body]) -> None:
-        """Returns a group's first ticket to its queue. If that one cannot start, neither can the rest."""
+    def _bring_back_first(self, group: _Group) -> None:
+        """Returns a group's first ticket to its queue. The rest wait until that one has started."""
         if held := self._held_back.get(group):
             self._unqueue(ticket := held[0])
-            ticket.is_held_back = False
+            ticket.held_in = None
             self._enqueue(ticket)
 
     def _has_backlog(self) -> bool:
@@ -231,8 +233,8 @@ class Queue:
         bisect.insort(self._queues.setdefault(ticket.queue, []), ticket, key=_RANK)
 
     def _unqueue(self, ticket: Ticket) -> None:
-        if ticket.is_held_back:
-            _remove(ticket, self._held_back, ticket.group)
+        if ticket.held_in:
+            _remove(ticket, self._held_back, ticket.held_in)
         else:
             _remove(ticket, self._queues, ticket.queue)
 
