@@ -67,6 +67,7 @@ class EngineLoop:
         self._jobs.end_step(result.outputs if result else (), began)
         if not self._scheduler.has_unfinished_requests():
             self._scheduler.fit.rest()
+            self._scheduler.step_clock.rest()
         self._report()
         if group_runs and not self._has_computed:
             self._core.execute_dummy_batch()

@@ -81,6 +81,20 @@ def test_a_step_that_encodes_an_image_keeps_to_its_own_cores(engines, clock, tmp
     assert steps.end()[0] is None  # its time says nothing about the cost of tokens
 
 
+def test_an_engine_offers_its_cores_as_soon_as_its_work_has_ended(engines, clock, tmp_path, monkeypatch):
+    steps, neighbour = StepClock(), engines[1]
+    monkeypatch.setattr(lending, "_run_on", lambda cores, threads: None)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    steps.lending = lending.CoreLending(str(tmp_path / "cores"), CostFit(CostModel(step=0.01, prefill_token=0.001)))
+    steps.begin(steps.now(), DECODE)
+    steps.end()
+    clock.sleep(0.001)
+    assert neighbour.idle_cores() == []
+    steps.rest()
+    clock.sleep(0.001)
+    assert neighbour.idle_cores() == [0]
+
+
 @pytest.mark.parametrize(("work", "cores"), [(PREFILL, []), (DECODE, [{0, 1}])])
 def test_flex_work_borrows_cores_only_to_decode(engines, tmp_path, monkeypatch, work, cores):
     placements, steps = [], StepClock()

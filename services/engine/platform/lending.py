@@ -49,6 +49,10 @@ class CoreLending:
             self._gain.add_step(work, len(self._idle), ratio, borrowed=bool(self._borrowed))
         return bool(self._borrowed)
 
+    def offer_own(self) -> None:
+        """A client's next request may reach another engine sooner than the pause between two steps would end."""
+        self._table.keep_own(0.0)
+
 
 def _run_on(cores: set[int], threads: int) -> None:
     for thread in os.listdir("/proc/self/task"):

@@ -41,6 +41,11 @@ class StepClock:
             began += self._now() - planned  # a wait for its cores is no cost of the step
         self._under_way.append((began, work, encodes_media))
 
+    def rest(self) -> None:
+        """Call it when the engine has no work left."""
+        if self.lending:
+            self.lending.offer_own()
+
     def end(self) -> tuple[StepWork | None, float]:
         """Ends the oldest step (on a GPU they overlap). The work is None if the cost model must not learn from it."""
         (began, work, encodes_media), now = self._under_way.popleft(), self._now()
