@@ -7,7 +7,7 @@ PROTOC = python -m grpc_tools.protoc -Iproto proto/baton/v1/*.proto \
 PINS_cpu = --constraints constraints.txt --overrides overrides.txt
 PINS_cuda = --constraints constraints-cuda.txt
 
-.PHONY: up install test test-fast test-variants test-root test-untimed test-tools
+.PHONY: up install test test-fast test-variants test-root test-tools
 .PHONY: lint proto pins check-pins check-gpu check-vllm
 
 up: install
@@ -51,9 +51,6 @@ test-variants: test-tools
 
 test-root: test-tools
 	pytest tests/real -m root $(ARGS)
-
-test-untimed: test-tools
-	pytest tests -m untimed
 
 test-tools: install
 	@scripts/install-tools redis-server redis-sentinel grpcurl prometheus promtool helm kubectl kube-apiserver etcd ip \

@@ -7,13 +7,10 @@ import sys
 import tomllib
 from pathlib import Path
 
-import pytest
 import yaml
 
 from harness.programs import DEPLOY, ROOT, run
 from tests.deploy.chart import CHART
-
-pytestmark = pytest.mark.untimed
 
 # Older than the newest release, so an install that ignored vLLM's bounds would overshoot it.
 PSUTIL_BOUND = "7.0.0"

@@ -1,10 +1,23 @@
+import os
 import socket
+from collections import deque
 from unittest.mock import patch
 
 import pytest
 
+from baton.common import network
 from harness.redis_server import RedisServer
 from tests.support.stack import Stack
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ports_of_its_own():
+    """A port is free until its service listens, and again while that is down. A parallel test could take it then."""
+    index = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    size = len(network._SPARE_PORTS) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    own = network._SPARE_PORTS[index * size :][:size]
+    with patch.multiple(network, _SPARE_PORTS=own, _given_ports=deque(maxlen=size // 10)):
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,7 @@ from baton.state.records import FINAL_STATES
 from harness.scripted import ENDS_AT_ONCE
 from tests.support.world import simulate
 
-pytestmark = [pytest.mark.thorough, pytest.mark.untimed]
+pytestmark = pytest.mark.thorough
 
 FLEET = ("context-0", "generation-0")
 LEASE_SECONDS = 10

@@ -11,7 +11,7 @@ from baton.scheduling.placement import place
 from harness.scripted import POISON
 from tests.support.world import Call, simulate
 
-pytestmark = [pytest.mark.thorough, pytest.mark.untimed]
+pytestmark = pytest.mark.thorough
 
 FLEET = [f"{role}-{index}" for role in ("context", "generation") for index in range(5)]
 LATE = 103

@@ -203,7 +203,7 @@ async def test_without_redis_a_router_counts_requests_alone(tmp_path):
         front = await team.router(workers=(f"127.0.0.1:{worker.settings.port}",))
         async with front.stream(completion(100_000)):
             assert "1 requests at once" in (await post(front)).text
-        await stack.wait_until_idle()
+        await until(lambda: not any(front.router.request_limits._slots._own.values()))  # it has seen the client leave
         resumable = await post(front, **{"idempotency-key": "needs Redis"})
         assert (resumable.status_code, resumable.headers["x-should-retry"]) == (503, "false")
         assert "2 requests a minute" in (await post(front)).text

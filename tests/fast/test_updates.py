@@ -63,7 +63,10 @@ class ScriptedSupervisor:
             return None
         await self.may_load[NEW in args.vllm_args].wait()
         settings = {name: getattr(args, name) for name in ("port", "http_port", "kv_port", "rollout", "lineage")}
-        return await self._stack.add_worker(args.command, Script(flags=tuple(args.vllm_args)), **settings)
+        running = await self._stack.add_worker(args.command, Script(flags=tuple(args.vllm_args)), **settings)
+        if running.life.done():
+            service.last_exit = repr(running.life.exception())
+        return running
 
 
 class Cluster:

@@ -8,9 +8,8 @@ from tests.support.gpu_environments import AS_ON_GPUS, ON_V2
 
 @pytest.fixture(scope="session", autouse=True)
 def one_import_of_vllm(request):
-    """Root tests start their programs in pods, which could not use it, and untimed tests start no engine."""
-    tests = request.session.items
-    is_useful = not all(test.get_closest_marker("root") or test.get_closest_marker("untimed") for test in tests)
+    """Root tests start their programs in pods, which could not use it."""
+    is_useful = not all(test.get_closest_marker("root") for test in request.session.items)
     with fork_server() if is_useful else contextlib.nullcontext():
         yield
 

@@ -20,7 +20,6 @@ def test_check_gpu_reports_on_cpus_too(tmp_path):
     assert re.search(r"No GPU is in use.*B/s.*Unloaded.*--data-parallel-size=2.*All checks passed", report, re.DOTALL)
 
 
-@pytest.mark.untimed
 def test_check_vllm_finds_what_0_36_changes():
     with pytest.raises(ProgramFailed) as failure:
         run("make", "check-vllm", "VERSION=0.36.0", cwd=ROOT, timeout=800)
@@ -55,6 +54,5 @@ def test_check_vllm_finds_what_0_36_changes():
         assert text in changes
 
 
-@pytest.mark.untimed
 def test_check_vllm_passes_the_pinned_release():
     assert run("make", "check-vllm", "VERSION=0.32.0", cwd=ROOT, timeout=800).count("nothing that its files show") == 2
