@@ -16,7 +16,7 @@ _MOST_RATIO = 2.0
 class _Record:
     """How steps of one size have fared. A ratio is a step's time over the time predicted without borrowing."""
 
-    ratios: dict[bool, float] = field(default_factory=lambda: {False: 1.0})  # by whether the step borrowed
+    ratios: dict[bool, float] = field(default_factory=lambda: {False: 1.0, True: 1.0})  # by whether it borrowed
     steps_since_try: int = 0
 
 
@@ -26,19 +26,16 @@ class BorrowingGain:
 
     def should_borrow(self, work: StepWork, idle_cores: int) -> bool:
         record = self._record(work, idle_cores)
-        if True not in record.ratios:
-            return True
         own, borrowed = record.ratios[False], record.ratios[True]
         record.steps_since_try += 1
         is_try = record.steps_since_try * _TRYING_SHARE > max(own, borrowed) / min(own, borrowed) - 1 + _TRYING_SHARE
         if is_try:
             record.steps_since_try = 0
-        return (borrowed < own) != is_try
+        return (borrowed <= own) != is_try
 
     def add_step(self, work: StepWork, idle_cores: int, ratio: float, *, borrowed: bool) -> None:
         ratios, ratio = self._record(work, idle_cores).ratios, min(ratio, _MOST_RATIO)
-        known = ratios.get(borrowed, ratio)
-        ratios[borrowed] = known + _WEIGHT * (ratio - known)
+        ratios[borrowed] += _WEIGHT * (ratio - ratios[borrowed])
 
     def _record(self, work: StepWork, idle_cores: int) -> _Record:
         return self._records[work.tokens.bit_length(), idle_cores]

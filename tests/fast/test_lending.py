@@ -122,6 +122,12 @@ def test_each_size_of_step_borrows_only_while_that_gains(seed):
     assert share_borrowed(gain, DECODE, 0.6, rng) > 0.85
 
 
+def test_a_stalled_first_try_does_not_end_borrowing_for_long():
+    gain, rng = BorrowingGain(), random.Random(0)
+    assert share_borrowed(gain, PREFILL, 10.0, rng, steps=1) == 1
+    assert share_borrowed(gain, PREFILL, 0.6, rng, steps=100) > 0.5
+
+
 @pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("scale", [1e-7, 0.05, 1e6])
 @pytest.mark.parametrize("more_threads", [0, 1])
