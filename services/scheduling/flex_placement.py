@@ -2,8 +2,9 @@
 
 import random
 
-from baton.scheduling.cost import MAX_SLICE_SECONDS
+from baton.scheduling.cost import MAX_SLICE_SECONDS, CostModel
 from baton.scheduling.holdings import Holdings
+from baton.scheduling.like_costs import LikeCosts
 from baton.scheduling.placement import SAMPLE, Plan
 from baton.scheduling.score import WORK_PRICE, Prefix
 from baton.scheduling.views import RESERVED_OUTPUT_TOKENS, Demand, Snapshot, WorkerView
@@ -20,7 +21,8 @@ def place_flex(demand: Demand, holdings: Holdings, fleet: Snapshot, rng: random.
     plans = [plan for worker in workers if _has_room(plan := _on(worker, demand, holdings), demand)]
     if all(_backlog_seconds(plan.generation) > _BACKLOG_SECONDS for plan in plans):
         return None
-    return min(plans, key=lambda plan: _score(plan, demand))
+    costs = LikeCosts(demand.known_tokens)
+    return min(plans, key=lambda plan: _score(plan, demand, costs.of(plan.generation)))
 
 
 def flex_room(plan: Plan, demand: Demand) -> int:
@@ -48,9 +50,9 @@ def _backlog_seconds(worker: WorkerView) -> float:
     return worker.flex.prefill_tokens * worker.cost.prefill_token
 
 
-def _score(plan: Plan, demand: Demand) -> float:
-    worker, cost = plan.generation, plan.generation.cost
-    ahead = _backlog_seconds(worker) + worker.prefill_tokens * cost.prefill_token
+def _score(plan: Plan, demand: Demand, cost: CostModel) -> float:
+    worker = plan.generation
+    ahead = (worker.flex.prefill_tokens + worker.prefill_tokens) * cost.prefill_token
     step = cost.decode_seconds(worker.streams + worker.flex.streams, worker.kv_tokens + worker.flex.kv_tokens)
     decode = min(demand.max_tokens - demand.earlier_tokens, RESERVED_OUTPUT_TOKENS) * step
     return ahead + decode + WORK_PRICE * cost.prefill_seconds(plan.prefill_tokens, plan.prefix.tokens)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from baton.scheduling.cost import CostModel
 from baton.scheduling.holdings import Holdings, PendingBlocks
+from baton.scheduling.like_costs import LikeCosts
 from baton.scheduling.lock_step import GroupLoad, RankLoad
 from baton.scheduling.views import RESERVED_OUTPUT_TOKENS, Demand, WorkerView
 
@@ -81,6 +82,8 @@ class Scorer:
         self._ranks = groups
         self._groups: dict[str, _Group] = {}
         self._known = demand.known_tokens
+        self._like_costs = LikeCosts(self._known)
+        self._paced_views: dict[int, WorkerView] = {}  # by slot
         self._output_tokens = min(demand.max_tokens - demand.earlier_tokens, RESERVED_OUTPUT_TOKENS)
         pending = holdings.pending
         offers = [Prefix(self._cached(holder), source=holder) for holder in holders]
@@ -124,7 +127,7 @@ class Scorer:
             if source := prefix.source:
                 fetch += self._paced(source).step_seconds() + step  # each end acts between two of its steps
             if prefix.pending and not prefix.pending.has_ended:
-                wait = max(wait, step + self._queued_seconds(source or worker) * stretch)
+                wait = max(wait, step + self._queued_seconds(self._paced(source or worker)) * stretch)
             tokens = known - prefix.tokens
             work = cost.prefill_seconds(tokens, prefix.tokens)
             price = WORK_PRICE * (work + prefix.copy_seconds) + self._stall_seconds(worker, tokens, work)
@@ -147,13 +150,19 @@ class Scorer:
 
     def _paced(self, worker: WorkerView) -> WorkerView:
         """The worker, with the cost and the streams that set the time of its steps."""
+        if worker.slot not in self._paced_views:
+            self._paced_views[worker.slot] = self._pace(worker)
+        return self._paced_views[worker.slot]
+
+    def _pace(self, worker: WorkerView) -> WorkerView:
         if not (group := self._group(worker)):
-            return worker
+            cost = self._cost(worker)
+            return worker if cost is worker.cost else replace(worker, cost=cost)
         cost, slowest = group.load.cost(group.cost, is_prefilling=worker.prefill_tokens > 0), group.load.slowest
         return replace(worker, cost=cost, streams=slowest.streams, kv_tokens=slowest.context_tokens)
 
     def _cost(self, worker: WorkerView) -> CostModel:
-        return group.cost if (group := self._group(worker)) else worker.cost
+        return group.cost if (group := self._group(worker)) else self._like_costs.of(worker)
 
     def _group(self, worker: WorkerView) -> _Group | None:
         if (name := worker.lock_step_id) and name not in self._groups:

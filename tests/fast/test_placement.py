@@ -84,6 +84,20 @@ def test_unlike_workers_each_do_what_they_are_good_at_unless_the_link_is_too_slo
     assert route(planned(LONG, [prefiller, with_cost(decoder, step=0.017, transfer_token=1e-3)])) == (0, 0)
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("slowdown", "counts_of_the_first"), [(1.0, {4}), (2.0, {0, 1, 2})])
+def test_a_burst_is_divided_evenly_unless_workers_differ_by_more_than_noise(seed, slowdown, counts_of_the_first):
+    """The fits are those of two equal cores, which had run different steps."""
+    first = with_cost(context(noise=0.1), step=0.037, prefill_token=3.95e-3, decode_stream=9.2e-3)
+    second = with_cost(generation(noise=0.1), step=0.052, prefill_token=3.35e-3, decode_stream=3.4e-3)
+    first.cost, demand = first.cost.scaled(slowdown), Demand(1000, 128)
+    for position in range(8):
+        worker = planned(demand, [first, second], seed=8 * seed + position).generation
+        worker.streams, worker.prefill_tokens = worker.streams + 1, worker.prefill_tokens + 1000
+
+    assert first.streams in counts_of_the_first
+
+
 def test_always_hands_off_unless_transfers_fail() -> None:
     assert route(planned(TINY, [context(), generation()], ALWAYS)) == (0, 1)
     assert planned(TINY, [context(), generation(can_transfer=False)], ALWAYS).reason == "transfers_failing"
