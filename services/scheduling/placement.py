@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from baton.scheduling.deadlines import default_first_token_target
+from baton.scheduling.hand_off_gain import hand_offs_gain
 from baton.scheduling.holdings import Holdings
 from baton.scheduling.score import Option, Prefix, Scorer
 from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
@@ -54,15 +55,7 @@ def place(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, r
     defaults = (default_first_token_target(worker.cost, demand.known_tokens) for worker in decoders)
     target = demand.own_first_token_target or policy.first_token_target or max(defaults)
     scorer = Scorer(demand, holdings, holders, target - demand.waited_seconds, fleet.groups)
-    pairs = list(_pairs(scorer, decoders, takers, demand, fleet, policy, rng))
-    if policy.always_disaggregate and _could_hand_off(demand, fleet, decoders):
-        options = pairs
-    elif pairs and fleet.groups:
-        are_under_way = any(worker.prefill_tokens for worker in fleet.context)
-        options = [*(scorer.instead_of_hand_off(worker, are_under_way=are_under_way) for worker in decoders), *pairs]
-    else:
-        options = [*map(scorer.whole, decoders), *pairs]
-    if not options:
+    if not (options := _options(scorer, decoders, takers, demand, fleet, policy, rng)):
         return None
     best = heapq.nsmallest(2, options, key=_RANK)
     _, _, _, prefiller, decoder, prefix = best[0]
@@ -114,7 +107,7 @@ def _could_hand_off(demand: Demand, fleet: Snapshot, decoders: Sequence[WorkerVi
     return any(reader.can_transfer_from(sender) for reader in readers for sender in fleet.context)
 
 
-def _pairs(
+def _options(
     scorer: Scorer,
     decoders: Sequence[WorkerView],
     holders: Sequence[WorkerView],
@@ -122,23 +115,29 @@ def _pairs(
     fleet: Snapshot,
     policy: Policy,
     rng: random.Random,
-) -> Iterator[Option]:
-    """Hand-offs, where they could pay. Elsewhere they add a gap to the stream and a second copy to the caches."""
+) -> list[Option]:
+    """Has hand-offs where they could pay. Elsewhere they add a gap to the stream and a second copy to the caches."""
     if not _could_hand_off(demand, fleet, decoders):
-        return
+        return list(map(scorer.whole, decoders))
     senders = _candidates(fleet.context, holders, demand, rng, decodes=False)
-    fastest = min((sender.cost.prefill_token for sender in senders), default=0.0)
-    readers = [
-        worker
-        for worker in decoders
-        if not worker.is_context
-        and (
-            policy.always_disaggregate
-            or fleet.groups
-            or not worker.can_mix(demand.choices)
-            or worker.cost.prefill_token > FAR_SLOWER * fastest
-        )
-    ]
+    readers = [worker for worker in decoders if not worker.is_context]
+    if policy.always_disaggregate:
+        return list(_pairs(scorer, senders, readers))
+    if fleet.groups and (pairs := list(_pairs(scorer, senders, readers))):
+        are_under_way = any(worker.prefill_tokens for worker in fleet.context)
+        return [*(scorer.instead_of_hand_off(worker, are_under_way=are_under_way) for worker in decoders), *pairs]
+    wholes = list(map(scorer.whole, decoders))
+    cached_tokens = max(each.prefix.tokens for each in wholes)
+    if hand_offs_gain(demand, cached_tokens, fleet, rng):
+        all_pairs = _pairs(scorer, senders, readers)
+        if pairs := [each for each in all_pairs if not each.misses and each.prefix.tokens >= cached_tokens]:
+            return pairs
+    far_slower = FAR_SLOWER * min((sender.cost.prefill_token for sender in senders), default=0.0)
+    readers = [each for each in readers if not each.can_mix(demand.choices) or each.cost.prefill_token > far_slower]
+    return [*wholes, *_pairs(scorer, senders, readers)]
+
+
+def _pairs(scorer: Scorer, senders: Sequence[WorkerView], readers: Sequence[WorkerView]) -> Iterator[Option]:
     if not readers:
         return
     prefills = sorted(map(scorer.prefill, senders), key=lambda each: (each.misses, each.score - each.terms.decode))
