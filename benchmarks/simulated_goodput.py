@@ -13,9 +13,9 @@ from baton.scheduling.deadlines import GapTargets
 from baton.scheduling.views import Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile, WorkerProfile
-from baton.simulate.request import Job, Request
+from baton.simulate.request import Job
 from baton.simulate.targets import Targets
-from benchmarks.simulated_load import offer
+from benchmarks.simulated_load import closed_loop, offer
 
 # Fitted to SmolLM2-135M on one AMD EPYC core: steps of 37 ms for one stream and 64 ms for sixteen, and prefills of
 # 0.23 s, 2.6 s and 4.7 s for 100, 1,200 and 2,000 tokens.
@@ -58,18 +58,7 @@ def goodput(fleet: str, workload: str, targets: Targets, requests: int, seeds: S
 
 
 def saturated_tokens_per_second(fleet: str, clients: int, rounds: int = 8) -> float:
-    """Each client sends its next short request as the last one ends."""
-    loop, jobs = cluster(fleet, seed=0), list[Job]()
-
-    def send(_: Job | None = None) -> None:
-        if len(jobs) < clients * rounds:
-            jobs.append(loop.submit(Request(loop.clock.now, SHORT_PROMPT_TOKENS, OUTPUT_TOKENS)))
-
-    loop.after_finish = send
-    for _ in range(clients):
-        send()
-    loop.clock.run()
-    return len(jobs) * OUTPUT_TOKENS / max(job.finished_at or 0.0 for job in jobs)
+    return closed_loop(cluster(fleet, seed=0), SHORT_PROMPT_TOKENS, OUTPUT_TOKENS, clients, rounds)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Offers a schedule of `baton bench` to a simulated cluster, as the load generator would."""
+"""Offers load to a simulated cluster, as a benchmark's clients would."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -41,6 +41,21 @@ def offer(cluster: Cluster, schedule: Schedule) -> list[Job]:
         cluster.clock.call_at(arrival.seconds, partial(send, arrival))
     cluster.clock.run()
     return jobs
+
+
+def closed_loop(cluster: Cluster, prompt_tokens: int, output_tokens: int, clients: int, rounds: int = 8) -> float:
+    """Each client sends its next request as the last one ends. Returns the output tokens a second."""
+    jobs: list[Job] = []
+
+    def send(_: Job | None = None) -> None:
+        if len(jobs) < clients * rounds:
+            jobs.append(cluster.submit(Request(cluster.clock.now, prompt_tokens, output_tokens)))
+
+    cluster.after_finish = send
+    for _ in range(clients):
+        send()
+    cluster.clock.run()
+    return len(jobs) * output_tokens / max(job.finished_at or 0.0 for job in jobs)
 
 
 def _block_hashes(pieces: Sequence[Piece], block_size: int) -> Iterator[int]:

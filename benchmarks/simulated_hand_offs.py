@@ -1,0 +1,44 @@
+"""`python -m benchmarks.simulated_hand_offs`: `--disaggregate always` over the default, on two simulated cores."""
+
+from statistics import mean
+
+from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
+from baton.scheduling.cost import CostModel
+from baton.scheduling.deadlines import GapTargets
+from baton.scheduling.views import Policy
+from baton.simulate.cluster import Cluster
+from baton.simulate.profile import Profile, WorkerProfile
+from benchmarks.simulated_load import closed_loop
+
+# Measured for SmolLM2-135M in float32, on one core of an AMD Zen 3.
+COST = CostModel(
+    step=0.042,
+    prefill_token=3.1e-3,
+    prefill_attention=1.1e-6,
+    decode_stream=4e-3,
+    decode_context_token=8e-6,
+    transfer_token=3e-5,
+)
+PACE, GAP_TARGET = GapTargets.of(COST, None)
+CORE = WorkerProfile(COST, GAP_TARGET, CPU_BLOCK_SIZE, kv_total_tokens=90_000, max_streams=128, noise=0.1, pace=PACE)
+LENGTHS, CLIENTS, SEEDS = ((200, 64), (200, 128), (1000, 128)), (2, 4, 8, 16, 32), range(3)
+
+
+def tokens_per_second(policy: Policy, lengths: tuple[int, int], clients: int) -> float:
+    profile = Profile("one CPU core", CORE, CORE)
+    clusters = (Cluster(profile, 1, 1, policy, block_size=CORE.block_size, seed=seed) for seed in SEEDS)
+    return mean(closed_loop(cluster, *lengths, clients) for cluster in clusters)
+
+
+def main() -> None:
+    print(f"| tokens in, out | {' | '.join(map(str, CLIENTS))} |\n|{' --- |' * (len(CLIENTS) + 1)}")
+    for lengths in LENGTHS:
+        cells = [f"{lengths[0]:,}, {lengths[1]}"]
+        for clients in CLIENTS:
+            always, auto = (tokens_per_second(Policy(each), lengths, clients) for each in (True, False))
+            cells.append(f"{always / auto:.2f}")
+        print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
