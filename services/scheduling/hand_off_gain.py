@@ -11,8 +11,8 @@ from baton.scheduling.deadlines import prefill_budget
 from baton.scheduling.like_costs import LikeCosts
 from baton.scheduling.views import RESERVED_OUTPUT_TOKENS, Demand, Snapshot
 
-# The estimate leaves out the copies, and the time in which a context worker waits for a prompt.
-_LEAST_GAIN = 1.05
+# Hand-offs begin at this gain, and go on while there is any. Going back and forth is slower than either way.
+_LEAST_GAIN = 0.05
 
 
 def hand_offs_gain(demand: Demand, cached_tokens: int, fleet: Snapshot, rng: random.Random) -> bool:
@@ -42,4 +42,7 @@ def hand_offs_gain(demand: Demand, cached_tokens: int, fleet: Snapshot, rng: ran
         workers / (prefill_seconds(cost) + decode_seconds(cost, streams / len(fleet.workers)))
         for workers, cost in ((prefillers, context), (decoders, generation))
     )
-    return 1 / max(prefilling, decoding) > _LEAST_GAIN * mixed_rate
+    gain = 1 / max(prefilling, decoding) / mixed_rate - 1
+    # 1 while the context workers have their share of the streams, and 0 once they only prefill.
+    mixing = sum(worker.streams for worker in fleet.context) / (prefillers * streams / len(fleet.workers))
+    return gain > _LEAST_GAIN * min(mixing, 1.0)

@@ -59,9 +59,11 @@ def route(plan: Plan) -> tuple[int, int]:
     return (plan.context or plan.generation).slot, plan.generation.slot
 
 
-@pytest.mark.parametrize("streams", [0, 2, 12, 30])
+@pytest.mark.parametrize("streams", [0, 2, 12])
 @pytest.mark.parametrize("demand", [LONG, SHORT, TINY])
-def test_among_like_workers_the_roles_change_nothing_while_prefill_fits_the_gap(demand: Demand, streams: int) -> None:
+def test_among_like_workers_the_roles_change_nothing_while_one_would_be_the_bottleneck(
+    demand: Demand, streams: int
+) -> None:
     for other in (0, 5, 20):
         split, plain = ([view(0, role, streams=other), generation(streams=streams)] for role in (True, False))
         if other != streams:
@@ -84,6 +86,13 @@ def test_like_workers_hand_off_while_both_roles_have_equal_work(demand, streams,
     workers = [context(prefill_tokens=250 * waiting_prompts), generation(streams=streams)]
 
     assert bool(planned(demand, workers).context) == is_handed_off
+
+
+def test_where_hand_offs_gain_little_the_fleet_keeps_the_one_that_it_has():
+    demand = Demand(295, 64)
+
+    assert planned(demand, [context(), generation(streams=7)]).context
+    assert not planned(demand, [context(streams=4), generation(streams=3)]).context
 
 
 @pytest.mark.parametrize(("can_pin", "prefiller"), [(True, 0), (False, 1)])
