@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from baton.scheduling.deadlines import default_first_token_target
-from baton.scheduling.hand_off_gain import hand_offs_gain
 from baton.scheduling.holdings import Holdings
 from baton.scheduling.score import Option, Prefix, Scorer
 from baton.scheduling.views import Demand, Policy, Snapshot, WorkerView
@@ -126,15 +125,9 @@ def _options(
     if fleet.groups and (pairs := list(_pairs(scorer, senders, readers))):
         are_under_way = any(worker.prefill_tokens for worker in fleet.context)
         return [*(scorer.instead_of_hand_off(worker, are_under_way=are_under_way) for worker in decoders), *pairs]
-    wholes = list(map(scorer.whole, decoders))
-    cached_tokens = max(each.prefix.tokens for each in wholes)
-    if hand_offs_gain(demand, cached_tokens, fleet, rng):
-        all_pairs = _pairs(scorer, senders, readers)
-        if pairs := [each for each in all_pairs if not each.misses and each.prefix.tokens >= cached_tokens]:
-            return pairs
     far_slower = FAR_SLOWER * min((sender.cost.prefill_token for sender in senders), default=0.0)
     readers = [each for each in readers if not each.can_mix(demand.choices) or each.cost.prefill_token > far_slower]
-    return [*wholes, *_pairs(scorer, senders, readers)]
+    return [*map(scorer.whole, decoders), *_pairs(scorer, senders, readers)]
 
 
 def _pairs(scorer: Scorer, senders: Sequence[WorkerView], readers: Sequence[WorkerView]) -> Iterator[Option]:

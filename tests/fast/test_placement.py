@@ -59,47 +59,13 @@ def route(plan: Plan) -> tuple[int, int]:
     return (plan.context or plan.generation).slot, plan.generation.slot
 
 
-@pytest.mark.parametrize("streams", [0, 2, 12])
+@pytest.mark.parametrize("streams", [0, 2, 12, 30])
 @pytest.mark.parametrize("demand", [LONG, SHORT, TINY])
-def test_among_like_workers_the_roles_change_nothing_while_one_would_be_the_bottleneck(
-    demand: Demand, streams: int
-) -> None:
+def test_among_like_workers_the_roles_change_nothing_while_prefill_fits_the_gap(demand: Demand, streams: int) -> None:
     for other in (0, 5, 20):
         split, plain = ([view(0, role, streams=other), generation(streams=streams)] for role in (True, False))
         if other != streams:
             assert route(planned(demand, split)) == route(planned(demand, plain))
-
-
-@pytest.mark.parametrize(
-    ("demand", "streams", "waiting_prompts", "is_handed_off"),
-    [
-        (Demand(250, 64), 7, 1, True),
-        (Demand(250, 64), 1, 0, False),  # too few streams to share anything
-        (Demand(250, 64), 31, 1, False),  # prefill would be the bottleneck
-        (Demand(250, 256), 7, 1, False),  # decode would
-        (Demand(250, 64), 7, 5, False),  # a burst
-        (Demand(250, 64, own_first_token_target=0.8), 7, 1, False),  # the hand-off would be late
-        (Demand(250, 64, may_transfer=False), 7, 1, False),
-    ],
-)
-def test_like_workers_hand_off_while_both_roles_have_equal_work(demand, streams, waiting_prompts, is_handed_off):
-    workers = [context(prefill_tokens=250 * waiting_prompts), generation(streams=streams)]
-
-    assert bool(planned(demand, workers).context) == is_handed_off
-
-
-def test_where_hand_offs_gain_little_the_fleet_keeps_the_one_that_it_has():
-    demand = Demand(295, 64)
-
-    assert planned(demand, [context(), generation(streams=7)]).context
-    assert not planned(demand, [context(streams=4), generation(streams=3)]).context
-
-
-@pytest.mark.parametrize(("can_pin", "prefiller"), [(True, 0), (False, 1)])
-def test_a_hand_off_between_like_workers_computes_no_cached_token_again(can_pin, prefiller):
-    plan = planned(Demand(250 + BLOCK, 64), [context(can_pin=can_pin), generation(streams=7)], held={1: 1})
-
-    assert (route(plan), plan.prefill_tokens) == ((prefiller, 1), 250)
 
 
 def test_a_worker_whose_gap_has_no_room_for_prefill_gets_its_requests_handed_over() -> None:
