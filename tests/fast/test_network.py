@@ -1,3 +1,4 @@
+from baton.common import network
 from baton.common.network import free_ports
 
 FIRST_EPHEMERAL_PORT = 32768
@@ -10,4 +11,5 @@ def test_free_ports_are_not_those_that_connections_get():
 
 
 def test_a_port_is_not_given_again_while_its_service_may_be_loading():
-    assert len({port for _ in range(500) for port in free_ports(3)}) == 1500
+    calls = len(network._SPARE_PORTS) // 40  # parallel tests divide the ports among them
+    assert len({port for _ in range(calls) for port in free_ports(3)}) == 3 * calls
