@@ -18,8 +18,10 @@ from benchmarks.goodput.setup import add_setup_arguments, setup_from
 from benchmarks.goodput.systems import SYSTEMS
 from benchmarks.tools import RESULTS
 
+# The sweep tunes for the longest gap. By the mean time per token, vLLM does far better with large steps.
+_LARGE_STEPS = "vllm:batch=2048,threshold=104,in_process=true"
 # The three strongest take turns with each other.
-SYSTEMS_COMPARED = ("vllm", "replicas", "baton", "baton-unsplit", "pd-fixed", "pd-shipped")
+SYSTEMS_COMPARED = ("vllm", _LARGE_STEPS, "baton", "replicas", "baton-unsplit", "pd-fixed", "pd-shipped")
 # In the order of trying, and `scaled`. A rate above one that failed, or below one that held, is left out.
 LOADS_COMPARED = (
     "mixed=0.87,1.15,1.45,1.8,2.2,0.6,0.35/36x3",
