@@ -9,7 +9,7 @@ from baton.bench.schedule import poisson_schedule
 from baton.bench.workloads import OUTPUT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import GapTargets
+from baton.scheduling.deadlines import GapTargets, default_pace
 from baton.scheduling.views import Policy
 from baton.simulate.cluster import Cluster
 from baton.simulate.profile import Profile, WorkerProfile
@@ -27,20 +27,20 @@ COST = CostModel(
     decode_context_token=1.4e-6,
     transfer_token=1e-5,
 )
-PACE, GAP_TARGET = GapTargets.of(COST, None)
-CORE = WorkerProfile(
-    COST, GAP_TARGET, block_size=CPU_BLOCK_SIZE, kv_total_tokens=90_000, max_streams=128, noise=0.1, pace=PACE
-)
-PROFILE = Profile("one CPU core", CORE, CORE)
 FLEETS = {"auto": (1, 1, False), "always": (1, 1, True), "no context worker": (0, 2, False)}
 GOOD_SHARE = 0.9
 # The second is the limit of `baton bench`, on a machine whose idle gap is a little longer than an engine's bare step.
-RULES = {"default targets": Targets(COST), "no gap over 1.1 paces": Targets(COST, gap=1.1 * PACE)}
+RULES = {"default targets": Targets(COST), "no gap over 1.1 paces": Targets(COST, gap=1.1 * default_pace(COST))}
 
 
-def cluster(fleet: str, seed: int) -> Cluster:
+def cluster(fleet: str, seed: int, cost: CostModel = COST) -> Cluster:
     context, generation, always = FLEETS[fleet]
-    return Cluster(PROFILE, context, generation, Policy(always), block_size=CORE.block_size, seed=seed)
+    pace, gap_target = GapTargets.of(cost, None)
+    core = WorkerProfile(
+        cost, gap_target, block_size=CPU_BLOCK_SIZE, kv_total_tokens=90_000, max_streams=128, noise=0.1, pace=pace
+    )
+    profile = Profile("one CPU core", core, core)
+    return Cluster(profile, context, generation, Policy(always), block_size=core.block_size, seed=seed)
 
 
 def serve(fleet: str, workload: str, rate: float, requests: int, seeds: Sequence[int]) -> list[Job]:

@@ -2,12 +2,8 @@
 
 from statistics import mean
 
-from baton.scheduling.cache_shape import CPU_BLOCK_SIZE
 from baton.scheduling.cost import CostModel
-from baton.scheduling.deadlines import GapTargets
-from baton.scheduling.views import Policy
-from baton.simulate.cluster import Cluster
-from baton.simulate.profile import Profile, WorkerProfile
+from benchmarks.simulated_goodput import cluster
 from benchmarks.simulated_load import closed_loop
 
 # Measured for SmolLM2-135M in float32, on one core of an AMD Zen 3.
@@ -19,15 +15,11 @@ COST = CostModel(
     decode_context_token=8e-6,
     transfer_token=3e-5,
 )
-PACE, GAP_TARGET = GapTargets.of(COST, None)
-CORE = WorkerProfile(COST, GAP_TARGET, CPU_BLOCK_SIZE, kv_total_tokens=90_000, max_streams=128, noise=0.1, pace=PACE)
 LENGTHS, CLIENTS, SEEDS = ((200, 64), (200, 128), (1000, 128)), (2, 4, 8, 16, 32), range(3)
 
 
-def tokens_per_second(policy: Policy, lengths: tuple[int, int], clients: int) -> float:
-    profile = Profile("one CPU core", CORE, CORE)
-    clusters = (Cluster(profile, 1, 1, policy, block_size=CORE.block_size, seed=seed) for seed in SEEDS)
-    return mean(closed_loop(cluster, *lengths, clients) for cluster in clusters)
+def tokens_per_second(fleet: str, lengths: tuple[int, int], clients: int) -> float:
+    return mean(closed_loop(cluster(fleet, seed, COST), *lengths, clients) for seed in SEEDS)
 
 
 def main() -> None:
@@ -35,7 +27,7 @@ def main() -> None:
     for lengths in LENGTHS:
         cells = [f"{lengths[0]:,}, {lengths[1]}"]
         for clients in CLIENTS:
-            always, auto = (tokens_per_second(Policy(each), lengths, clients) for each in (True, False))
+            always, auto = (tokens_per_second(fleet, lengths, clients) for fleet in ("always", "auto"))
             cells.append(f"{always / auto:.2f}")
         print(f"| {' | '.join(cells)} |")
 
