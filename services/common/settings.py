@@ -94,7 +94,7 @@ class WorkerSettings(ServiceSettings):
     gap_target: float | None = setting(
         None,
         "target for the longest gap between tokens, in seconds "
-        "(default: 12 times the gap on an idle worker, and at least 0.15; gaps then average at most 2/3 of that)",
+        "(default: 1.75 times the target for the mean gap, which is 8 times an idle worker's gap and at least 0.1)",
         minimum=0.001,
     )
     lease_seconds: float = setting(10.0, "how long to keep KV for a worker that has stopped asking for it", minimum=1.0)

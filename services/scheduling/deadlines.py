@@ -8,7 +8,9 @@ from baton.scheduling.cost import MAX_SLICE_SECONDS, CostModel
 FIRST_TOKEN_FACTOR = 5.0
 GAP_FACTOR = 8.0
 # The default gap target, in paces. Longer steps than that save almost no more first tokens, and stall more streams.
-_LONGEST_GAP_PACES = 1.5
+_LONGEST_GAP_PACES = 1.75
+# How far a burst of prompts may put a stream behind its pace. A reply of 100 tokens then takes 5% longer.
+_MOST_LAG_PACES = 5
 # No reader notices a shorter gap, and on a GPU a shorter one would leave prefill too little of each step.
 _LEAST_GAP_SECONDS = 0.1
 # One overrun stalls every stream of its worker, so a step stays this many standard errors below its deadline.
@@ -16,7 +18,7 @@ _STANDARD_ERRORS = 4
 
 
 class GapTargets(NamedTuple):
-    """A stream gets a token every `pace` seconds, and falls behind that by at most `longest` - `pace`."""
+    """A stream gets a token every `pace` seconds, on average, and never waits more than `longest` for one."""
 
     pace: float
     longest: float
@@ -29,7 +31,7 @@ class GapTargets(NamedTuple):
 
     def slack(self, lead: float, waited: float = 0.0) -> float:
         """The time until a stream's next token is due. It is `lead` ahead of its pace, and has `waited` already."""
-        return min(max(self.longest + min(lead, 0.0), self.pace), self.longest - waited)
+        return min(max(self.longest + min(lead + _MOST_LAG_PACES * self.pace, 0.0), self.pace), self.longest - waited)
 
 
 def default_pace(cost: CostModel) -> float:

@@ -187,7 +187,7 @@ def test_steps_are_cut_for_a_stream_that_is_behind_a_pace_that_it_could_keep(pac
 
 
 @pytest.mark.parametrize(("lead", "chunk"), [(60, 55), (-60, 26)])
-def test_a_late_prompt_gets_longer_steps_unless_any_stream_is_behind_its_pace(lead, chunk):
+def test_a_late_prompt_gets_longer_steps_unless_any_stream_is_far_behind_its_pace(lead, chunk):
     bench = Bench()
     streams = [bench.submit(log_of(prompt_of(5), 500)) for _ in range(2)]
     bench.step(3)

@@ -139,13 +139,13 @@ def test_goodput_holds_on_noisy_workers(workload: str, rate: float) -> None:
     assert sum(map(Targets(simulated_goodput.COST).is_good, jobs)) / len(jobs) > 0.9
 
 
-def test_steps_that_outlast_the_pace_keep_every_streams_mean_and_longest_gap() -> None:
+def test_steps_that_outlast_the_pace_bound_every_streams_lag_and_longest_gap() -> None:
     pace = default_pace(COST)
     worker = replace(WORKER, gap_target=2 * pace, pace=pace, kv_total_tokens=50_000, max_streams=64)
     jobs = cluster(0, 1, profile=Profile("", worker, worker)).replay(Request(0.3 * each, 200, 20) for each in range(60))
 
     assert pace * 1.5 < max(job.longest_gap for job in jobs) <= 2 * pace + 1e-9
-    assert max(job.finished_at - job.first_token_at for job in jobs) <= 20 * pace + 1e-9
+    assert max(job.finished_at - job.first_token_at for job in jobs) <= (20 + 5) * pace + 1e-9
 
 
 def test_saturated_auto_keeps_up_with_two_replicas() -> None:
@@ -203,7 +203,7 @@ async def test_a_profile_is_read_from_a_router_with_its_key() -> None:
             await asyncio.to_thread(load_profile, url)
 
     assert profile.context == replace(WORKER, max_streams=3, gap_target=0.5, pace=0.5)
-    assert profile.generation == replace(WORKER, gap_target=1.5 * default_pace(COST), pace=default_pace(COST))
+    assert profile.generation == replace(WORKER, gap_target=1.75 * default_pace(COST), pace=default_pace(COST))
 
 
 def run_command(folder: Path, *flags: str, trace: str | None = None, workers: list[Any] | None = None) -> int:

@@ -65,9 +65,9 @@ def test_a_stream_that_has_waited_for_a_hand_off_leaves_only_the_rest_of_its_gap
 
 
 @pytest.mark.parametrize(
-    ("lead", "waited", "tokens"), [(9.0, 0, 128), (9.0, 60, 281), (0.0, 60, 281), (-0.1749, 60, 192), (-9.0, 60, 128)]
+    ("lead", "waited", "tokens"), [(9.0, 0, 128), (9.0, 60, 281), (-1.5, 60, 281), (-1.6749, 60, 192), (-9.0, 60, 128)]
 )
-def test_a_step_outlasts_the_pace_only_for_a_late_prompt_and_while_no_stream_is_behind(lead, waited, tokens):
+def test_a_step_outlasts_the_pace_only_for_a_late_prompt_and_while_no_stream_is_far_behind(lead, waited, tokens):
     streams = Streams(4, 400, GapTargets(GAP, 2 * GAP).slack(lead))
     assert plan(prompt("long", 1200, waited), streams=streams) == [("long", tokens)]
 
