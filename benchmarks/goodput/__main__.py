@@ -22,7 +22,7 @@ from benchmarks.tools import RESULTS
 _LARGE_STEPS = "vllm:batch=2048,threshold=104,in_process=true"
 # The three strongest take turns with each other.
 SYSTEMS_COMPARED = ("vllm", _LARGE_STEPS, "baton", "replicas", "baton-unsplit", "pd-fixed", "pd-shipped")
-# In the order of trying, and `scaled`. A rate above one that failed, or below one that held, is left out.
+# In the order of trying, and `scaled`. A rate that could be the goodput by neither rule is left out.
 LOADS_COMPARED = (
     "mixed=0.87,1.15,1.45,1.8,2.2,0.6,0.35/36x3",
     "chat=1.55,1.85,2.2,2.7,1.3,1.05,0.85/96x2",

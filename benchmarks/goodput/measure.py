@@ -1,6 +1,7 @@
 """Takes a plan's measurements on several systems. They take turns at each run, so a host that drifts hits all alike."""
 
 import asyncio
+import itertools
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
@@ -13,8 +14,9 @@ from baton.bench.display import showing_progress
 from baton.bench.errors import BenchError
 from baton.bench.goodput import Targets
 from baton.bench.load import Run, run_load, warm_up
+from baton.bench.outcome import Outcome
 from baton.bench.schedule import Arrival, Schedule, poisson_schedule
-from baton.bench.summary import good_share
+from baton.bench.summary import good_share, good_share_on_average
 from baton.bench.workloads import LONG_PROMPT_TOKENS, SHORT_PROMPT_TOKENS, WORKLOADS
 from benchmarks.goodput.host import InterferenceMeter, probe_seconds
 from benchmarks.goodput.plan import Load, Plan, is_decided
@@ -30,6 +32,8 @@ CALIBRATION_REPEATS = 7
 REQUEST_SECONDS = 90
 
 Step = Callable[[Client, Measurement], Awaitable[None]]
+Rule = Callable[[Sequence[Outcome], Targets], float]
+RULES: tuple[Rule, ...] = (good_share, good_share_on_average)
 
 
 def calibrate_on_plain_vllm(setup: Setup, lengths: Sequence[int] = CALIBRATED_LENGTHS) -> Calibration:
@@ -73,22 +77,23 @@ class Contest:
                     for seed in load.seeds:
                         schedule = poisson_schedule(load.workload, load.requests, rate, seed)
                         self._take_turns(undecided, partial(self._offer, schedule))
-                for contestant in contestants if self.plan.confirm_requests else ():
-                    self._confirm(contestant, load)
+                for contestant, rule in itertools.product(contestants if self.plan.confirm_requests else (), RULES):
+                    self._confirm(contestant, load, rule)
             for measurement in measurements:
                 measurement.foreign_cpu_share = meter.share()
         self.save()
 
-    def _confirm(self, contestant: Contestant, load: Load) -> None:
+    def _confirm(self, contestant: Contestant, load: Load, rule: Rule) -> None:
         """Goes down from the highest rate that held. A long run takes the place of its rate's short ones."""
         runs, predicted = contestant.measurement.runs, contestant.measurement.predicted_runs
-        held = [rate for rate, share in self._shares(runs, load).items() if share >= self.targets.good_share]
+        held = [rate for rate, share in self._shares(runs, load, rule).items() if share >= self.targets.good_share]
         for rate in sorted((rate for rate in load.rates if rate <= max(held, default=0)), reverse=True):
-            for each in (runs, predicted):
-                each[:] = [run for run in each if (run.workload, run.rate) != (load.workload, rate)]
             schedule = poisson_schedule(load.workload, self.plan.confirm_requests, rate, len(load.seeds))
-            self._take_turns([contestant], partial(self._offer, schedule))
-            if self._shares(runs, load).get(rate, 1.0) >= self.targets.good_share:
+            if (load.workload, rate, schedule.seed) not in {(run.workload, run.rate, run.seed) for run in runs}:
+                for each in (runs, predicted):
+                    each[:] = [run for run in each if (run.workload, run.rate) != (load.workload, rate)]
+                self._take_turns([contestant], partial(self._offer, schedule))
+            if self._shares(runs, load, rule).get(rate, 1.0) >= self.targets.good_share:
                 return
 
     def _start(self, measurement: Measurement, stack: ExitStack) -> Contestant | None:
@@ -134,12 +139,13 @@ class Contest:
             into.runs.append(await run_load(client, schedule, advance, self.plan.skip_idle))
 
     def _is_decided(self, measurement: Measurement, load: Load, rate: float) -> bool:
-        return self.plan.bisect and is_decided(rate, self._shares(measurement.runs, load), self.targets.good_share)
+        shares = (self._shares(measurement.runs, load, rule) for rule in RULES)
+        return self.plan.bisect and all(is_decided(rate, each, self.targets.good_share) for each in shares)
 
-    def _shares(self, runs: Sequence[Run], load: Load) -> dict[float, float]:
+    def _shares(self, runs: Sequence[Run], load: Load, rule: Rule) -> dict[float, float]:
         runs = [run for run in runs if run.workload == load.workload]
         return {
-            tried: good_share([each for run in runs if run.rate == tried for each in run.outcomes], self.targets)
+            tried: rule([each for run in runs if run.rate == tried for each in run.outcomes], self.targets)
             for tried in {run.rate for run in runs}
         }
 

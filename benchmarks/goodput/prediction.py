@@ -11,7 +11,7 @@ from benchmarks.simulated_load import offer
 
 
 def predict(url: str, schedule: Schedule) -> Run:
-    """For `baton up` on two cores, which has one worker of each role."""
+    """For `baton up` on two cores, which has one worker of each role. Run a burst first: idle costs are too low."""
     profile = load_profile(url)
     cluster = Cluster(profile, 1, 1, Policy(), block_size=profile.generation.block_size, seed=schedule.seed)
     outcomes = map(_outcome, schedule.arrivals, offer(cluster, schedule))

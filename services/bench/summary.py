@@ -57,6 +57,10 @@ def good_share(outcomes: Sequence[Outcome], targets: Targets) -> float:
     return sum(targets.judge(outcome) == "good" for outcome in outcomes) / len(outcomes)
 
 
+def good_share_on_average(outcomes: Sequence[Outcome], targets: Targets) -> float:
+    return sum(map(targets.is_good_on_average, outcomes)) / len(outcomes)
+
+
 def output_tokens_per_second(runs: Sequence[Run]) -> float:
     """Counts whole replies only, over the time from each run's first arrival to its last token."""
     tokens = sum(outcome.output_tokens for run in runs for outcome in run.outcomes if outcome.error is None)
@@ -75,7 +79,7 @@ def _summarize_rate(runs: Sequence[Run], targets: Targets) -> RateSummary:
         requests=len(outcomes),
         good_share=good_share(outcomes, targets),
         good_share_by_seed=[good_share(run.outcomes, targets) for run in runs],
-        good_share_by_mean_gap=sum(map(targets.is_good_on_average, outcomes)) / len(outcomes),
+        good_share_by_mean_gap=good_share_on_average(outcomes, targets),
         verdicts=dict(Counter(map(targets.judge, outcomes))),
         errors=dict(Counter(outcome.error for outcome in outcomes if outcome.error)),
         first_token_seconds=_percentiles(first_tokens),

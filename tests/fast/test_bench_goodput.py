@@ -13,7 +13,8 @@ from baton.bench.summary import summarize
 from baton.bench.workloads import WORKLOADS
 from baton.common.trace import TraceRequest
 from benchmarks.goodput.candidates import candidates
-from benchmarks.goodput.plan import is_decided, parse_entry, parse_load, scaled
+from benchmarks.goodput.measure import Contest
+from benchmarks.goodput.plan import Plan, is_decided, parse_entry, parse_load, scaled
 from benchmarks.goodput.report import ratio_to_best_peer
 from benchmarks.goodput.results import Measurement, Results
 from benchmarks.goodput.settings import Settings
@@ -115,6 +116,14 @@ def test_the_ratio_is_against_the_best_fair_peer_and_claims_only_what_was_bracke
 
 def test_only_rates_that_could_move_the_goodput_are_run() -> None:
     assert [rate for rate in (1, 3, 5) if not is_decided(rate, {2: 0.9, 4: 0.5}, 0.9)] == [3]
+
+
+def test_a_rate_is_run_while_either_rule_needs_it() -> None:
+    stalling = Measurement("vllm", "vllm", Settings(), runs=[Run("short", 2, 0, [seen(gap=1.8)])])
+    stalling.runs.append(Run("short", 4, 0, [seen(gap=2.0)]))
+    contest, load = Contest(Plan(bisect=True), None, TARGETS, save=None), parse_load("short=1,3,5")
+
+    assert [rate for rate in load.rates if not contest._is_decided(stalling, load, rate)] == [1, 3]
 
 
 def test_a_scaled_rate_of_one_fills_a_core_with_the_mixed_prefill() -> None:
