@@ -13,7 +13,6 @@ from baton.router.core import Router
 from baton.router.front.http.limits import parse_body
 from baton.router.front.http.relay import Relay
 from baton.router.front.http.reply import Reply
-from baton.router.pool.outcomes import Outcomes
 from baton.router.pool.pool import Pool
 from baton.router.pool.pools import RETRY_SECONDS
 from baton.router.request.caller import Caller
@@ -76,9 +75,7 @@ async def _test(router: Router, pool: Pool) -> None:
             pool.problem = None
     else:
         logger.info("Version %s of %s has answered its test request", pool.version, pool.name)
-        pool.is_proven = pool.is_accepted = True
-        for each in (pool, *pool.siblings):  # so that the versions are compared over the same time
-            each.outcomes = Outcomes()
+        pool.pass_test()
 
 
 async def _chat_problem(router: Router, pool: Pool) -> str | None:

@@ -141,6 +141,15 @@ class Pool:
         if self.api:
             self.api.name_version(version)
 
+    def accept(self) -> None:
+        self.is_accepted = True
+        self.fleet.accept_workers()
+
+    def pass_test(self) -> None:
+        self.is_proven = self.is_accepted = True
+        for each in (self, *self.siblings):  # so that the versions are compared over the same time
+            each.outcomes = Outcomes()
+
     def join_siblings(self) -> None:
         """Versions with one name share vLLM's series, which have no label for a version."""
         namesakes = (each.series for each in self.siblings if each.name == self.name)

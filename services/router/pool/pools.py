@@ -67,8 +67,7 @@ class Pools:
             return
         for pool in self:
             if pool.available_workers and not pool.predecessors:
-                pool.is_accepted = True
-                pool.fleet.accept_workers()
+                pool.accept()
 
     def may_serve(self, pool: Pool) -> bool:
         return not self.is_updating(pool) or bool(self.traffic.shares[pool.lineage].get(pool.rollout))
