@@ -79,19 +79,22 @@ class _Saver:
         self._id = response_id
 
     def watch(self, handler: Any, earlier: list[Item], own_input: list[Any]) -> None:
-        self._handler, self._earlier, self._own_input = handler, earlier, own_input
+        """The handler holds this object. Holding it in turn would keep a large response until garbage is collected."""
+        self._responses, self._messages = handler.response_store, handler.msg_store
+        self._is_harmony = handler.use_harmony
+        self._earlier, self._own_input = earlier, own_input
         self._namesake = handler.response_store.get(self._id)  # a client may give a response the id of the one before
 
     async def __aenter__(self) -> None:
         pass
 
     async def __aexit__(self, *exception: object) -> None:
-        call, handler = current_request.get(), self._handler
-        if (stored := handler.response_store.get(self._id)) is self._namesake:
+        call = current_request.get()
+        if (stored := self._responses.get(self._id)) is self._namesake:
             return
-        response, messages = stored.model_dump(mode="json", by_alias=True), handler.msg_store[self._id]
+        response, messages = stored.model_dump(mode="json", by_alias=True), self._messages[self._id]
         if call.first_called:
             response["created_at"] = int(call.first_called.timestamp())
-        messages = [each.to_dict() for each in messages] if handler.use_harmony else to_jsonable_python(messages)
+        messages = [each.to_dict() for each in messages] if self._is_harmony else to_jsonable_python(messages)
         items = input_items.listed([*self._earlier, *to_jsonable_python(self._own_input, exclude_none=True)], self._id)
         await call.save_response(self._id, stored_response.encode(response, messages, items))

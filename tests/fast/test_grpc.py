@@ -9,6 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from baton.client import Client
 from harness.scripted import MODEL, Script, expected_tokens
+from tests.support.garbage import garbage_types
 from tests.support.stack import PROMPT, completion
 
 CODES = grpc.StatusCode
@@ -39,6 +40,13 @@ async def test_unary_and_streamed_replies_agree(front):
     assert "".join(choice.text for message in messages for choice in message.choices) == reply.choices[0].text
     assert messages[-1].usage.completion_tokens == 9
     assert (await call(front, Client.model_info)).model == MODEL
+
+
+async def test_a_refused_message_is_freed_at_once(front):
+    with garbage_types() as garbage:
+        for _ in range(2):  # the first call is surely over by the end
+            await code_of(front, lambda client: client.complete(PROMPT, extra_json="[]"))
+    assert not garbage & {"RequestError", "AbortError"}
 
 
 async def test_a_prompt_of_128000_tokens_passes(handing_off):

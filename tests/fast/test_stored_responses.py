@@ -19,6 +19,7 @@ from baton.frontend.interface import current_request
 from baton.state import token_logs
 from harness.events import parse_events
 from harness.scripted import MODEL
+from tests.support.garbage import garbage_types
 
 TEMPLATE = (
     "{{ strftime_now('%d %B %Y %H:%M') }}{% for each in messages %} {{ each.role }}: {{ each.content }}"
@@ -205,3 +206,10 @@ async def test_a_log_is_not_continued_from_another_prompt(front, printing):
     assert "chat template" in refused.text
     rest = await front.http.post(path, json=body | {"stream": True}, headers=headers)
     assert parse_events(rest.text)[-2].data["choices"][0]["finish_reason"] == "length"
+
+
+async def test_a_response_is_freed_when_it_has_been_sent(front):
+    with garbage_types() as garbage:
+        for _ in range(2):  # the first call is surely over by the end
+            await respond(front, input="Hello")
+    assert "ResponsesResponse" not in garbage

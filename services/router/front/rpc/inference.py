@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
-from typing import Any, NoReturn, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import grpc
 import msgspec
@@ -68,36 +68,34 @@ class InferenceService:
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Prompts arrive as bytes, to be measured before they are parsed."""
-        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        streaming = grpc.unary_stream_rpc_method_handler
         methods: dict[str, Any] = {
-            "Complete": unary(self.Complete),
+            "Complete": _unary_handler(self.Complete),
             "StreamComplete": streaming(self.StreamComplete, None, pb.StreamCompleteResponse.SerializeToString),
-            "Cancel": unary(self.Cancel, pb.CancelRequest.FromString, pb.CancelResponse.SerializeToString),
-            "GetModelInfo": unary(
+            "Cancel": _unary_handler(self.Cancel, pb.CancelRequest.FromString, pb.CancelResponse.SerializeToString),
+            "GetModelInfo": _unary_handler(
                 self.GetModelInfo, pb.GetModelInfoRequest.FromString, pb.GetModelInfoResponse.SerializeToString
             ),
-            "Embed": unary(self.Embed),
-            "Rerank": unary(self.Rerank),
+            "Embed": _unary_handler(self.Embed),
+            "Rerank": _unary_handler(self.Rerank),
         }
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(self.name, methods)])
 
     async def Complete(self, request: bytes, context: Context) -> bytes:
-        path, body = await self._translated(request, pb.CompleteRequest, context)
+        path, body = await self._translated(request, pb.CompleteRequest)
         return await _aside_if_large(_complete_response, await self._unary("POST", path, body, context))
 
     async def StreamComplete(self, request: bytes, context: Context) -> AsyncIterator[pb.StreamCompleteResponse]:
-        path, body = await self._translated(request, pb.StreamCompleteRequest, context)
-        async with contextlib.aclosing(self._call("POST", path, body, context)) as chunks:
-            async for chunk in chunks:
-                lines = dict(line.partition(b": ")[::2] for line in chunk.partition(b"\n\n")[0].split(b"\n"))
-                if lines.get(b"data", b"[DONE]") == b"[DONE]":
-                    continue
-                try:
+        with _errors_as_status(context):
+            path, body = await self._translated(request, pb.StreamCompleteRequest)
+            async with contextlib.aclosing(self._call("POST", path, body, context)) as chunks:
+                async for chunk in chunks:
+                    lines = dict(line.partition(b": ")[::2] for line in chunk.partition(b"\n\n")[0].split(b"\n"))
+                    if lines.get(b"data", b"[DONE]") == b"[DONE]":
+                        continue
                     response = await _aside_if_large(_stream_response, lines[b"data"])
-                except RequestError as error:
-                    await _abort(context, error.status, str(error))
-                response.event_id = lines.get(b"id", b"").decode()
-                yield response
+                    response.event_id = lines.get(b"id", b"").decode()
+                    yield response
 
     async def Cancel(self, request: pb.CancelRequest, context: Context) -> pb.CancelResponse:
         await self._unary("POST", f"/v1/requests/{request.request_id}/cancel", b"", context)
@@ -108,7 +106,7 @@ class InferenceService:
         shown = {card["id"] for card in cards}  # a key may have an adapter without its model
         models = {card["id"]: card for card in cards if card["parent"] not in shown}
         if not (model := models.get(request.model or next(iter(models), ""))):
-            await _abort(context, 404, f"The model `{request.model}` does not exist.")
+            raise RequestError(404, f"The model `{request.model}` does not exist.")
         names = [name for name, card in models.items() if card["root"] == model["root"]]
         adapters = [card["id"] for card in cards if card["parent"] in names]
         return pb.GetModelInfoResponse(
@@ -116,14 +114,14 @@ class InferenceService:
         )
 
     async def Embed(self, request: bytes, context: Context) -> bytes:
-        path, body = await self._translated(request, pb.EmbedRequest, context)
+        path, body = await self._translated(request, pb.EmbedRequest)
         return await _aside_if_large(embed_response, await self._unary("POST", path, body, context))
 
     async def Rerank(self, request: bytes, context: Context) -> bytes:
-        path, body = await self._translated(request, pb.RerankRequest, context)
+        path, body = await self._translated(request, pb.RerankRequest)
         return await _aside_if_large(rerank_response, await self._unary("POST", path, body, context))
 
-    async def _translated(self, data: bytes, kind: type[AnyRequest], context: Context) -> tuple[str, bytes]:
+    async def _translated(self, data: bytes, kind: type[AnyRequest]) -> tuple[str, bytes]:
         def translate(data: bytes) -> tuple[str, bytes]:
             check_counts(data, kind.DESCRIPTOR, self._limits)
             path, fields = to_http(kind.FromString(data), self._limits)
@@ -132,9 +130,7 @@ class InferenceService:
         try:
             return await _aside_if_large(translate, data)
         except DecodeError:
-            await _abort(context, 400, "the message is malformed")
-        except RequestError as error:
-            await _abort(context, error.status, str(error))
+            raise RequestError(400, "the message is malformed") from None
 
     async def _unary(self, method: str, path: str, body: bytes, context: Context) -> bytes:
         return b"".join([chunk async for chunk in self._call(method, path, body, context)])
@@ -159,7 +155,7 @@ class InferenceService:
                 if start["status"] >= 400:
                     # gRPC's clients try UNAVAILABLE again.
                     is_final = start["status"] == 503 and ("x-should-retry", "false") in passed
-                    await _abort(context, 422 if is_final else start["status"], _error_text(message.get("body", b"")))
+                    raise RequestError(422 if is_final else start["status"], _error_text(message.get("body", b"")))
                 yield message.get("body", b"")
                 if not message.get("more_body"):
                     return
@@ -226,5 +222,19 @@ def _error_text(body: bytes) -> str:
         return body.decode(errors="replace")
 
 
-async def _abort(context: Context, status: int, message: str) -> NoReturn:
-    await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), status_text(message))
+def _unary_handler(method: Callable[[Any, Context], Awaitable[Any]], *codecs: Any) -> Any:
+    async def handle(request: Any, context: Context) -> Any:
+        with _errors_as_status(context):
+            return await method(request, context)
+
+    return grpc.unary_unary_rpc_method_handler(handle, *codecs)
+
+
+@contextlib.contextmanager
+def _errors_as_status(context: Context) -> Iterator[None]:
+    """`context.abort` would keep its exception in a cycle, and the whole request with it until garbage is collected."""
+    try:
+        yield
+    except RequestError as error:
+        context.set_code(_CODES.get(error.status, grpc.StatusCode.INTERNAL))
+        context.set_details(status_text(str(error)))
