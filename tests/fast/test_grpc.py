@@ -44,8 +44,8 @@ async def test_unary_and_streamed_replies_agree(front):
 
 async def test_a_refused_message_is_freed_at_once(front):
     with garbage_types() as garbage:
-        for _ in range(2):  # the first call is surely over by the end
-            await code_of(front, lambda client: client.complete(PROMPT, extra_json="[]"))
+        for _ in range(5):  # so that the first are surely over by the end
+            await code_of(front, lambda client: client.complete(PROMPT, temperature=float("nan")))
     assert not garbage & {"RequestError", "AbortError"}
 
 
