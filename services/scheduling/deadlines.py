@@ -31,7 +31,8 @@ class GapTargets(NamedTuple):
 
     def slack(self, lead: float, waited: float = 0.0) -> float:
         """The time until a stream's next token is due. It is `lead` ahead of its pace, and has `waited` already."""
-        return min(max(self.longest + min(lead + _MOST_LAG_PACES * self.pace, 0.0), self.pace), self.longest - waited)
+        until_too_far_behind = self.longest + lead + _MOST_LAG_PACES * self.pace
+        return min(max(until_too_far_behind, self.pace), self.longest - waited)
 
 
 def default_pace(cost: CostModel) -> float:
