@@ -145,6 +145,21 @@ def test_workers_that_go_silent_together_count_once():
     simulate(scenario, disaggregate="always")
 
 
+def test_a_suspect_does_not_wait_for_a_worker_that_is_known_to_be_lost():
+    async def scenario(world):
+        nodes = await world.start("generation-0", "generation-1")
+        call = world.call(max_tokens=2000)
+        await world.until(lambda: len(call.tokens[0]) > 20)
+        for node in sorted(nodes, key=lambda each: not each.engine.jobs):  # so the stream moves to the second one
+            node.endpoint.thawed.clear()
+            await asyncio.sleep(1.5)
+        await asyncio.sleep(2.8)
+        await world.start("generation-2")
+        assert (await call.succeeds()).record.timings["longest_gap_seconds"] < 7  # of virtual time
+
+    simulate(scenario)
+
+
 def test_new_poison_does_not_get_a_request_on_trial_blamed():
     async def scenario(world):
         await world.start("generation-0", "generation-1", "generation-2", "generation-3", ignored_prompts=(555,))

@@ -80,34 +80,33 @@ class Connection:
         return self.report.info.lock_step_id or self.report.info.incarnation
 
     async def confirm_alive(self) -> None:
-        try:
-            await self.control.Wake(WakeRequest(), timeout=self._hang_seconds, metadata=self.metadata)
-        except grpc.aio.AioRpcError as error:
-            raise WorkerFailure(self.id, pb.FAILURE_CODE_WORKER_LOST, error.code().name, had_job=False) from None
+        await self._call(self.control, "Wake", WakeRequest(), self._hang_seconds, is_job=False)
 
     async def prefill(self, job: pb.Job, prefix: pb.DisaggregatedParams | None) -> PrefillResponse:
         request = PrefillRequest(job=job, prefix=prefix)
-        return cast(PrefillResponse, await self._call("Prefill", request, _PREFILL_SECONDS))
+        return cast(PrefillResponse, await self._call(self._context_stub, "Prefill", request, _PREFILL_SECONDS))
 
     async def pin(self, job: pb.Job, running_job_id: str, seconds: float) -> PinResponse:
-        return cast(PinResponse, await self._call("Pin", PinRequest(job=job, running_job_id=running_job_id), seconds))
+        request = PinRequest(job=job, running_job_id=running_job_id)
+        return cast(PinResponse, await self._call(self._context_stub, "Pin", request, seconds))
 
     def release(self, job_id: str) -> None:
         """Frees what `prefill` or `pin` has pinned for that job, unless a reader has claimed it."""
         self._tasks.spawn(self._release(job_id))
 
-    async def _call(self, method: str, request: Any, seconds: float) -> Any:
+    async def _call(self, stub: object, method: str, request: Any, seconds: float, *, is_job: bool = True) -> Any:
+        """Makes a call that fails as soon as the worker is lost."""
         self.require_connection()
-        call = getattr(self._context_stub, method)(request, timeout=seconds, metadata=self.metadata)
+        call = getattr(stub, method)(request, timeout=seconds, metadata=self.metadata)
         self._calls.add(call)
         try:
             return await call
         except grpc.aio.AioRpcError as error:
-            raise WorkerFailure(self.id, self._loss_code, f"{method}: {error.code().name}") from None
+            raise WorkerFailure(self.id, self._loss_code, f"{method}: {error.code().name}", had_job=is_job) from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise WorkerFailure(self.id, self._loss_code, self._last_problem) from None
+            raise WorkerFailure(self.id, self._loss_code, self._last_problem, had_job=is_job) from None
         finally:
             self._calls.discard(call)
 
