@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import os
 import signal
 import uuid
@@ -107,12 +108,23 @@ def test_streams_leave_a_frozen_worker_by_way_of_the_context_worker(handing_off,
 
 def test_two_prompts_that_go_on_well_outlive_one_loss_after_another(handing_off):
     body = complete([random_tokens(20, seed) for seed in (1, 2)], **LONG) | {"max_tokens": 110}
+    whole = []
+
+    def lengths():
+        return [len(token_ids(whole, index)) for index in (0, 1)]
+
+    def read_until_each_has_gone_on_well():
+        """One prompt can be far behind the other, and is refused if a second loss comes within 16 of its tokens."""
+        made = handing_off.record(reply)["output_tokens"]
+        while sum(lengths()) < made:
+            whole.append(next(events))
+        marks = [min(length + 20, 110) for length in lengths()]
+        while any(map(operator.lt, lengths(), marks)):
+            whole.append(next(events))
+
     with handing_off.stream(body) as (reply, events):
         for lost in (["generation-0", "generation-1"], ["context-0"]):
-            mark = handing_off.record(reply)["output_tokens"] + 2 * 25
-            handing_off.wait_until(
-                lambda mark=mark: handing_off.record(reply)["output_tokens"] > mark, "both go on well"
-            )
+            read_until_each_has_gone_on_well()
             with contextlib.ExitStack() as frozen:  # lost to the router as by a kill, but with no restart to wait for
                 for name in lost:
                     frozen.callback(os.kill, handing_off.workers()[name]["pid"], signal.SIGCONT)
@@ -121,8 +133,8 @@ def test_two_prompts_that_go_on_well_outlive_one_loss_after_another(handing_off)
                     lambda lost=lost: all(handing_off.workers()[name]["state"] == "dead" for name in lost),
                     "they are lost",
                 )
-        whole = list(events)
-    assert [len(token_ids(whole, index)) for index in (0, 1)] == [110, 110]
+        whole += events
+    assert lengths() == [110, 110], whole[-2:]
     assert "context-0" in handing_off.record(reply)["generation_workers"][:-1]
 
 
