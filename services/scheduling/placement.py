@@ -53,7 +53,7 @@ def place(demand: Demand, holdings: Holdings, fleet: Snapshot, policy: Policy, r
         return None
     defaults = (default_first_token_target(worker.cost, demand.known_tokens) for worker in decoders)
     target = demand.own_first_token_target or policy.first_token_target or max(defaults)
-    scorer = Scorer(demand, holdings, holders, target - demand.waited_seconds, fleet.groups)
+    scorer = Scorer(demand, holdings, holders, decoders, target - demand.waited_seconds, fleet.groups)
     if not (options := _options(scorer, decoders, takers, demand, fleet, policy, rng)):
         return None
     best = heapq.nsmallest(2, options, key=_RANK)

@@ -50,6 +50,11 @@ class Option(NamedTuple):
     prefix: Prefix
 
 
+def _quickest_transfer(workers: Sequence[WorkerView]) -> float:
+    """The least `transfer_token` that any of them has measured. A worker reports 0 until its first fetch."""
+    return min(filter(None, (worker.cost.transfer_token for worker in workers)), default=0.0)
+
+
 class _Group(NamedTuple):
     load: GroupLoad
     cost: CostModel  # the busiest rank's. The ranks' fits differ only by chance, which must not unbalance them
@@ -57,11 +62,8 @@ class _Group(NamedTuple):
 
     @classmethod
     def of(cls, ranks: Sequence[WorkerView]) -> "_Group":
-        cost = max(ranks, key=lambda rank: rank.kv_tokens).cost
         # A rank that seems slow at fetching would get no fetch from which to learn better.
-        cost = replace(
-            cost, transfer_token=min(filter(None, (rank.cost.transfer_token for rank in ranks)), default=0.0)
-        )
+        cost = replace(max(ranks, key=lambda rank: rank.kv_tokens).cost, transfer_token=_quickest_transfer(ranks))
         load = GroupLoad.of([RankLoad(rank.streams, rank.kv_tokens, rank.prefill_tokens) for rank in ranks], cost)
         return cls(load, cost, min(cost.decode_seconds(rank.streams, rank.kv_tokens) for rank in ranks))
 
@@ -72,6 +74,7 @@ class Scorer:
         demand: Demand,
         holdings: Holdings,
         holders: Sequence[WorkerView],
+        decoders: Sequence[WorkerView],
         slack: float,
         groups: Mapping[str, Sequence[WorkerView]],
     ) -> None:
@@ -83,6 +86,7 @@ class Scorer:
         self._groups: dict[str, _Group] = {}
         self._known = demand.known_tokens
         self._like_costs = LikeCosts(self._known)
+        self._unmeasured_transfer_token = _quickest_transfer(decoders)
         self._paced_views: dict[int, WorkerView] = {}  # by slot
         self._output_tokens = min(demand.max_tokens - demand.earlier_tokens, RESERVED_OUTPUT_TOKENS)
         pending = holdings.pending
@@ -140,7 +144,7 @@ class Scorer:
 
     def handed_off(self, prefill: Option, decoder: WorkerView) -> Option:
         """The `prefill` option, changed so that `decoder` decodes."""
-        copy = (self._known - self._cached(decoder)) * self._cost(decoder).transfer_token
+        copy = self._transfer_seconds(decoder, self._known - self._cached(decoder))
         move = copy + 2 * self._paced(decoder).step_seconds()  # it waits for the step under way, and for its own
         terms = prefill.terms._replace(
             move=move, decode=self._decode_seconds(decoder), price=prefill.terms.price + WORK_PRICE * copy
@@ -191,8 +195,11 @@ class Scorer:
                     yield Prefix(tokens, pending=pending)
                     break
                 if source and worker.can_fetch_from(source):
-                    yield Prefix(tokens, (tokens - cached) * cost.transfer_token, source, pending, cached)
+                    yield Prefix(tokens, self._transfer_seconds(worker, tokens - cached), source, pending, cached)
                     break
+
+    def _transfer_seconds(self, reader: WorkerView, tokens: int) -> float:
+        return tokens * (self._cost(reader).transfer_token or self._unmeasured_transfer_token)
 
     def _cached(self, worker: WorkerView) -> int:
         return self._tokens(self._holdings.cached.blocks(worker.slot), worker)

@@ -140,6 +140,13 @@ def test_a_next_turn_returns_to_its_history(fleet_size: int) -> None:
     }
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_worker_that_has_never_fetched_does_not_seem_to_fetch_for_nothing(seed: int) -> None:
+    fleet = [context(0), generation(1), with_cost(generation(2), transfer_token=0.0)]
+
+    assert route(planned(LONG, fleet, ALWAYS, held={0: 8, 1: 8}, seed=seed)) == (0, 1)
+
+
 def test_a_long_queue_outweighs_a_cached_prefix() -> None:
     workers = [generation(0, streams=20, prefill_tokens=20_000), generation(1, streams=1)]
 
