@@ -144,7 +144,9 @@ class Scorer:
 
     def handed_off(self, prefill: Option, decoder: WorkerView) -> Option:
         """The `prefill` option, changed so that `decoder` decodes."""
-        copy = self._transfer_seconds(decoder, self._known - self._cached(decoder))
+        # At a rate of 0, a decoder that has never fetched would win over one that has most of the prompt.
+        transfer_token = self._cost(decoder).transfer_token or self._unmeasured_transfer_token
+        copy = (self._known - self._cached(decoder)) * transfer_token
         move = copy + 2 * self._paced(decoder).step_seconds()  # it waits for the step under way, and for its own
         terms = prefill.terms._replace(
             move=move, decode=self._decode_seconds(decoder), price=prefill.terms.price + WORK_PRICE * copy
@@ -195,11 +197,8 @@ class Scorer:
                     yield Prefix(tokens, pending=pending)
                     break
                 if source and worker.can_fetch_from(source):
-                    yield Prefix(tokens, self._transfer_seconds(worker, tokens - cached), source, pending, cached)
+                    yield Prefix(tokens, (tokens - cached) * cost.transfer_token, source, pending, cached)
                     break
-
-    def _transfer_seconds(self, reader: WorkerView, tokens: int) -> float:
-        return tokens * (self._cost(reader).transfer_token or self._unmeasured_transfer_token)
 
     def _cached(self, worker: WorkerView) -> int:
         return self._tokens(self._holdings.cached.blocks(worker.slot), worker)

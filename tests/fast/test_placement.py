@@ -141,10 +141,16 @@ def test_a_next_turn_returns_to_its_history(fleet_size: int) -> None:
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_worker_that_has_never_fetched_does_not_seem_to_fetch_for_nothing(seed: int) -> None:
+def test_a_hand_off_to_a_worker_that_has_never_fetched_is_not_free(seed: int) -> None:
     fleet = [context(0), generation(1), with_cost(generation(2), transfer_token=0.0)]
 
     assert route(planned(LONG, fleet, ALWAYS, held={0: 8, 1: 8}, seed=seed)) == (0, 1)
+
+
+def test_a_worker_tries_its_first_fetch_of_a_prefix_however_slow_the_others_are() -> None:
+    fleet = [with_cost(context(0), transfer_token=0.0), with_cost(generation(1), transfer_token=0.1)]
+
+    assert planned(LONG, fleet, ALWAYS, held={1: 8}).prefix.source is fleet[1]
 
 
 def test_a_long_queue_outweighs_a_cached_prefix() -> None:
